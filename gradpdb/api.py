@@ -1,0 +1,169 @@
+"""The functions that `gradpdb` exports. Front ends load only when one is used."""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from . import session
+from .model import Diagnosis, Failure, Level, levels_of
+from .options import DEFAULT_BUDGET, Options, Predicate, parse_size
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_enabled: list[session.Scope] = []
+
+
+def _show(failure: Failure) -> None:
+    from .report.text import show
+
+    show(failure)
+
+
+def _options(check: str | Predicate, budget: int | str | None, keep_going: bool) -> Options:
+    size = DEFAULT_BUDGET if budget is None else parse_size(budget)
+    return Options(check, size, keep_going, _show)
+
+
+class _Recording:
+    """A context manager and decorator that can be entered again, and from several threads."""
+
+    def __init__(self, options: Options, prompt: bool) -> None:
+        self._options = options
+        self._prompt = prompt
+        self._scopes: dict[int, list[session.Scope]] = {}
+
+    def __enter__(self) -> None:
+        self._scopes.setdefault(threading.get_ident(), []).append(session.Scope(self._options))
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        scopes = self._scopes[threading.get_ident()]
+        scope = scopes.pop()
+        if not scopes:
+            del self._scopes[threading.get_ident()]
+        try:
+            if error is not None and session.failure_of(error) is not None:
+                from .entry import failed_in_scope
+
+                failed_in_scope(error, self._prompt)
+        finally:
+            scope.close(error)
+
+    def __call__(self, function: _Function) -> _Function:
+        if inspect.iscoroutinefunction(function):
+
+            async def recorded(*args: Any, **kwargs: Any) -> Any:
+                with self:
+                    return await function(*args, **kwargs)
+
+        elif inspect.isgeneratorfunction(function):
+
+            def recorded(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
+                with self:
+                    return (yield from function(*args, **kwargs))
+
+        else:
+
+            def recorded(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
+                with self:
+                    return function(*args, **kwargs)
+
+        return cast(_Function, functools.wraps(function)(recorded))
+
+
+def _recording(args: tuple[Any, ...], options: Options, prompt: bool) -> Any:
+    recording = _Recording(options, prompt)
+    if not args:
+        return recording
+    if len(args) == 1 and callable(args[0]):  # `@record`, without parentheses
+        return recording(args[0])
+    raise TypeError("give the settings by name: check=..., budget=..., keep_going=...")
+
+
+def record(
+    *function: Any,
+    check: str | Predicate = "nonfinite",
+    budget: int | str | None = None,
+    keep_going: bool = False,
+) -> Any:
+    """Record inside a `with` block or a decorated function, and raise on a failure.
+
+    `check` is "nonfinite", "nan", "inf", "none", or a predicate `(node, grad_in, grad_out)`.
+    `budget` is the memory for locals that autograd does not keep anyway, such as "512MB".
+    `keep_going` reports a non-finite arrival, once per culprit line, in place of raising.
+    """
+    return _recording(function, _options(check, budget, keep_going), prompt=False)
+
+
+def debug(
+    *function: Any,
+    check: str | Predicate = "nonfinite",
+    budget: int | str | None = None,
+    keep_going: bool = False,
+) -> Any:
+    """Like `record`, and open the prompt on a failure. The exception goes on afterwards."""
+    return _recording(function, _options(check, budget, keep_going), prompt=True)
+
+
+def enable(
+    *,
+    check: str | Predicate = "nonfinite",
+    budget: int | str | None = None,
+    keep_going: bool = False,
+) -> None:
+    """Like `record`, for the whole process, until the matching `disable()`."""
+    _enabled.append(session.Scope(_options(check, budget, keep_going)))
+
+
+def disable() -> None:
+    """Undo the latest `enable()`. With none to undo, do nothing."""
+    if _enabled:
+        _enabled.pop().close(sys.exception())
+
+
+def ignore() -> AbstractContextManager[None]:
+    """A `with` block or decorated function in which non-finite values are no failure."""
+    return session.ignored()
+
+
+def diagnose(exc: BaseException) -> Diagnosis | None:
+    """The diagnosis of an exception; None if it is no autodiff failure that gradpdb saw."""
+    if not isinstance(exc, BaseException):
+        raise TypeError(f"diagnose() takes an exception, not {type(exc).__name__}")
+    failure = session.failure_of(exc)
+    return failure.diagnosis if failure else None
+
+
+def forward_stack() -> list[Level]:
+    """Inside a backward pass: where the running node and its ancestors were made. Else empty."""
+    running = session.running()
+    return levels_of(*running) if running else []
+
+
+def post_mortem(exc: BaseException | None = None) -> None:
+    """Open the prompt on an exception; by default, on the one being handled."""
+    from .entry import post_mortem
+
+    post_mortem(exc)
+
+
+def pm() -> None:
+    """Open the prompt on the last exception."""
+    from .entry import pm
+
+    pm()
+
+
+def set_trace(tensor: Any = None) -> None:
+    """The `breakpoint()` hook. Given a tensor or a node, open where that was made."""
+    from .entry import set_trace
+
+    set_trace(sys._getframe(1), tensor)

@@ -1,0 +1,158 @@
+"""What is true of a code object in all its calls: whose it is, its source, its names."""
+
+import dis
+import inspect
+import linecache
+import os
+import sysconfig
+import warnings
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import CodeType
+from typing import Any
+
+from ..model import Owner, Span
+
+_MOST_KNOWN = 20_000
+_STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_frameworks = [os.path.join(os.path.dirname(os.path.dirname(__file__)), "")]
+_roots: set[CodeType] = set()
+_module_calls: set[CodeType] = set()
+_sources: dict[str, list[Sequence[str]]] = {}
+
+#: By `id`, since hashing a code object is slow. Each entry keeps its code alive.
+known: dict[int, "CodeInfo"] = {}
+
+
+def add_framework(directory: str) -> None:
+    """Frames of the files below this directory are hidden and never blamed."""
+    prefix = os.path.join(directory, "")
+    if prefix not in _frameworks:
+        _frameworks.append(prefix)
+        known.clear()
+
+
+def mark_root(code: CodeType) -> None:
+    """Stacks end below a frame of this code: what called it is a launcher, not the program."""
+    _roots.add(code)
+    known.pop(id(code), None)
+
+
+def mark_module_call(code: CodeType) -> None:
+    """In frames of this framework code, `self` is the network module being called."""
+    _module_calls.add(code)
+    known.pop(id(code), None)
+
+
+def pin_source(file: str, lines: Sequence[str]) -> None:
+    """Remember a file's text as it is now, in case it is edited while the program runs."""
+    versions = _sources.setdefault(file, [])
+    if lines and lines not in versions:
+        versions.append(lines)
+        del versions[1:-8]
+
+
+def owner_of(file: str) -> Owner:
+    if file.startswith(("<frozen ", *_frameworks)):
+        return "framework"
+    if any(marker in file for marker in _INSTALLED):
+        return "library"
+    return "framework" if file.startswith(_STDLIB) else "user"
+
+
+class CodeInfo:
+    __slots__ = (
+        "_source",
+        "code",
+        "hidden",
+        "is_function",
+        "is_module_call",
+        "is_root",
+        "names",
+        "owner",
+        "resumable",
+        "volatile",
+    )
+
+    def __init__(self, code: CodeType, module_globals: dict[str, Any]) -> None:
+        self.code = code
+        self.owner = owner_of(code.co_filename)
+        self.hidden = self.owner == "framework"
+        self.is_root = code in _roots
+        self.is_module_call = code in _module_calls
+        self.is_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
+        #: A generator's caller may be another one at each resumption.
+        self.resumable = bool(
+            code.co_flags
+            & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+        )
+        #: Whether a function that this frame calls may rebind the frame's names.
+        self.volatile = False
+        self.names = frozenset(code.co_varnames + code.co_cellvars + code.co_freevars)
+        self._source: Sequence[str] | None = None
+        if self.hidden:
+            return
+        if not self.is_function:
+            rebound = _stored_by_nested(code, "STORE_GLOBAL")
+            self.names |= {n for n in (*code.co_names, *rebound) if not n.startswith("__")}
+            self.volatile = bool(rebound)
+        elif code.co_cellvars:
+            self.volatile = not _stored_by_nested(code, "STORE_DEREF").isdisjoint(code.co_cellvars)
+        linecache.checkcache(code.co_filename)
+        pin_source(code.co_filename, linecache.getlines(code.co_filename, module_globals))
+
+    def span(self, lasti: int) -> Span | None:
+        found = next(islice(self.code.co_positions(), max(lasti, 0) // 2, None), (None,))
+        return None if None in found else Span(*found)  # type: ignore[arg-type]
+
+    def line(self, lasti: int) -> int:
+        ranges = self.code.co_lines()
+        found = next((line for start, end, line in ranges if start <= lasti < end), None)
+        return found or self.code.co_firstlineno
+
+    def source(self) -> Sequence[str]:
+        """Of the versions of the file that were seen, the one that this code came from."""
+        if self._source is None:
+            file = self.code.co_filename
+            versions = _sources.get(file) or [linecache.getlines(file)]
+            matching = (lines for lines in reversed(versions) if _defines(lines, self.code))
+            self._source = next(matching, versions[0]) if len(versions) > 1 else versions[0]
+        return self._source
+
+
+def info_of(code: CodeType, module_globals: dict[str, Any]) -> CodeInfo:
+    info = known.get(id(code))
+    if info is None:
+        if len(known) > _MOST_KNOWN:  # a program that keeps generating code
+            known.clear()
+            _sources.clear()
+        info = known[id(code)] = CodeInfo(code, module_globals)
+    return info
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested(constant)
+
+
+def _stored_by_nested(code: CodeType, opname: str) -> set[str]:
+    opcode = dis.opmap[opname]
+    return {
+        instruction.argval
+        for inner in _nested(code)
+        if opcode in inner.co_code[::2]
+        for instruction in dis.get_instructions(inner)
+        if instruction.opcode == opcode and instruction.argval not in inner.co_cellvars
+    }
+
+
+def _defines(lines: Sequence[str], code: CodeType) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            module = compile("".join(lines), code.co_filename, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return False
+    return code == module or code in _nested(module)

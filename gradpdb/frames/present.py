@@ -1,0 +1,115 @@
+"""Turn snapshots, real frames and tracebacks into the model's stacks."""
+
+from functools import partial
+from types import FrameType, TracebackType
+from typing import Any
+
+from ..model import Frame, Stack
+from . import held
+from .code import CodeInfo, info_of
+from .snapshot import Call, Snapshot, read_locals
+
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+
+def thaw(snapshot: Snapshot | None) -> Stack:
+    """The stack with its variables as they were. Framework frames have none."""
+    frames: list[Frame] = []
+    modules: dict[int, dict[str, Any]] = {}
+    for each in reversed(list(snapshot or ())):
+        frame = _bare(each.info, each.lasti)
+        if (call := each.call) is not None:
+            _fill(frame, each.names, each.values)
+            frame.live = partial(_live, call)
+            key = id(call.globals)
+            if not each.info.is_function:
+                # A function sees the module's names as they were bound then. A container is left
+                # live: the function itself may have changed it since the module's snapshot.
+                bound = {n: v for n, v in frame.locals.items() if _rebound(v, call.globals.get(n))}
+                modules[key] = {**call.globals, **bound}
+            frame.globals = modules.get(key, call.globals)
+            if frame.function in _COMPREHENSIONS and frames and _defined_in(frame, frames[-1]):
+                frame.locals = {**frames[-1].locals, **frame.locals}
+                frame.notes = {**frames[-1].notes, **frame.notes}
+        frames.append(frame)
+    return tuple(frames)
+
+
+def stack_of_frame(frame: FrameType | None) -> Stack:
+    """A running stack, with the real objects."""
+    frames = []
+    while frame is not None and not info_of(frame.f_code, frame.f_globals).is_root:
+        frames.append(_real(frame, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(reversed(frames))
+
+
+def stack_of_traceback(traceback: TracebackType | None) -> Stack:
+    frames = []
+    while traceback is not None:
+        frames.append(_real(traceback.tb_frame, traceback.tb_lasti))
+        traceback = traceback.tb_next
+    return tuple(frames)
+
+
+def format_stack(stack: Stack) -> list[str]:
+    """The lines of a traceback, without the framework's frames."""
+    lines = []
+    for frame in [frame for frame in stack if frame.owner != "framework"][-20:]:
+        lines.append(f'  File "{frame.file}", line {frame.line}, in {frame.function}')
+        if frame.text:
+            lines.append(f"    {frame.text}")
+    return lines
+
+
+def _bare(info: CodeInfo, lasti: int) -> Frame:
+    code = info.code
+    return Frame(
+        code.co_filename,
+        info.line(lasti),
+        code.co_name,
+        code.co_firstlineno,
+        info.owner,
+        info.span(lasti),
+        info.source(),
+        code=code,
+        lasti=lasti,
+    )
+
+
+def _real(real: FrameType, lasti: int) -> Frame:
+    info = info_of(real.f_code, real.f_globals)
+    frame = _bare(info, lasti)
+    if not info.hidden:
+        frame.locals = _visible(read_locals(real, info))
+        frame.globals = real.f_globals
+    return frame
+
+
+def _fill(frame: Frame, names: tuple[str, ...], values: list[Any]) -> None:
+    kept = _visible(dict(zip(names, values, strict=True)))
+    frame.locals = {name: held.thawed(value) for name, value in kept.items()}
+    frame.notes = {name: note for name, value in kept.items() if (note := held.note_of(value))}
+
+
+def _visible(variables: dict[str, Any]) -> dict[str, Any]:
+    return {n: value for n, value in variables.items() if type(n) is str and n.isidentifier()}
+
+
+def _live(call: Call) -> Frame | None:
+    if (real := call.frame) is not None:
+        return _real(real, real.f_lasti)
+    if call.lasti < 0:
+        return None
+    frame = _bare(call.info, call.lasti)
+    _fill(frame, call.names, call.values)
+    frame.globals = call.globals
+    return frame
+
+
+def _rebound(then: Any, now: Any) -> bool:
+    return then is not now and type(then) not in (list, dict, set)
+
+
+def _defined_in(inner: Frame, outer: Frame) -> bool:
+    return outer.code is not None and any(c is inner.code for c in outer.code.co_consts)

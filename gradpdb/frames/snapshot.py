@@ -1,0 +1,113 @@
+"""One frame at one moment, linked to its caller's: a whole stack for the price of a pointer."""
+
+import sys
+from collections.abc import Iterator
+from itertools import repeat
+from types import FrameType
+from typing import Any
+
+from . import held
+from .code import CodeInfo
+
+# Before 3.13 a read of `f_locals` leaves a dict on the frame, which keeps deleted variables alive.
+READ_LEAVES_A_DICT = sys.version_info < (3, 13)
+
+
+class Snapshot:
+    __slots__ = ("__weakref__", "call", "caller", "info", "lasti", "names", "pinned", "values")
+
+    def __init__(
+        self,
+        info: CodeInfo,
+        lasti: int,
+        caller: "Snapshot | None",
+        call: "Call | None" = None,
+        names: tuple[str, ...] = (),
+        values: Any = (),
+    ) -> None:
+        self.info = info
+        self.lasti = lasti
+        self.caller = caller
+        self.call = call
+        self.names = names
+        self.values = values
+        self.pinned = False
+
+    def __iter__(self) -> Iterator["Snapshot"]:
+        """This frame, then its callers."""
+        snapshot: Snapshot | None = self
+        while snapshot is not None:
+            yield snapshot
+            snapshot = snapshot.caller
+
+    def blamed(self) -> "Snapshot | None":
+        return next((snapshot for snapshot in self if not snapshot.info.hidden), None)
+
+    @property
+    def line(self) -> int:
+        return self.info.line(self.lasti)
+
+    def origin(self) -> tuple[str, int] | None:
+        blamed = self.blamed()
+        return blamed and (blamed.info.code.co_filename, blamed.line)
+
+    def modules(self) -> list[Any]:
+        """The network modules being called, outermost first."""
+        calls = [each for each in self if each.info.is_module_call and each.values]
+        return [module for each in reversed(calls) if (module := each.values[0]()) is not None]
+
+    def pin(self, large: bool = False) -> None:
+        """Exempt this stack from ageing; with `large`, from the budget too."""
+        for snapshot in self:
+            snapshot.pinned = True
+            if large and snapshot.call is not None:
+                for value in snapshot.values:
+                    held.pin(value)
+
+
+class Call:
+    """One call of a function, which its snapshots share."""
+
+    __slots__ = ("__weakref__", "frame", "globals", "info", "lasti", "names", "values")
+
+    def __init__(self, frame: FrameType, info: CodeInfo) -> None:
+        #: The real frame, until the store sees that the call has ended.
+        self.frame: FrameType | None = frame
+        self.info = info
+        self.globals = frame.f_globals
+        self.lasti = -1
+        self.names: tuple[str, ...] = ()
+        self.values: list[Any] = []
+
+    def read(self, frame: FrameType) -> None:
+        """Take the frame's variables, reusing what has not changed since the last time."""
+        variables = read_locals(frame, self.info)
+        names = tuple(variables)
+        previous: Any = self.values
+        if names != self.names:
+            by_name = dict(zip(self.names, previous, strict=True))
+            previous = map(by_name.get, names) if by_name else repeat(None)
+        else:
+            names = self.names
+        self.values = held.hold_all(variables.values(), previous, 0)
+        self.names = names
+        self.lasti = frame.f_lasti
+
+
+def read_locals(frame: FrameType, info: CodeInfo) -> dict[str, Any]:
+    """A frame's own variables, in a new dict. At module level, those that the code mentions."""
+    variables = frame.f_locals
+    if not info.is_function:
+        if variables is not frame.f_globals and info.code.co_name == "<module>":
+            variables = {**frame.f_globals, **variables}  # inside an inlined comprehension
+        names = info.names
+        return {name: value for name, value in dict(variables).items() if name in names}
+    copy = dict(variables)
+    # Three references: the frame's, ours, the argument. A fourth is the user's `locals()`.
+    if READ_LEAVES_A_DICT and sys.getrefcount(variables) == 3 and frame.f_trace is None:
+        if info.names.issuperset(copy):
+            variables.clear()
+        else:
+            for name in info.names:
+                variables.pop(name, None)
+    return copy

@@ -1,0 +1,205 @@
+"""Take snapshots of the running stack cheaply, and let them age."""
+
+import gc
+import sys
+import threading
+import weakref
+from collections import deque
+from types import FrameType
+from typing import Any
+
+from ..faults import contained
+from ..model import Absent
+from . import held
+from .code import CodeInfo, info_of, known
+from .snapshot import Call, Snapshot, read_locals
+
+#: Snapshots keep their arrays and objects through this many backward passes.
+KEPT_PASSES = 3
+#: With no backward pass, a generation ends when this many of its snapshots are alive.
+GENERATION = 100_000
+#: Frames further out than this are left out of a stack.
+DEEPEST = 2000
+
+_AGED = Absent(f"not kept: more than {KEPT_PASSES} backward passes ago")
+
+
+class _Thread:
+    """The stack of one thread at its last snapshot, outermost first.
+
+    While a frame runs, its callers stand still: their snapshots serve again.
+    """
+
+    def __init__(self) -> None:
+        self.frames: list[FrameType] = []
+        self.snapshots: list[Snapshot] = []
+        self.busy = False
+
+    def __del__(self) -> None:
+        # The thread is gone. A frame that a node can reach would keep that node alive for ever.
+        for snapshot in self.snapshots:
+            if snapshot.call is not None:
+                snapshot.call.frame = None
+
+    def cut(self, depth: int) -> None:
+        """Forget the frames from `depth` on, which have returned or yielded."""
+        for snapshot in self.snapshots[depth:]:
+            if (call := snapshot.call) is not None and call.frame is not None:
+                frame, call.frame = call.frame, None
+                call.read(frame)  # for `live`: the call as it ended
+        del self.frames[depth:], self.snapshots[depth:]
+
+    def shared(self, frame: FrameType | None) -> tuple[int, list[tuple[FrameType, CodeInfo]]]:
+        """How many known frames still run below `frame`, and the new ones, innermost first."""
+        frames = self.frames
+        fresh: list[tuple[FrameType, CodeInfo]] = []
+        while frame is not None and len(fresh) < DEEPEST:
+            info = known.get(id(frame.f_code)) or info_of(frame.f_code, frame.f_globals)
+            if info.is_root:
+                break
+            if frame in frames and not info.resumable:
+                return frames.index(frame) + 1, fresh
+            fresh.append((frame, info))
+            frame = frame.f_back
+        return 0, fresh
+
+
+class Store:
+    def __init__(self) -> None:
+        self.budget = held.budget
+        #: How many backward passes have ended a generation.
+        self.passes = 0
+        self._local = threading.local()
+        self._young: list[weakref.ref[Any]] = []
+        self._old: deque[list[weakref.ref[Any]]] = deque()
+        self._compact_at = 1024
+
+    def capture(self, frame: FrameType | None) -> Snapshot | None:
+        """The stack from `frame` outwards, with each frame's variables as they are now."""
+        thread = getattr(self._local, "thread", None) or self._new_thread()
+        if thread.busy:
+            return None  # a finalizer or a signal handler ran inside a capture
+        thread.busy = True
+        try:
+            return self._capture(thread, frame)
+        finally:
+            thread.busy = False
+
+    def _capture(self, thread: _Thread, frame: FrameType | None) -> Snapshot | None:
+        depth, fresh = thread.shared(frame)
+        frames, snapshots = thread.frames, thread.snapshots
+        if depth < len(frames):
+            thread.cut(depth)
+        # The innermost shared frame has moved on. Those outside it have not, unless it can
+        # rebind their names.
+        start = max(depth - 1, 0)
+        for index in range(start):
+            if snapshots[index].info.volatile:
+                start = index
+                break
+        caller = snapshots[start - 1] if start else None
+        for index in range(start, depth):
+            last = snapshots[index]
+            caller = snapshots[index] = self._take(frames[index], last.info, caller, last.call)
+        for frame, info in reversed(fresh):
+            caller = self._take(frame, info, caller, None)
+            frames.append(frame)
+            snapshots.append(caller)
+        return caller
+
+    def _take(
+        self, frame: FrameType, info: CodeInfo, caller: Snapshot | None, call: Call | None
+    ) -> Snapshot:
+        if info.hidden:
+            if not info.is_module_call:
+                return Snapshot(info, frame.f_lasti, caller)
+            module = weakref.ref(read_locals(frame, info)["self"])
+            return Snapshot(info, frame.f_lasti, caller, None, (), (module,))
+        call = call or Call(frame, info)
+        call.read(frame)
+        snapshot = Snapshot(info, call.lasti, caller, call, call.names, call.values)
+        self._young.append(weakref.ref(snapshot))
+        if len(self._young) > self._compact_at:
+            self._compact()
+        return snapshot
+
+    def _compact(self) -> None:
+        self._young = [reference for reference in self._young if reference() is not None]
+        if len(self._young) > GENERATION:
+            self._next_generation()
+        self._compact_at = max(1024, 2 * len(self._young))
+
+    def end_of_pass(self) -> None:
+        """A backward pass has used its graph up."""
+        self.passes += 1
+        self._next_generation()
+        self._compact_at = 1024
+        held.settle_loans()
+
+    def _next_generation(self) -> None:
+        young, self._young = self._young, []
+        self._old.append(young)
+        while len(self._old) > KEPT_PASSES:
+            thread = getattr(self._local, "thread", None)
+            # The frames that are still running are shared with snapshots yet to be taken.
+            self._young += _age(self._old.popleft(), thread.snapshots if thread else [])
+
+    def release(self, frame: FrameType | None) -> None:
+        """Let go of this thread's frames that are not running below `frame`."""
+        thread = getattr(self._local, "thread", None)
+        if thread is not None and not thread.busy:
+            thread.busy = True
+            try:
+                thread.cut(thread.shared(frame)[0])
+                held.settle_loans()
+            finally:
+                thread.busy = False
+
+    def clear(self, keep_locals: bool) -> None:
+        """Recording is off: hold nothing. With `keep_locals`, nodes keep what they have."""
+        thread = getattr(self._local, "thread", None)
+        if thread is not None:
+            thread.cut(0)
+        self._local = threading.local()
+        held.settle_loans(everything=not keep_locals)
+        for generation in () if keep_locals else (*self._old, self._young):
+            _age(generation, [])
+        self._old.clear()
+        self._young = []
+        self.budget.forget()
+        known.clear()
+        if self._on_collection in gc.callbacks:
+            gc.callbacks.remove(self._on_collection)
+
+    def _new_thread(self) -> _Thread:
+        if self._on_collection not in gc.callbacks:
+            gc.callbacks.append(self._on_collection)
+        thread = self._local.thread = _Thread()
+        return thread
+
+    def _on_collection(self, phase: str, details: dict[str, int]) -> None:
+        """`gc.collect()` is how programs ask for their memory back: give up ended frames."""
+        thread = getattr(self._local, "thread", None)
+        if phase == "start" and details["generation"] == 2 and thread and not thread.busy:
+            with contained("releasing frames"):
+                self.release(sys._getframe().f_back)
+
+
+def _age(generation: list["weakref.ref[Any]"], spared: list[Snapshot]) -> list["weakref.ref[Any]"]:
+    """Strip snapshots down to their numbers and strings. Returns those that were spared."""
+    left = []
+    for reference in generation:
+        snapshot = reference()
+        if snapshot is None or snapshot.pinned:
+            continue
+        if snapshot in spared:
+            left.append(reference)
+            continue
+        snapshot.values = [_AGED if issubclass(type(v), held.Held) else v for v in snapshot.values]
+        call = snapshot.call
+        if call.frame is None:
+            call.names, call.values, call.lasti = (), [], -1
+    return left
+
+
+store = Store()

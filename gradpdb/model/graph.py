@@ -1,0 +1,86 @@
+"""A lazy view of a computation graph, and the places in a program that one can stand at."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from .frame import Stack
+
+
+@dataclass(frozen=True)
+class Node:
+    #: Unique within its graph.
+    id: int
+    #: The framework's name for it, such as `SqrtBackward0`.
+    name: str
+    #: The path of the module that made it, such as `encoder.0`.
+    module: str | None = None
+    #: For a leaf, its name: `encoder.0.weight`, or its variable.
+    leaf: str | None = None
+
+    @property
+    def label(self) -> str:
+        if self.leaf:
+            return f"leaf {self.leaf}"
+        return f"{self.name} in {self.module}" if self.module else self.name
+
+
+class Gradients(NamedTuple):
+    """Named as in torch's node hooks. An entry is an array, None or `Absent`."""
+
+    #: What the node computed: gradients for the forward op's inputs.
+    grad_in: tuple[Any, ...]
+    #: What the node was given: gradients for the forward op's outputs.
+    grad_out: tuple[Any, ...]
+
+
+class Graph(Protocol):
+    """Each backend and the dump implement this. Directions are those of the forward pass."""
+
+    def roots(self) -> list[Node]:
+        """The nodes that the backward pass started from."""
+
+    def inputs(self, node: Node) -> list[Node]:
+        """The nodes that made this one's operands."""
+
+    def outputs(self, node: Node) -> list[Node]:
+        """The known nodes that used this one's result."""
+
+    def parent(self, node: Node) -> Node | None:
+        """The node whose backward made this one."""
+
+    def stack(self, node: Node) -> Stack:
+        """The stack that made it, maybe empty; for a derivative's node, the `grad` call's."""
+
+    def origin(self, node: Node) -> tuple[str, int] | None:
+        """File and line of the blamed frame of `stack(node)`, without the cost of its locals."""
+
+    def grads(self, node: Node) -> Gradients | None:
+        """Its gradients, where they were kept."""
+
+    def gradient_size(self, node: Node) -> float | None:
+        """The norm of the gradients that it computed, where that was measured."""
+
+    def saved(self, node: Node) -> dict[str, Any]:
+        """What it kept for its backward."""
+
+    def real(self, node: Node) -> Any:
+        """The framework's own object, or None."""
+
+
+@dataclass(eq=False)
+class Site:
+    """A place to stand: a stack, and the graph node that it made if there is one."""
+
+    stack: Stack
+    node: Node | None = None
+    #: The operands and result of the op that ran here, where they were kept as evidence.
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+def ancestry(graph: Graph, node: Node) -> Iterator[Node]:
+    """The node, its parent, and so on to the oldest backward level."""
+    current: Node | None = node
+    while current is not None:
+        yield current
+        current = graph.parent(current)

@@ -1,0 +1,1 @@
+"""A failure as text, JSON, HTML or a dump."""

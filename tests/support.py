@@ -1,0 +1,72 @@
+"""Helpers that tests of several parts share."""
+
+import json
+import linecache
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import gradpdb
+from gradpdb import session
+
+ROOT = Path(__file__).resolve().parent.parent
+EXAMPLES = ROOT / "examples"
+
+
+def write(folder, source, name="script.py"):
+    path = Path(folder, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+    return path
+
+
+def python(*args, stdin="", env=None, **options):
+    """Run a real interpreter with no terminal."""
+    return subprocess.run(
+        [sys.executable, *map(str, args)],
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env={**os.environ, **(env or {})},
+        **options,
+    )
+
+
+def report_of(script, folder, *options):
+    """Run a script under the runner. Returns the process and its JSON report, if any."""
+    path = Path(folder, "report.json")
+    run = python("-m", "gradpdb", "--report", path, *options, script)
+    return run, json.loads(path.read_text()) if path.exists() else None
+
+
+def failure_of(program, **settings):
+    """Call a program that must fail under recording, and return its `Failure`."""
+    with pytest.raises(Exception) as caught, gradpdb.record(**settings):
+        program()
+    failure = session.failure_of(caught.value)
+    if failure is None:
+        raise caught.value
+    return failure
+
+
+def diagnosis_of(program, **settings):
+    return failure_of(program, **settings).diagnosis
+
+
+def line_at(place):
+    """The source line of a culprit, step or level. Tests mark the right one with a comment."""
+    return linecache.getline(place.file, place.line)
+
+
+def assert_blames(diagnosis, kind, **variables):
+    """The culprit is the line marked `# culprit`, with these locals."""
+    assert diagnosis.kind == kind, diagnosis
+    assert diagnosis.culprit is not None, diagnosis
+    assert "# culprit" in line_at(diagnosis.culprit), diagnosis
+    seen = {name: diagnosis.culprit.locals.get(name) for name in variables}
+    assert seen == {name: repr(value) for name, value in variables.items()}, diagnosis
