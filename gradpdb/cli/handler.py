@@ -1,0 +1,119 @@
+"""What happens on a failure: the diagnosis, then the files, then the prompt."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from .. import session
+from ..faults import contained, say
+from ..model import Failure
+from ..patching import patch
+from .arguments import Arguments
+from .namesakes import Namesakes
+from .outputs import outputs_of
+
+
+class Handler:
+    def __init__(self, arguments: Arguments, namesakes: Namesakes) -> None:
+        #: Whether there was a failure, which makes the exit status 1.
+        self.failed = False
+        self._arguments = arguments
+        self._namesakes = namesakes
+        self._outputs = outputs_of(arguments)
+        self._files_are_final = False
+        self._streams = {"stdin": sys.stdin, "stdout": sys.stdout}
+        self._lock = threading.RLock()  # one thread at a time has the terminal
+
+    def failure(
+        self, failure: Failure, error: BaseException | None = None, *, going_on: bool = False
+    ) -> None:
+        """Every failure comes through here. `going_on` is for those that --keep-going lets pass.
+
+        The files hold the first failure that stopped something, or else the first of all.
+        """
+        with self._lock, self._apart():
+            first, self.failed = not self.failed, True
+            _show(failure)
+            if first or not (going_on or self._files_are_final):
+                self._files_are_final = not going_on
+                for output in self._outputs:
+                    output.write(failure)
+            self._open_prompt(failure, error, not going_on and self._interactive())
+
+    def ordinary_error(self, error: BaseException) -> None:
+        """An exception that has nothing to do with autodiff gets the ordinary post-mortem."""
+        with self._lock, self._apart():
+            self._open_prompt(None, error, self._interactive())
+
+    def finish(self) -> None:
+        with self._lock:  # a daemon thread may still be at the prompt
+            for output in self._outputs:
+                output.settle()
+
+    @contextmanager
+    def _apart(self) -> Iterator[None]:
+        with suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()  # in a shared log, the program's last words come before ours
+        with session.paused(), ExitStack() as stack:
+            with contained("setting the program's modules aside"):
+                stack.enter_context(self._namesakes.hidden())
+            yield
+
+    def _interactive(self) -> bool:
+        if self._arguments.prompt != "auto":
+            return self._arguments.prompt == "always"
+        try:
+            if not all(stream.isatty() for stream in self._streams.values()):
+                return False
+        except (ValueError, AttributeError):  # closed, or never open
+            return False
+        try:
+            # A background job that reads the terminal is stopped.
+            return os.tcgetpgrp(self._streams["stdin"].fileno()) == os.getpgrp()
+        except (OSError, AttributeError):  # no job control here
+            return True
+
+    def _open_prompt(
+        self, failure: Failure | None, error: BaseException | None, interactive: bool
+    ) -> None:
+        commands, debugger = self._arguments.commands, self._arguments.debugger
+        if not commands and not interactive:
+            return
+        with contained("running the prompt"), ExitStack() as undo:
+            from .. import prompt
+
+            for name, stream in self._streams.items():  # the program may have redirected them
+                if stream is not None and _is_open(stream):
+                    patch(undo, sys, name, stream)
+            # However the prompt is left, the failure decides the exit status.
+            undo.enter_context(suppress(SystemExit, BrokenPipeError))
+            if failure is not None:
+                prompt.open_failure(
+                    failure,
+                    error=error,
+                    commands=commands,
+                    interactive=interactive,
+                    debugger=debugger,
+                )
+            elif error is not None:
+                prompt.open_traceback(
+                    error, commands=commands, interactive=interactive, debugger=debugger
+                )
+
+
+def _is_open(stream: object) -> bool:
+    try:
+        return not getattr(stream, "closed", False)
+    except ValueError:  # detached from its buffer
+        return False
+
+
+def _show(failure: Failure) -> None:
+    with contained("showing the diagnosis"):
+        from ..report.text import show
+
+        show(failure)
+        return
+    say(str(failure.diagnosis))

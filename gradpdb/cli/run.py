@@ -1,0 +1,195 @@
+"""One run from start to exit status: record, run the program, and see how it ended."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from .. import session
+from ..faults import contained, say
+from ..model import Failure, NonFiniteGradientError
+from ..options import Options
+from ..patching import patch
+from ..report import tracebacks
+from .arguments import Arguments, UsageError
+from .handler import Handler
+from .namesakes import Namesakes
+from .program import Program
+
+
+def run(arguments: Arguments) -> int:
+    _check_debugger(arguments.debugger)
+    program = Program.find(arguments.program, arguments.module)
+    namesakes = Namesakes(program.folder)
+    handler = Handler(arguments, namesakes)
+    process = os.getpid()
+
+    with ExitStack() as undo:
+        with contained("starting to record"):
+            kept = partial(handler.failure, going_on=True)
+            options = Options(arguments.check, arguments.budget, arguments.keep_going, kept)
+            undo.callback(session.Scope(options).close)
+            on_thread = partial(_thread_ended, handler, process, threading.excepthook)
+            patch(undo, threading, "excepthook", on_thread)
+            patch(undo, sys, "breakpointhook", _breakpoint_hook(arguments.debugger, namesakes))
+            namesakes.make_way()
+
+        ending: BaseException | None = None
+        try:
+            program.run()
+        except UsageError:
+            raise
+        except BaseException as error:
+            ending = error
+        # Outside the `except`, or errors at the prompt would be chained to this one.
+        forked = os.getpid() != process  # then the parent has the files and the terminal
+        status = 0 if ending is None else _ended(ending, None if forked else handler)
+        if not forked:
+            _wait_for_threads()
+            with contained("looking for earlier reports"):
+                handler.finish()
+
+    if isinstance(ending, KeyboardInterrupt):
+        # Printed already. Only an uncaught one makes the interpreter die of SIGINT.
+        sys.excepthook = lambda *_: None
+        raise ending
+    return 1 if handler.failed and not forked else status
+
+
+def reopen(arguments: Arguments) -> int:
+    from ..report import dump
+
+    _check_debugger(arguments.debugger)
+    handler = Handler(arguments, Namesakes(None))
+    try:
+        failure = dump.load(os.path.expanduser(arguments.open or ""))
+    except OSError as error:
+        raise UsageError(f"cannot open {arguments.open}: {error.strerror or error}") from None
+    except dump.DumpError as error:
+        raise UsageError(str(error)) from None
+    handler.failure(failure)
+    handler.finish()
+    return 0
+
+
+def _check_debugger(name: str) -> None:
+    if name == "auto":
+        return
+    from ..prompt import check_debugger
+
+    try:
+        check_debugger(name)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _breakpoint_hook(debugger: str, namesakes: Namesakes) -> Callable[..., None]:
+    def hook(tensor: Any = None, **_: object) -> None:
+        if os.environ.get("PYTHONBREAKPOINT") == "0" and not sys.flags.ignore_environment:
+            return
+        with namesakes.hidden():
+            import pdb  # noqa: F401
+
+            from .. import entry
+        entry.default_debugger = debugger
+        # The last thing here: the debugger stops at whatever runs next.
+        entry.set_trace(sys._getframe(1), tensor)
+
+    return hook
+
+
+def _failure_behind(error: BaseException) -> Failure | None:
+    with contained("explaining an exception"):
+        return tracebacks.failure_behind(error)
+    return None
+
+
+def _ended(error: BaseException, handler: Handler | None) -> int:
+    """Say what Python would about the exception that ended the program, then what we know."""
+    if tracebacks.is_quit(error):
+        return 0
+    if isinstance(error, SystemExit):
+        status = _status_of(error)
+        # `except Exception: log(); sys.exit(1)` is how many launchers end on an error.
+        if status and handler and (failure := _failure_behind(error)):
+            handler.failure(failure, error)
+        return status
+
+    interrupted = isinstance(error, KeyboardInterrupt)
+    failure = None if interrupted or not handler else _failure_behind(error)
+    tracebacks.drop_launcher(error, Program.run.__code__)
+    _remember(error)
+    # Our own exception's traceback would only repeat the diagnosis.
+    plain = sys.excepthook is sys.__excepthook__
+    status = 1
+    if not (failure and plain and isinstance(error, NonFiniteGradientError)):
+        with tracebacks.as_raised(error, keep_notes=failure is None):
+            status = _call_excepthook(error)
+    if handler and failure:
+        handler.failure(failure, error)
+    elif handler and not interrupted and tracebacks.has_program_frames(error):
+        handler.ordinary_error(error)
+    return status
+
+
+def _status_of(leaving: SystemExit) -> int:
+    if leaving.code is None or isinstance(leaving.code, int):
+        return leaving.code or 0
+    say(str(leaving.code))
+    return 1
+
+
+def _remember(error: BaseException) -> None:
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+    if sys.version_info >= (3, 12):
+        sys.last_exc = error
+
+
+def _call_excepthook(error: BaseException) -> int:
+    """As the interpreter calls it, a hook that fails or exits included. Returns the status."""
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except SystemExit as leaving:
+        return _status_of(leaving)
+    except BaseException as broken:
+        tracebacks.drop_launcher(broken, _call_excepthook.__code__)
+        say("Error in sys.excepthook:")
+        sys.__excepthook__(type(broken), broken, broken.__traceback__)
+        say("\nOriginal exception was:")
+        sys.__excepthook__(type(error), error, error.__traceback__)
+    return 1
+
+
+def _thread_ended(
+    handler: Handler,
+    process: int,
+    previous: Callable[[threading.ExceptHookArgs], object],
+    args: threading.ExceptHookArgs,
+) -> None:
+    """Handled at once, in that thread: the main one may wait for its result for ever."""
+    error = args.exc_value
+    if error is None or isinstance(error, SystemExit) or os.getpid() != process:
+        previous(args)
+        return
+    if tracebacks.is_quit(error):
+        return
+    failure = _failure_behind(error)
+    with tracebacks.as_raised(error, keep_notes=failure is None):
+        previous(threading.ExceptHookArgs((type(error), error, error.__traceback__, args.thread)))
+    if failure:
+        handler.failure(failure, error)
+
+
+def _wait_for_threads() -> None:
+    """The interpreter would do this next, but by then the exit status is fixed."""
+    if all(each.daemon or each is threading.current_thread() for each in threading.enumerate()):
+        return
+    try:
+        # Joining is not enough: idle thread pools end only when this tells them to.
+        with contained("waiting for the program's threads"):
+            threading._shutdown()  # type: ignore[attr-defined]
+    except KeyboardInterrupt:
+        say("KeyboardInterrupt")

@@ -1,0 +1,107 @@
+"""Find the failure behind an exception, and show its traceback without gradpdb's additions."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, TracebackType
+
+from .. import session
+from ..faults import contained
+from ..model import Failure, NonFiniteGradientError
+
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_set_traceback = BaseException.with_traceback  # works on frozen exception classes too
+
+
+def chain(error: BaseException) -> list[BaseException]:
+    """The exception, then those it was raised from, raised during, or groups together."""
+    found, seen = [error], {id(error)}
+    for each in found:
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for link in (each.__cause__, *members, each.__context__):
+            if link is not None and id(link) not in seen:
+                seen.add(id(link))
+                found.append(link)
+    return found
+
+
+def failure_behind(error: BaseException) -> Failure | None:
+    """The failure that an exception is, or that the program turned into it."""
+    return next(filter(None, map(session.failure_of, chain(error))), None)
+
+
+def is_quit(error: BaseException) -> bool:
+    """Whether the user left a debugger, even if the program then wrapped that exception."""
+    quit_type = getattr(sys.modules.get("bdb"), "BdbQuit", ())
+    return any(isinstance(each, quit_type) for each in chain(error))
+
+
+def drop_launcher(error: BaseException, launcher: CodeType) -> None:
+    """Make the traceback start below the frame of this code."""
+    for entry in _entries(error.__traceback__):
+        if entry.tb_frame.f_code is launcher:
+            _set_traceback(error, entry.tb_next)
+            return
+
+
+def has_program_frames(error: BaseException) -> bool:
+    """False when nothing ran, as after a syntax error."""
+    files = (entry.tb_frame.f_code.co_filename for entry in _entries(error.__traceback__))
+    return any(not file.startswith("<frozen ") for file in files)
+
+
+@contextmanager
+def as_raised(error: BaseException, keep_notes: bool = False) -> Iterator[None]:
+    """Inside, the chain has no forward frames, no frames of gradpdb, and no note of ours."""
+    with ExitStack() as undo:
+        with contained("tidying a traceback"):
+            for each in chain(error):
+                undo.callback(_set_traceback, each, each.__traceback__)
+                _set_traceback(each, _own_traceback(each))
+                if not keep_notes:
+                    undo.enter_context(without_note(each))
+        yield
+
+
+@contextmanager
+def without_note(error: BaseException) -> Iterator[None]:
+    """For when the diagnosis is shown beside the traceback, so that it is not said twice."""
+    notes = vars(error).get("__notes__")
+    if not isinstance(notes, list):
+        yield
+        return
+    vars(error)["__notes__"] = [note for note in notes if not _is_ours(note)]
+    try:
+        yield
+    finally:
+        vars(error)["__notes__"] = notes
+
+
+def _is_ours(note: object) -> bool:
+    return isinstance(note, str) and note.startswith("gradpdb:")
+
+
+def _entries(traceback: TracebackType | None) -> list[TracebackType]:
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    return entries
+
+
+def _in_gradpdb(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def _own_traceback(error: BaseException) -> TracebackType | None:
+    from ..splice import unspliced
+
+    entries = _entries(unspliced(error.__traceback__))
+    # An error of gradpdb's own making keeps its frames: they are what a bug report needs.
+    if not entries or not _in_gradpdb(entries[-1]) or isinstance(error, NonFiniteGradientError):
+        entries = [entry for entry in entries if not _in_gradpdb(entry)]
+    traceback = None
+    for entry in reversed(entries):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
