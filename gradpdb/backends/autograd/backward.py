@@ -1,0 +1,134 @@
+"""Autograd's backward pass, step for step, with a look at each gradient."""
+
+import math
+import sys
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ... import session
+from ...faults import contained, report_fault
+from ...frames import store
+from ...model import Failure
+from . import explain, internals, nodes, values
+from .graph import View
+from .internals import SparseObject, add_outgrads, box_types, toposort, unbox
+from .nodes import Pass, Recorded, thread
+
+
+def backward_pass(g: Any, end_node: Any) -> Any:
+    if not nodes.active():
+        return internals.backward_pass(g, end_node)
+    if type(end_node) is not Recorded:
+        result = internals.backward_pass(g, end_node)
+        if _checking() and type(result) not in box_types:
+            _arrive(explain.unrecorded, result, sys._getframe(1))
+        return result
+
+    run = Pass(end_node, end_node, _capture(sys._getframe(1)), None, thread.running)
+    # An inner gradient may yet be masked: only the outermost result arrives anywhere.
+    reported = (
+        end_node.bad and not end_node.nested and _checking() and _arrive(explain.bad_loss, run, g)
+    )
+    result = _run(run, g)
+    if not math.isfinite(run.norms[run.node][0]):
+        if type(result) in box_types:
+            for node in internals.nodes_of(result):
+                if type(node) is Recorded and node.derived:
+                    node.gradient_of = run
+        if run.outer is not None:
+            run.outer.inner.setdefault(run.outer.node, []).append(run)
+        elif type(result) not in box_types and not reported and _checking():
+            _arrive(explain.bad_gradient, run)
+    run.outer = None
+    return result
+
+
+def _capture(frame: FrameType) -> Any:
+    with contained("recording a backward call"):
+        # Snapshots hold no box and so die with their graph: they need no ageing. This lets go of
+        # the frames of the forward pass, and of the long lists that those held.
+        store.release(frame)
+        return store.capture(frame)
+    return None
+
+
+def _checking() -> bool:
+    return thread.running is None and session.options().checks_values and not session.ignoring()
+
+
+def _arrive(diagnose: Any, *evidence: Any) -> bool:
+    failure: Failure | None = None
+    with contained("explaining a non-finite value"), np.errstate(all="ignore"):
+        failure = diagnose(*evidence)
+    if failure is not None:
+        session.arrived(failure)
+    return failure is not None
+
+
+def _run(run: Pass, g: Any) -> Any:
+    predicate = None if session.ignoring() else session.options().predicate
+    outgrads = {run.end: (g, False)}
+    run.frame = sys._getframe()
+    thread.running = run
+    try:
+        for node in toposort(run.end):
+            run.node = node
+            outgrad = outgrads.pop(node)[0]
+            seen = run.gradients[node] = [outgrad]
+            try:
+                # The rule's result may be a generator, which does its work in this loop.
+                for parent, ingrad in zip(node.parents, node.vjp(outgrad), strict=False):
+                    seen.append(ingrad)
+                    outgrads[parent] = add_outgrads(outgrads.get(parent), ingrad)
+            except Exception as error:
+                _failed(run, error)
+                raise
+            if predicate is not None or session.node_listener is not None:
+                _show(run, predicate)
+            _measure(run, node, seen)
+    finally:
+        thread.running = run.outer
+        run.frame = None
+    return outgrad
+
+
+def _measure(run: Pass, node: Recorded, seen: list[Any]) -> None:
+    """Note the norms of a node's gradients, and drop those that are large and finite."""
+    norms: list[float] = []
+    try:
+        for index, gradient in enumerate(seen):
+            gradient = seen[index] = unbox(gradient)
+            moved = index and (gradient is seen[0] or type(gradient) is SparseObject)
+            norms.append(norms[0] if moved else values.norm(gradient))
+        if node.parents and all(map(math.isfinite, norms)):
+            small = values.is_small(seen[0])  # a sparse gradient holds on to the one given
+            for index, gradient in enumerate(seen):
+                if not (small if type(gradient) is SparseObject else values.is_small(gradient)):
+                    seen[index] = values.NOT_KEPT
+    except Exception as error:
+        report_fault("measuring a gradient", error)
+    run.norms[node] = norms or [0.0]
+
+
+def _show(run: Pass, predicate: Any) -> None:
+    """Hand the node that has just run to the user's predicate and to the prompt."""
+    view = View(run.end, run)
+    node = view.node(run.node)
+    if predicate is not None and run.node.parents:
+        grad_in, grad_out = view.grads(node) or ((), ())
+        with session.paused():
+            fired = predicate(run.node, grad_in, grad_out)
+        if fired:
+            _arrive(explain.filtered, run)
+    if (listener := session.node_listener) is not None:
+        listener(view, node)
+
+
+def _failed(run: Pass, error: Exception) -> None:
+    if type(error).__name__ == "BdbQuit":  # the user left a prompt inside the rule
+        return
+    with contained("explaining an error in the backward pass"), np.errstate(all="ignore"):
+        if session.failure_of(error) is None:
+            session.attach(error, explain.raised(run, error))

@@ -1,0 +1,186 @@
+"""Follow one non-finite element back to where it began. The result is a list of events."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from . import elements, values
+from .nodes import Pass, Recorded
+
+#: Ops through which an infinite constant is a mask, written on purpose, and not data.
+_TAKE_MASKS = {"where", "add", "subtract", "maximum", "minimum", "clip", "logaddexp"} | {
+    "array",
+    "concatenate",
+    "pad",
+}
+
+What = Literal[
+    "made",  # the op made it from finite operands
+    "literal",  # it is a constant that was written on purpose
+    "data",  # it is in an array that autograd did not compute
+    "argument",  # it is in the argument of `grad`
+    "turned",  # the op turned an inf into NaN
+    "derivative",  # the op's derivative made it from a finite gradient
+    "sum",  # finite gradients added up to it
+    "seed",  # it is in the gradient that the pass started from
+    "passed",  # the op's derivative turned an infinite gradient into NaN
+]
+
+
+@dataclass(eq=False)
+class Event:
+    what: What
+    node: Recorded
+    #: The element of the node's result. For "sum", of its operand.
+    element: int
+    number: Any
+    #: The operand through which the value came, and its element.
+    source: elements.Source | None = None
+    #: For an event of a backward pass, that pass.
+    run: Pass | None = None
+    #: For "sum", the other nodes that had a share.
+    others: tuple[Recorded, ...] = ()
+
+
+def culprit_of(events: list[Event]) -> Event:
+    """The first event, except that a literal is innocent of what later ops make of it."""
+    return events[1] if events[0].what == "literal" and len(events) > 1 else events[0]
+
+
+def follow_value(node: Recorded, element: int) -> list[Event]:
+    """How an element of a node's result came to be non-finite, cause first."""
+    while True:
+        number = values.number_at(node.result(), element)
+        if node.gradient_of is not None:
+            return follow_result(node.gradient_of, element)
+        if not node.parents:
+            return [Event("argument", node, element, number)]
+        sources = elements.bad_sources(node, element)
+        if not sources:
+            return [Event("made", node, element, number)]
+        if np.isnan(number) and not np.isnan(sources[0].number):
+            turned = Event("turned", node, element, number, sources[0])
+            return [*_follow_sources(node, element, sources), turned]
+        maker = node.maker_of(sources[0].argnum)
+        if maker is None:
+            return _follow_sources(node, element, sources)
+        node, element = maker, sources[0].element
+
+
+def _follow_sources(node: Recorded, element: int, sources: list[elements.Source]) -> list[Event]:
+    """Of several bad operands, prefer one that was not written on purpose."""
+    first: list[Event] = []
+    for source in sources:
+        if (maker := node.maker_of(source.argnum)) is not None:
+            events = follow_value(maker, source.element)
+        else:
+            what: What = "literal" if _is_literal(node, source) else "data"
+            events = [Event(what, node, element, source.number, source)]
+        if events[0].what != "literal":
+            return events
+        first = first or events
+    return first
+
+
+def _is_literal(node: Recorded, source: elements.Source) -> bool:
+    if type(node.operands()[source.argnum]) is float:
+        return True
+    return bool(np.isinf(source.number)) and node.name() in _TAKE_MASKS
+
+
+def bad_output(run: Pass, seed: Any, bad: Any) -> int | None:
+    """A bad element of the differentiated value, among those that the seed gives any weight."""
+    output, weights = values.flat(run.end.result()), values.flat(values.plain(seed))
+    found = bad(output) & (weights != 0 if weights.size == output.size else True)
+    return first_of(output, np.flatnonzero(found)) if run.end.bad else None
+
+
+def first_of(numbers: np.ndarray, candidates: np.ndarray) -> int | None:
+    """The first candidate that is NaN, or else the first that is infinite."""
+    for sort in (np.isnan, np.isinf):
+        if (found := candidates[sort(numbers[candidates])]).size:
+            return int(found[0])
+    return None
+
+
+def follow_result(run: Pass, element: int) -> list[Event]:
+    """How an element of a pass's result came to be non-finite, cause first."""
+    shares: dict[Recorded, list[tuple[Recorded, int]]] = {}
+    for user in run.norms:
+        for slot, maker in enumerate(user.parents[: len(run.norms[user]) - 1], 1):
+            shares.setdefault(maker, []).append((user, slot))
+    node = run.node
+    later: list[Event] = []
+    while node is not run.end:
+        share = _bad_share(run, shares[node], element)
+        if share is None:
+            return [_overflow(run, node, shares[node], element), *later]
+        user, slot, number = share
+        source = elements.Source(user.argnums[slot - 1], element, number)
+        given = _gradient(run, user, 0)
+        fed = _fed(user, source, given)
+        upstream = first_of(given, fed)
+        if upstream is None:
+            return [*_born_in(run, user, source, fed), *later]
+        if np.isnan(number) and not np.isnan(given[upstream]):
+            later = [Event("passed", user, upstream, number, source, run)]
+        node, element = user, upstream
+    return [Event("seed", node, element, _gradient(run, node, 0)[element].item(), run=run), *later]
+
+
+def _gradient(run: Pass, node: Recorded, slot: int) -> np.ndarray:
+    return values.flat(values.plain(run.gradients[node][slot]))
+
+
+def _fed(user: Recorded, source: elements.Source, given: np.ndarray) -> np.ndarray:
+    """A rule may return a gradient of the wrong shape; then no element can be told apart."""
+    operand, result = values.flat(user.operands()[source.argnum]), values.flat(user.result())
+    if source.element >= operand.size or given.size != result.size:
+        return np.arange(given.size)
+    return elements.fed_by(user, source.argnum, source.element)
+
+
+def _bad_share(
+    run: Pass, shares: list[tuple[Recorded, int]], element: int
+) -> tuple[Recorded, int, Any] | None:
+    """The first gradient, in the order of the pass, that is non-finite at this element."""
+    for user, slot in shares:
+        if not np.isfinite(run.norms[user][slot]):
+            gradient = _gradient(run, user, slot)
+            if gradient.size and not np.isfinite(number := gradient[element % gradient.size]):
+                return user, slot, number.item()
+    return None
+
+
+def _overflow(run: Pass, node: Recorded, shares: list[tuple[Recorded, int]], element: int) -> Event:
+    def size(share: tuple[Recorded, int]) -> float:
+        gradient = _gradient(run, *share)
+        return float(
+            abs(gradient[element]) if element < gradient.size else run.norms[share[0]][share[1]]
+        )
+
+    # Among equals, the later share is the one that made the sum overflow.
+    ranked = sorted(shares, key=size)[::-1]
+    user, slot = ranked[0]
+    source = elements.Source(user.argnums[slot - 1], element, size(ranked[0]))
+    number = _gradient(run, node, 0)[element].item()
+    return Event("sum", user, element, number, source, run, tuple(each for each, _ in ranked[1:]))
+
+
+def _born_in(run: Pass, node: Recorded, source: elements.Source, fed: np.ndarray) -> list[Event]:
+    """This node was given a finite gradient and computed a bad one. Were its operands sound?"""
+    for inner in run.inner.get(node, ()):
+        result = _gradient(inner, inner.node, 0)
+        order = np.roll(np.arange(result.size), -source.element)
+        if (found := order[~np.isfinite(result[order])]).size:
+            return follow_result(inner, int(found[0]))
+    result = values.flat(node.result())
+    fed = fed[fed < result.size]
+    bad = first_of(result, fed) if node.bad else None
+    element = bad if bad is not None else int(fed[0]) if fed.size else 0
+    here = Event("derivative", node, element, source.number, source, run)
+    if bad is not None:
+        return [*follow_value(node, element), here]
+    sources = elements.bad_sources(node, element) if result.size else []
+    return [*_follow_sources(node, element, sources), here] if sources else [here]

@@ -1,0 +1,221 @@
+"""Graph nodes that remember where they were made, from what, and whether that was finite."""
+
+import copy
+import itertools
+import sys
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ... import frames, session
+from ...faults import report_fault
+from ...frames import SMALL, Snapshot, store
+from ...frames.code import info_of, known
+from ...model import register_array
+from . import internals, values
+from .internals import SparseObject, VJPNode, box_types, unbox
+
+_serials = itertools.count(1)
+_active = False
+
+
+class Recorded(VJPNode):
+    """A `VJPNode`. It holds no box, and its snapshot holds none, so it pins no other graph."""
+
+    __slots__ = (
+        "argnums",
+        "bad",
+        "constants",
+        "derived",
+        "gradient_of",
+        "kwargs",
+        "nested",
+        "parent",
+        "primitive",
+        "serial",
+        "snapshot",
+        "value",
+    )
+
+    argnums: tuple[int, ...]
+    #: Whether its value held NaN or inf.
+    bad: bool
+    #: The op's arguments, with None for those that came from `parents`. For a root, its name.
+    constants: Any
+    #: Whether one of autograd's own derivative formulas made it, so that it has no line.
+    derived: bool
+    #: If its value is the non-finite result of an inner backward pass, that pass.
+    gradient_of: "Pass | None"
+    #: Whether an enclosing `grad` was tracing its value.
+    nested: bool
+    #: The node whose backward made it.
+    parent: "Recorded | None"
+    snapshot: Snapshot | None
+
+    def __init__(
+        self,
+        value: Any,
+        fun: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        parent_argnums: tuple[int, ...],
+        parents: tuple[Any, ...],
+    ) -> None:
+        VJPNode.__init__(self, value, fun, args, kwargs, parent_argnums, parents)
+        self.primitive = fun
+        self.argnums = parent_argnums
+        self.kwargs = kwargs or None
+        self.constants = None
+        self._record(value, args, sys._getframe(1))
+
+    def initialize_root(self) -> None:
+        VJPNode.initialize_root(self)
+        self.primitive = self.kwargs = None
+        self.argnums = ()
+        make_vjp = sys._getframe(2)
+        argument, self.constants = internals.traced_argument(make_vjp)
+        self._record(argument, (), make_vjp)
+
+    def _record(self, value: Any, args: tuple[Any, ...], frame: FrameType | None) -> None:
+        self.serial = next(_serials)
+        self.nested = type(value) in box_types
+        self.snapshot = self.gradient_of = self.value = None
+        self.bad = self.derived = False
+        run = thread.running
+        self.parent = run and run.node
+        if not _active:
+            return
+        try:
+            self._keep(unbox(value), args, run)
+            if session.pauses:
+                return
+            stop = run and run.frame
+            while frame is not None and frame is not stop:
+                info = known.get(id(frame.f_code)) or info_of(frame.f_code, frame.f_globals)
+                if not info.hidden or info.is_root:
+                    break
+                frame = frame.f_back
+            if run is not None and frame is stop:
+                self.derived, self.snapshot = True, run.snapshot
+            else:
+                self.snapshot = store.capture(frame)
+        except Exception as error:
+            report_fault("recording a node", error)
+
+    def _keep(self, value: Any, args: tuple[Any, ...], run: "Pass | None") -> None:
+        sound = values.finite(unbox(args[0]) if type(value) is SparseObject else value)
+        keep = values.keep if sound else _evidence
+        if len(args) > len(self.argnums):
+            constants = list(args)
+            for argnum in self.argnums:
+                constants[argnum] = None
+            self.constants = [each if each is None else keep(each) for each in constants]
+        if sound:
+            self.value = keep(value)
+        else:
+            # Within a backward pass, autograd adds to its sums in place.
+            self.bad, self.value = True, copy.deepcopy(values.plain(value)) if run else value
+
+    def name(self) -> str:
+        """The op's name, such as `sqrt`."""
+        return "argument" if self.primitive is None else internals.op_name(self.primitive)
+
+    def __repr__(self) -> str:
+        return f"<autograd node {self.name()}>"
+
+    def result(self) -> Any:
+        return values.recall(self.value)
+
+    def operands(self) -> list[Any]:
+        if self.primitive is None:
+            return []
+        kept = list(self.constants or [None] * len(self.argnums))
+        for argnum, parent in zip(self.argnums, self.parents, strict=True):
+            kept[argnum] = parent.value
+        return [values.recall(each) for each in kept]
+
+    def maker_of(self, argnum: int) -> "Recorded | None":
+        """The node that made an operand; None for a constant."""
+        return self.parents[self.argnums.index(argnum)] if argnum in self.argnums else None
+
+    def written(self) -> "Recorded":
+        """Itself, or the nearest ancestor that has a line of its own."""
+        node = self
+        while node.derived and node.parent is not None:
+            node = node.parent
+        return node
+
+
+def _evidence(value: Any) -> Any:
+    """Beyond the budget, and safe from later writes where that is cheap."""
+    value = unbox(value)
+    return value.copy() if type(value) is np.ndarray and value.nbytes <= SMALL else value
+
+
+@dataclass(eq=False)
+class Pass:
+    """One backward pass, and what was seen of its gradients."""
+
+    end: Recorded
+    #: The node that is running, or that ran last.
+    node: Recorded
+    #: The stack of the call.
+    snapshot: Snapshot | None
+    #: The frame of the pass itself, while it runs.
+    frame: FrameType | None
+    outer: "Pass | None"
+    #: The gradient that each node was given, then those that it computed. Small or bad ones only.
+    gradients: dict[Recorded, list[Any]] = field(default_factory=dict)
+    #: Their norms, for every node, in the order of the pass.
+    norms: dict[Recorded, list[float]] = field(default_factory=dict)
+    #: Passes with a non-finite result that ran inside a node's backward, as `checkpoint`'s do.
+    inner: dict[Recorded, list["Pass"]] = field(default_factory=dict)
+
+
+class _Thread(threading.local):
+    running: Pass | None = None
+
+
+thread = _Thread()
+
+
+class _BoxReader:
+    def layout(self, box: Any) -> tuple[str, tuple[int, ...]]:
+        array = np.asarray(unbox(box))
+        return array.dtype.name, array.shape
+
+    def to_numpy(self, box: Any) -> np.ndarray:
+        return np.asarray(unbox(box))
+
+
+def _hold_box(box: Any, previous: Any, depth: int) -> Any:
+    value = unbox(box)
+    if type(value) is np.ndarray and value.nbytes <= SMALL and value.base is None:
+        return value  # nothing can write to an array inside a box, so it needs no copy
+    return frames.hold(value, previous, depth)
+
+
+def start(undo: ExitStack) -> None:
+    internals.check()
+    for directory in internals.directories():
+        frames.add_framework(directory)
+    frames.register_holder(internals.Box, _hold_box)
+    frames.register_holder(VJPNode, frames.hold_weakly)
+    register_array(internals.ArrayBox, _BoxReader())
+    # This entry stays: another thread may be tracing with our nodes when recording ends.
+    internals.notrace_primitives[Recorded] = internals.notrace_primitives[VJPNode]
+    _activate(True)
+    undo.callback(_activate, False)
+
+
+def _activate(active: bool) -> None:
+    global _active
+    _active = active
+
+
+def active() -> bool:
+    return _active and not session.pauses
