@@ -1,6 +1,8 @@
 """A post-mortem debugger for automatic differentiation.
 
 The names below are the public API. Every submodule is private.
+
+PYTEST_DONT_REWRITE: or pytest warns whenever gradpdb, one of its plugins, was imported first.
 """
 
 from .api import (
@@ -30,3 +32,17 @@ __all__ = [
     "record",
     "set_trace",
 ]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """What `%load_ext gradpdb` calls."""
+    from .integrations.ipython import load
+
+    load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    """What `%unload_ext gradpdb` calls."""
+    from .integrations.ipython import unload
+
+    unload(shell)

@@ -63,8 +63,15 @@ def user_frame(stack: Stack) -> Frame | None:
     return next((frame for frame in reversed(stack) if frame.owner == "user"), None)
 
 
+#: Each may know a better name for a file, such as `In[3]` for a notebook's cell.
+file_namers: list[Callable[[str], str | None]] = []
+
+
 def short_path(file: str) -> str:
     """A path for messages: relative to its package root or the working directory, else its name."""
+    for namer in file_namers:
+        if name := namer(file):
+            return name
     _, found, inside = file.rpartition(f"site-packages{os.sep}")
     if found:
         return inside

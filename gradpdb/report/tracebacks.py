@@ -8,6 +8,7 @@ from types import CodeType, TracebackType
 
 from .. import session
 from ..faults import contained
+from ..frames import owner_of
 from ..model import Failure, NonFiniteGradientError
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -47,7 +48,7 @@ def drop_launcher(error: BaseException, launcher: CodeType) -> None:
 
 def has_program_frames(error: BaseException) -> bool:
     """False when nothing ran, as after a syntax error."""
-    files = (entry.tb_frame.f_code.co_filename for entry in _entries(error.__traceback__))
+    files = map(_file_of, _entries(error.__traceback__))
     return any(not file.startswith("<frozen ") for file in files)
 
 
@@ -90,8 +91,12 @@ def _entries(traceback: TracebackType | None) -> list[TracebackType]:
     return entries
 
 
+def _file_of(entry: TracebackType) -> str:
+    return entry.tb_frame.f_code.co_filename
+
+
 def _in_gradpdb(entry: TracebackType) -> bool:
-    return entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+    return _file_of(entry).startswith(_PACKAGE)
 
 
 def _own_traceback(error: BaseException) -> TracebackType | None:
@@ -101,6 +106,9 @@ def _own_traceback(error: BaseException) -> TracebackType | None:
     # An error of gradpdb's own making keeps its frames: they are what a bug report needs.
     if not entries or not _in_gradpdb(entries[-1]) or isinstance(error, NonFiniteGradientError):
         entries = [entry for entry in entries if not _in_gradpdb(entry)]
+    if isinstance(error, NonFiniteGradientError):  # the framework did not raise it: end at the call
+        while len(entries) > 1 and owner_of(_file_of(entries[-1])) == "framework":
+            entries.pop()
     traceback = None
     for entry in reversed(entries):
         traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

@@ -1,0 +1,229 @@
+"""`%load_ext gradpdb`: recording, the diagnosis under a traceback, and the `%gradpdb` magics."""
+
+import os
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import IPython
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import no_var_expand
+
+from .. import api, frames, session
+from ..faults import contained
+from ..model import Failure, blamed_frame
+from ..model.frame import file_namers
+from ..options import Options
+from ..patching import patch
+from ..report import tracebacks
+
+_NOT_RECORDED = """\
+gradpdb: nothing was being recorded when that {name} was raised, so there are no forward frames.
+  Recording is on now. Run the cells that build the graph and call backward again, then %gradpdb;
+  or put %%gradpdb at the top of the cell. For the ordinary post-mortem, type %debug."""
+
+_loaded: dict[InteractiveShell, ExitStack] = {}
+
+
+def load(shell: Any) -> None:
+    if shell not in _loaded:
+        with ExitStack() as undo:
+            _Extension(shell).install(undo)
+            _loaded[shell] = undo.pop_all()
+
+
+def unload(shell: Any) -> None:
+    if shell in _loaded:
+        _loaded.pop(shell).close()
+
+
+def _last_error() -> BaseException | None:
+    return getattr(sys, "last_value", None)
+
+
+class _Extension:
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
+        self._showtraceback = shell.showtraceback
+        self._automatic = False
+        #: How many `%%gradpdb` cells are running.
+        self._cells = 0
+        #: The error of a `%%gradpdb` cell, on its way out through the cell that holds the magic.
+        self._already_shown: BaseException | None = None
+        #: The last error from before recording began.
+        self._unrecorded = None if session.recording() else _last_error()
+        if self._unrecorded is not None and tracebacks.failure_behind(self._unrecorded):
+            self._unrecorded = None
+
+    def install(self, undo: ExitStack) -> None:
+        shell = self._shell
+        frames.add_framework(os.path.dirname(IPython.__file__))
+        frames.mark_root(InteractiveShell.run_code.__code__)
+        undo.callback(session.Scope(Options()).close)
+
+        # Events come too late: after `%pdb`'s prompt, and without the error of a `%run`.
+        patch(undo, shell, "showtraceback", self._show_error)
+        if os.environ.get("PYTHONBREAKPOINT") != "0":
+            patch(undo, sys, "breakpointhook", api.set_trace)
+        file_namers.append(self._cell_name)
+        undo.callback(file_namers.remove, self._cell_name)
+        shell.events.register("post_run_cell", self._cell_ended)
+        undo.callback(shell.events.unregister, "post_run_cell", self._cell_ended)
+
+        magics: Any = shell.magics_manager
+        for kind, function in (("line", self.line_magic), ("cell", self.cell_magic)):
+            magics.register_function(function, kind, "gradpdb")
+            undo.callback(magics.magics[kind].pop, "gradpdb", None)
+        undo.callback(vars(magics.user_magics).pop, "gradpdb", None)
+
+    @no_var_expand
+    def line_magic(self, line: str) -> None:
+        """Debug in the forward frame of a failed backward pass.
+
+        %gradpdb          open the prompt on the last exception
+        %gradpdb on|off   open it whenever a cell fails, or stop doing so
+        %gradpdb loss     open it where that tensor was made; any expression will do
+        """
+        words = line.partition("#")[0].strip()
+        if words in ("on", "off"):
+            self._automatic = words == "on"
+            print(f"gradpdb: opening the prompt when a cell fails is {words}. Recording goes on.")
+        elif words:
+            self._open_tensor(line.strip())
+        elif (error := _last_error()) is None:
+            print("gradpdb: there is no exception to debug yet. Recording is on.")
+        elif error is self._unrecorded:
+            print(_NOT_RECORDED.format(name=type(error).__name__))
+        else:
+            self._open_error(error, tracebacks.failure_behind(error))
+
+    @no_var_expand
+    def cell_magic(self, line: str, cell: str) -> None:
+        """Run this cell, and open the prompt if it fails."""
+        if line.partition("#")[0].strip():
+            raise UsageError("%%gradpdb takes no arguments; the code goes on the lines below it")
+        if not cell.lstrip().startswith("%%"):
+            cell = f"# %%gradpdb\n{cell}"  # so that line numbers are those on the screen
+        self._cells += 1
+        try:
+            result = self._shell.run_cell(cell)
+        finally:
+            self._cells -= 1
+        if (error := result.error_before_exec or result.error_in_exec) is not None:
+            self._already_shown = error
+            raise error  # this cell has failed too: "run all" must stop here
+
+    def _cell_name(self, file: str) -> str | None:
+        label = self._shell.compile.format_code_name(file)
+        return label[1] if label else None
+
+    def _cell_ended(self, result: object) -> None:
+        if self._unrecorded is not _last_error():
+            self._unrecorded = None
+        with contained("releasing a cell's frames"):
+            frames.store.release(sys._getframe())
+
+    def _show_error(self, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Stands in for the shell's `showtraceback`."""
+        fresh = exc_tuple[1] if exc_tuple else sys.exception()
+        error = _last_error() if fresh is None else fresh  # `%tb` shows the last one again
+        if fresh is not None and fresh is self._already_shown:
+            self._already_shown = None
+            return
+        failure = None
+        if isinstance(error, Exception) and error is not self._unrecorded:
+            with contained("explaining an exception"):
+                failure = tracebacks.failure_behind(error)
+        ours = (
+            (self._automatic or self._cells > 0)
+            and isinstance(fresh, Exception)
+            and not isinstance(fresh, (SyntaxError, UsageError))
+        )
+        if error is None or not (failure or ours):
+            self._showtraceback(exc_tuple, *args, **kwargs)
+            return
+
+        shell = self._shell
+        call_pdb, shell.call_pdb = shell.call_pdb, False  # any prompt comes after the diagnosis
+        try:
+            with tracebacks.as_raised(error):
+                if failure and self._in_kernel():
+                    _note_culprit(error, failure)
+                self._showtraceback((type(error), error, error.__traceback__), *args, **kwargs)
+        finally:
+            shell.call_pdb = call_pdb
+        if failure:
+            self._show_diagnosis(failure)
+            with contained("adding the forward frames"):
+                from ..splice import splice
+
+                splice(error, failure)
+        # Where `%debug` and `pdb.pm()` start from.
+        sys.last_traceback = shell.InteractiveTB.tb = error.__traceback__
+        if ours:
+            with contained("running the prompt"):
+                self._open_error(error, failure)
+        elif call_pdb:
+            shell.debugger(force=True)
+
+    def _in_kernel(self) -> bool:
+        return getattr(self._shell, "kernel", None) is not None
+
+    def _show_diagnosis(self, failure: Failure) -> None:
+        with contained("showing the diagnosis"):
+            from ..report import text
+
+            if not self._in_kernel():
+                text.show(failure, sys.stdout)  # where IPython prints the traceback
+                return
+            forms = {"text/plain": text.render(failure, width=100)}
+            with contained("drawing the failure"):
+                from ..report import picture
+
+                forms["text/html"] = picture.inline_html(failure)
+            self._shell.display_pub.publish(forms)
+            return
+        print(failure.diagnosis)
+
+    def _can_prompt(self) -> bool:
+        if getattr(getattr(self._shell, "kernel", None), "_allow_stdin", True):
+            return True
+        print("gradpdb: this front end takes no input, so the prompt cannot open.")
+        return False
+
+    def _open_error(self, error: BaseException, failure: Failure | None) -> None:
+        from .. import prompt
+
+        if not self._can_prompt():
+            return
+        if failure:
+            prompt.open_failure(failure, error=error)
+        else:
+            name = type(error).__name__
+            print(f"gradpdb: this {name} is no autodiff failure; here is the ordinary post-mortem.")
+            prompt.open_traceback(error)
+
+    def _open_tensor(self, expression: str) -> None:
+        from .. import prompt
+
+        try:
+            value = self._shell.ev(expression)
+        except Exception as error:
+            raise UsageError(
+                f"%gradpdb cannot evaluate {expression!r}: {type(error).__name__}: {error}"
+            ) from None
+        found = session.locate(value)
+        if found is None:
+            raise UsageError(
+                f"{expression} (of type {type(value).__name__}) is not part of a recorded graph"
+            )
+        if self._can_prompt():
+            prompt.open_node(*found)
+
+
+def _note_culprit(error: BaseException, failure: Failure) -> None:
+    """Tools that run notebooks unattended quote only the traceback, so it names the line."""
+    culprit = failure.culprit and blamed_frame(failure.culprit.stack)
+    if culprit and "__notes__" in vars(error):  # `as_raised` puts the old notes back
+        error.add_note(f"gradpdb: the culprit is {culprit.where}: {culprit.text}")
