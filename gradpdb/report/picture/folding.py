@@ -2,22 +2,24 @@
 
 The anchors and their close neighbours stay single. The other nodes are merged by module, then by
 op and line, so that the iterations of a loop fall on one another. A loop is then a cycle, and each
-cycle becomes one box. Nodes before an anchor are never merged with nodes after it.
+cycle becomes one box. What precedes a single node is never merged with what follows it.
 """
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
 from itertools import chain, islice
 
 from . import walks
 from .survey import Survey
 
-UNFOLDED = 28
+_UNFOLDED = 28
 _NEIGHBOURS = 7
 _MOST_BOXES = 48
 _MOST_BOXES_INSIDE = 110
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+_Key = Callable[[int], Hashable]
 
 
 @lru_cache(maxsize=4096)
@@ -29,22 +31,22 @@ def pattern(path: str) -> str:
 class Boxes:
     """A partition of some nodes, and the links between its parts. A box is named by a member."""
 
-    def __init__(self, survey: Survey, members: list[int], single: set[int]) -> None:
+    def __init__(self, survey: Survey, members: list[int], single: set[int], key: _Key) -> None:
         self._survey = survey
         self._single = single
-        self.box_of = {member: member for member in members}
+        self.box_of = self._grouped(members, key)
         self._link()
 
-    def merge(self, key: Callable[[int], Hashable]) -> None:
+    def merge(self, key: _Key) -> None:
         """Join the boxes that have equal keys, except the nodes that must stay single."""
-        first: dict[Hashable, int] = {}
-        into = {
-            box: box if box in self._single else first.setdefault(key(box), box)
-            for box in self.members
-        }
+        into = self._grouped(self.members, key)
         if len(set(into.values())) < len(into):
             self.box_of = {member: into[box] for member, box in self.box_of.items()}
             self._link()
+
+    def _grouped(self, parts: Iterable[int], key: _Key) -> dict[int, int]:
+        first: dict[Hashable, int] = {}
+        return {p: p if p in self._single else first.setdefault(key(p), p) for p in parts}
 
     def _link(self) -> None:
         self.members: dict[int, list[int]] = {}
@@ -57,7 +59,7 @@ class Boxes:
                 if (source := self.box_of.get(operand, box)) != box:
                     self.inputs[box][source] = self.outputs[source][box] = None
 
-    def merge_cycles(self, side: Callable[[int], Hashable]) -> None:
+    def merge_cycles(self, side: _Key) -> None:
         def within_side(links: walks.Links) -> walks.Links:
             free = [box for box in links if box not in self._single]
             return {
@@ -69,7 +71,7 @@ class Boxes:
         loop_of = {box: loop[0] for loop in found for box in loop}
         self.merge(lambda box: loop_of.get(box, box))
 
-    def merge_feeders(self, side: Callable[[int], Hashable]) -> None:
+    def merge_feeders(self, side: _Key) -> None:
         """A fold takes in what serves it alone: its parameters, its slices of the data."""
         host: dict[int, int] = {}
         for box in walks.postorder(self.members, self.outputs):
@@ -77,7 +79,7 @@ class Boxes:
             if len(users) == 1 and box not in self._single:
                 (user,) = users
                 size, room = len(self.members[box]), len(self.members[user])
-                serves = size < room and (size > 1 or not self.inputs[box])
+                serves = room > 1 and (size > 1 or not self.inputs[box])
                 if serves and side(box) == side(user) and not self._is_loop(box):
                     host[box] = user
         self.merge(lambda box: host.get(box, box))
@@ -86,7 +88,7 @@ class Boxes:
         operands = chain.from_iterable(self._survey.inputs[each] for each in self.members[box])
         return any(self.box_of.get(operand) == box for operand in operands)
 
-    def merge_distant(self, centre: list[int], most: int, side: Callable[[int], Hashable]) -> None:
+    def merge_distant(self, centre: list[int], most: int, side: _Key) -> None:
         """The last resort, for a graph that repeats nothing: keep only what is near."""
         if len(self.members) > most:
             starts = [self.box_of[each] for each in centre]
@@ -97,20 +99,22 @@ class Boxes:
 
 def fold(survey: Survey) -> Boxes:
     """The whole graph."""
-    if len(survey.nodes) <= UNFOLDED:
-        return Boxes(survey, survey.order, set(survey.order))
+    if len(survey.nodes) <= _UNFOLDED:
+        return Boxes(survey, survey.order, set(survey.order), _itself)
     roots = survey.roots if len(survey.roots) <= 4 else set()
-    boxes = Boxes(survey, survey.order, {*survey.anchors, *roots, *_neighbours(survey)})
-    stage = _stages(survey)
+    single = {*survey.anchors, *roots, *_neighbours(survey)}
+    stage = _stages(survey, single)
     closed = _closed_modules(survey)
 
     def side(box: int) -> Hashable:
         return stage[box], survey.level[box]
 
     def likeness(box: int) -> Hashable:
-        return side(box), closed.get(survey.nodes[box].module or "") or _op(survey, box)
+        node = survey.nodes[box]
+        module = node.leaf.rpartition(".")[0] if node.leaf else node.module
+        return side(box), closed.get(module or "") or _op(survey, box)
 
-    boxes.merge(likeness)
+    boxes = Boxes(survey, survey.order, single, likeness)
     boxes.merge_cycles(side)
     boxes.merge_feeders(side)
     if len(boxes.members) > _MOST_BOXES:
@@ -121,11 +125,14 @@ def fold(survey: Survey) -> Boxes:
 
 def unfold(survey: Survey, members: list[int], centre: int) -> Boxes:
     """The inside of one box, with a repeated body drawn once."""
-    boxes = Boxes(survey, members, set())
-    if len(members) > UNFOLDED // 2:
-        boxes.merge(lambda box: _op(survey, box))
-        boxes.merge_distant([centre], _MOST_BOXES_INSIDE, lambda _: None)
+    few = len(members) <= _UNFOLDED // 2
+    boxes = Boxes(survey, members, set(), _itself if few else lambda key: _op(survey, key))
+    boxes.merge_distant([centre], _MOST_BOXES_INSIDE, lambda _: None)
     return boxes
+
+
+def _itself(key: int) -> int:
+    return key
 
 
 def _op(survey: Survey, key: int) -> Hashable:
@@ -142,12 +149,11 @@ def _neighbours(survey: Survey) -> list[int]:
     return list(islice(walks.nearest(survey.anchors[:1], around), _NEIGHBOURS))
 
 
-def _stages(survey: Survey) -> dict[int, int]:
-    """For each node, the most anchors that lie on a way from it to a root."""
-    anchors = set(survey.anchors)
+def _stages(survey: Survey, single: set[int]) -> dict[int, int]:
+    """For each node, the most single nodes that lie on a way from it to a root."""
     stage = dict.fromkeys(survey.order, 0)
     for user in reversed(survey.order):
-        before = stage[user] + (user in anchors)
+        before = stage[user] + (user in single)
         for operand in survey.inputs[user]:
             if stage[operand] < before:
                 stage[operand] = before

@@ -16,6 +16,7 @@ _PAIRS = {
     "level3": ("#f0e7fb", "#352a4b"),
     "finite": ("#e6e8ea", "#343940"),
     "nan": ("#c2185b", "#ff6fa5"),
+    "spoiled": ("#f7dbe6", "#47293a"),
     "plus": ("#d98a00", "#ffc14d"),
     "minus": ("#1d62c9", "#7db1ff"),
 }

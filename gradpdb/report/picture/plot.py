@@ -40,7 +40,7 @@ class Plot:
 
 
 def plot(survey: Survey) -> Plot | None:
-    """None where too few sizes were measured to draw a line."""
+    """None where too few sizes were measured, or all are within a factor of ten."""
     centre = survey.anchors[0]
     way = walks.longest(centre, survey.outputs)[::-1] + walks.longest(centre, survey.inputs)[1:]
     points = [(key, size) for key in way if (size := survey.size(key)) is not None]
@@ -48,6 +48,8 @@ def plot(survey: Survey) -> Plot | None:
     if len(finite) < _FEWEST_SIZES:
         return None
     low, high = math.log10(min(finite)), math.log10(max(finite))
+    if high - low < 1:
+        return None
     step = max(math.ceil((high - low) / 4), 1)
     bottom = math.floor(low / step) * step
     top = max(math.ceil(high / step) * step, bottom + step)

@@ -16,7 +16,7 @@ class Survey:
     def __init__(self, graph: Graph, node: Node | None, failure: Failure | None) -> None:
         self.graph = graph
         roots = graph.roots()
-        story = _story(failure, roots)
+        story = _story(graph, failure, roots)
         culprit = failure.culprit.node if failure and failure.culprit else None
         wanted = [each for each in (node, culprit, *story) if each] or roots[:1]
         #: Pairs of a node and a node that its backward made, for the nodes that matter.
@@ -98,16 +98,22 @@ class Survey:
         self.path.update(pairwise(way))
 
 
-def _story(failure: Failure | None, roots: list[Node]) -> list[Node]:
+def _story(graph: Graph, failure: Failure | None, roots: list[Node]) -> list[Node]:
     """The nodes that the diagnosis names, from cause to symptom."""
     if failure is None:
         return []
     story = [site.node for site in failure.sites if site and site.node]
     del story[_MOST_STEPS // 2 : -_MOST_STEPS // 2]
-    if failure.culprit and failure.culprit.node and failure.culprit.node not in story:
-        story.insert(0, failure.culprit.node)
+    culprit = failure.culprit.node if failure.culprit else None
+    if culprit and culprit not in story:
+        story.insert(0, culprit)
     if failure.node and failure.node not in story:
-        story.append(failure.node)
+        chain = list(ancestry(graph, failure.node))[::-1]
+        if culprit in chain:  # the failing node is part of the culprit's derivative
+            after = story.index(culprit) + 1
+            story[after:after] = chain[chain.index(culprit) + 1 :]
+        else:
+            story.append(failure.node)
     if story and len(roots) == 1 and failure.diagnosis.kind == "forward-nonfinite":
         story.append(roots[0])
     return story

@@ -26,7 +26,7 @@ class Reader:
         """Evidence is read whatever its size; other arrays only while the budget lasts."""
         label = words.one_line(brief(value))
         if not is_array(value):
-            return {"text": label}
+            return {"text": label, "alarm": label in ("nan", "inf", "-inf")}
         if id(value) not in self._known:
             size = math.prod(map(int, re.findall(r"\d+", label.rpartition("[")[2])))
             if not evidence:
@@ -58,7 +58,7 @@ def _inspect(value: Value | None) -> dict[str, Any]:
 
 
 def _number(item: Any) -> str:
-    return str(item) if isinstance(item, int) else f"{item:.4g}"
+    return str(item) if isinstance(item, int) else f"{item + 0:.4g}"
 
 
 def bad_map(data: np.ndarray) -> dict[str, Any]:

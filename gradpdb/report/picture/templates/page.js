@@ -50,11 +50,11 @@ const tableRow = (name, ...cells) => make("tr", "", make("th", "", make("span", 
 
 function valueTable(rows) {
   const row = ([name, index, note]) => {
-    const { text, facts, bad, map } = shared[index];
+    const { text, alarm, facts, bad, map } = shared[index];
     const cell = make(
       "td",
       "",
-      make("span", "", text),
+      make("span", alarm && "bad", text),
       facts && make("span", "soft", facts),
       note && make("div", "note", note),
       bad && make("div", "bad", bad),
