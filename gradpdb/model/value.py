@@ -50,10 +50,9 @@ def _is_numpy(cls: type, *names: str) -> bool:
 
 
 def _reader(value: object) -> ArrayType | None:
-    if _is_numpy(type(value), "ndarray"):
-        return _Numpy()
     # Not isinstance: it consults `__class__`, which a proxy may compute.
-    return next((_array_types[c] for c in type(value).__mro__ if c in _array_types), None)
+    found = next((_array_types[c] for c in type(value).__mro__ if c in _array_types), None)
+    return _Numpy() if found is None and _is_numpy(type(value), "ndarray") else found
 
 
 def is_array(value: object) -> bool:
@@ -144,7 +143,12 @@ def brief(value: Any, depth: int = 2) -> str:
         if issubclass(cls, plain):
             return f"{_class_name(cls)}({plain.__repr__(value)[:_BRIEF_CHARS]})"
     if issubclass(cls, tuple) and tuple.__len__(value) <= _BRIEF_ITEMS:
-        return _class_name(cls) + _brief_container(tuple(tuple.__iter__(value)), depth)
+        items = tuple(tuple.__iter__(value))
+        fields = next((vars(c)["_fields"] for c in cls.__mro__ if "_fields" in vars(c)), None)
+        if depth and type(fields) is tuple and len(fields) == len(items):
+            pairs = (f"{f}={brief(i, depth - 1)}" for f, i in zip(fields, items, strict=True))
+            return f"{_class_name(cls)}({', '.join(pairs)})"  # the names tell a secret from data
+        return _class_name(cls) + _brief_container(items, depth)
     return f"<{_class_name(cls)}>"
 
 
