@@ -14,7 +14,6 @@ from .model import Diagnosis, Failure, Level, levels_of
 from .options import DEFAULT_BUDGET, Options, Predicate, parse_size
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_enabled: list[session.Scope] = []
 
 
 def _show(failure: Failure) -> None:
@@ -120,13 +119,13 @@ def enable(
     keep_going: bool = False,
 ) -> None:
     """Like `record`, for the whole process, until the matching `disable()`."""
-    _enabled.append(session.Scope(_options(check, budget, keep_going)))
+    session.enabled.append(session.Scope(_options(check, budget, keep_going)))
 
 
 def disable() -> None:
     """Undo the latest `enable()`. With none to undo, do nothing."""
-    if _enabled:
-        _enabled.pop().close(sys.exception())
+    if session.enabled:
+        session.enabled.pop().close(sys.exception())
 
 
 def ignore() -> AbstractContextManager[None]:
@@ -162,8 +161,8 @@ def pm() -> None:
     pm()
 
 
-def set_trace(tensor: Any = None) -> None:
+def set_trace(tensor: Any = None, *, header: str | None = None) -> None:
     """The `breakpoint()` hook. Given a tensor or a node, open where that was made."""
     from .entry import set_trace
 
-    set_trace(sys._getframe(1), tensor)
+    set_trace(sys._getframe(1), tensor, header)

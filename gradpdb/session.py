@@ -15,6 +15,7 @@ from .faults import UnsupportedError, contained, say, say_once
 from .model import Backend, Failure, Graph, Node, NonFiniteGradientError
 from .options import Options
 from .patching import when_imported
+from .splice import splice
 
 #: Each framework's import name, with a submodule that tells it from a namesake.
 FRAMEWORKS = {"torch": "torch.autograd", "jax": "jax._src", "autograd": "autograd.core"}
@@ -24,6 +25,8 @@ _ATTRIBUTE = "_gradpdb_failure"
 node_listener: Callable[[Graph, Node], None] | None = None
 #: Above zero while a prompt is open. Backends then record nothing and raise nothing.
 pauses = 0
+#: The scopes that `disable()` ends: those of `enable()`, and one that a breakpoint opened.
+enabled: list["Scope"] = []
 
 _lock = threading.RLock()
 _scopes: list["Scope"] = []
@@ -150,7 +153,7 @@ def arrived(failure: Failure) -> None:
 
 
 def attach(error: BaseException, failure: Failure) -> None:
-    """Tie a failure to its exception, and add the forward trace as a note."""
+    """Tie a failure to its exception, and add the forward trace as a note and as frames."""
     with contained("attaching the diagnosis"):
         if _ATTRIBUTE in vars(error):
             return
@@ -163,6 +166,7 @@ def attach(error: BaseException, failure: Failure) -> None:
             lines += [f"  {line}" for line in frames.format_stack(failure.culprit.stack)]
         with suppress(AttributeError, TypeError):  # a frozen exception class
             error.add_note("\n".join(lines))
+        splice(error, failure)
 
 
 def failure_of(error: BaseException) -> Failure | None:

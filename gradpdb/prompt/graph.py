@@ -1,0 +1,258 @@
+"""The layer with the commands that explain a failure and walk the graph."""
+
+import glob
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import session
+from ..model import Failure, Graph, Node, Site, blamed_frame, brief, is_array, short_path
+from ..report import text
+from .places import CALL, CommandError, Place, made_at, source_of
+from .python import PythonLayer
+from .values import first_bad, table
+
+_MOST_LISTED = 40
+
+
+def not_located(value: Any) -> str:
+    """Why no node was found for a value."""
+    if not session.recording():
+        return "recording is off now, so a value cannot be traced to its node"
+    if is_array(value):
+        return f"no recorded node made this {brief(value)}: it is not part of a graph"
+    return f"{brief(value)} is neither an array nor a node"
+
+
+class GraphLayer(PythonLayer):
+    def _failure(self) -> Failure:
+        if self.tour.failure is None:
+            raise CommandError("there is no diagnosis: no backward pass has failed here")
+        return self.tour.failure
+
+    def _node(self) -> tuple[Graph, Node]:
+        place = self.tour.place
+        if place.graph is not None and place.node is not None:
+            return place.graph, place.node
+        if self.tour.main_chain():
+            raise CommandError("there is no node here: `levels` and `trail` list some to go to")
+        raise CommandError("there is no node here: `goto TENSOR` enters the one that made a tensor")
+
+    def _number(
+        self,
+        graph: Graph | None,
+        rows: Sequence[tuple[Site | Place | None, str]],
+        current: Callable[[Any], bool] = lambda target: False,
+    ) -> None:
+        self.tour.numbered = [target for target, _ in rows]
+        self.tour.numbered_in = graph
+        for number, (target, line) in enumerate(rows[:_MOST_LISTED], 1):
+            self.say(f"{'>' if current(target) else ' '} {number}. {line}")
+        if len(rows) > _MOST_LISTED:
+            self.say(f"  ... and so on, up to {len(rows)}")
+
+    def do_why(self, arg: str) -> None:
+        """why
+        Show the diagnosis: what happened, where, why, and what to try.
+        """
+        failure = self._failure()
+        self.tour.numbered, self.tour.numbered_in = list(failure.sites), failure.graph
+        out = sys.stdout
+        self.message(text.render(failure, width=text.width_of(out), color=text.wants_color(out)))
+
+    def do_trail(self, arg: str) -> None:
+        """trail
+        List the steps from cause to symptom, numbered for `goto`.
+        """
+        failure = self._failure()
+        if not failure.diagnosis.trail:
+            raise CommandError("this diagnosis has no steps")
+        rows = []
+        for step, site in zip(failure.diagnosis.trail, failure.sites, strict=False):
+            where = f"{short_path(step.file)}:{step.line}" if step.file else ""
+            rows.append((site, step.what + ("" if where in step.what else f"  ({where})")))
+        self._number(failure.graph, rows, self.tour.is_at)
+
+    def do_origin(self, arg: str) -> None:
+        """origin
+        Go back to the culprit; at a breakpoint, to where the prompt opened.
+        """
+        tour = self.tour
+        if tour.failure is not None and tour.failure.culprit is None:
+            self.say("The culprit is not known: back to where the prompt opened.")
+        self.enter(tour.home)
+
+    def do_goto(self, arg: str) -> None:
+        """goto N | EXPRESSION
+        Enter entry N of the last numbered list: that of `why`, `trail`, `levels`, `inputs` or
+        `outputs`. Given a tensor or a node, enter the frame that made it.
+        """
+        tour = self.tour
+        if not arg:
+            raise CommandError("usage: goto N, or goto TENSOR")
+        if arg.lstrip("-").isdecimal():
+            if not tour.numbered:
+                raise CommandError("nothing is numbered yet: try `inputs`, `outputs` or `levels`")
+            if not 1 <= int(arg) <= len(tour.numbered):
+                raise CommandError(f"the last list runs from 1 to {len(tour.numbered)}")
+            target = tour.numbered[int(arg) - 1]
+            if target is None:
+                raise CommandError(f"step {arg} happened at no known line")
+            place = tour.at(target, tour.numbered_in)
+        else:
+            try:
+                value = self._getval(arg)
+            except (Exception, SystemExit):
+                return  # it has been reported
+            if type(value) is Node and tour.place.graph is not None:  # `$node`, in a dump
+                found: tuple[Graph, Node] | None = (tour.place.graph, value)
+            else:
+                found = session.locate(value)
+            if found is None:
+                raise CommandError(not_located(value))
+            place = tour.at(Site((), found[1]), found[0])
+        if place.graph is not None and place.node is not None:
+            self.say(f"-- {made_at(place.graph, place.node)}")
+        self.enter(place)
+
+    def do_parent(self, arg: str) -> None:
+        """parent
+        Go one backward level older: to the node whose backward made this one.
+        """
+        _, node = self._node()
+        if (place := self.tour.level(-1)) is None:
+            raise CommandError(f"Oldest level: {node.label} has no parent")
+        self.enter(place, along_chain=True)
+
+    def do_child(self, arg: str) -> None:
+        """child
+        Go one backward level newer, along the chain to the failing node.
+        """
+        _, node = self._node()
+        if (place := self.tour.level(+1)) is None:
+            raise CommandError(f"Newest level: the chain ends at {node.label}")
+        self.enter(place, along_chain=True)
+
+    def do_levels(self, arg: str) -> None:
+        """levels
+        List the chain of backward levels, oldest first, and then the backward call.
+        """
+        tour = self.tour
+        graph, chain = tour.place.graph, tour.chain
+        if not chain or (tour.failure and tour.place is tour.home):
+            graph, chain = tour.main_graph, tour.main_chain() or chain
+        rows: list[tuple[Site | Place | None, str]] = []
+        for node in chain if graph else ():
+            assert graph is not None
+            line = tour.describe_level(graph, node, chain)
+            source = source_of(graph.stack(node))
+            rows.append((Site((), node), line + (source and f"\n       {source[:200]}")))
+        if tour.call is not None:
+            frame, number = tour.call.entries[tour.call.start]
+            name = CALL if tour.failure else "the running program"
+            rows.append((tour.call, f"{name} at {short_path(frame.f_code.co_filename)}:{number}"))
+        if not rows:
+            self._node()
+        self._number(graph, rows, tour.is_at)
+
+    def do_inputs(self, arg: str) -> None:
+        """inputs
+        List the nodes that made this one's operands, numbered for `goto`.
+        """
+        graph, node = self._node()
+        self._neighbours(graph, graph.inputs(node), f"{node.label} has no inputs in the graph.")
+
+    def do_outputs(self, arg: str) -> None:
+        """outputs
+        List the nodes that used this one's result, numbered for `goto`.
+        """
+        graph, node = self._node()
+        self._neighbours(graph, graph.outputs(node), f"No known node uses {node.label}.")
+
+    def _neighbours(self, graph: Graph, nodes: list[Node], if_none: str) -> None:
+        if not nodes:
+            self.say(if_none)
+            return
+        self._number(graph, [(Site((), node), made_at(graph, node)) for node in nodes])
+
+    def do_node(self, arg: str) -> None:
+        """node
+        Describe the current node: its module, its line, its level and its neighbours.
+        """
+        graph, node = self._node()
+        facts = {"inputs": graph.inputs(node), "outputs": graph.outputs(node)}
+        self.say(self.tour.describe_level(graph, node, self.tour.chain))
+        if (frame := blamed_frame(graph.stack(node))) and frame.text:
+            self.say(f"  line     {frame.text[:200]}")
+        if len(self.tour.chain) > 1:
+            self.say(f"  level    {self.tour.chain.index(node) + 1} of {len(self.tour.chain)}")
+        for name, nodes in facts.items():
+            labels = ", ".join(each.label for each in nodes[:4]) or "none"
+            self.say(f"  {name:<8} {labels}" + (f", ... ({len(nodes)})" if nodes[4:] else ""))
+        if (size := graph.gradient_size(node)) is not None:
+            self.say(f"  gradient norm {size:.6g}")
+
+    def do_grads(self, arg: str) -> None:
+        """grads
+        Show the gradients that came into this node and those that it computed: shape, dtype,
+        counts of NaN and inf, range, and the first bad elements.
+        """
+        graph, node = self._node()
+        if (gradients := graph.grads(node)) is None:
+            raise CommandError(
+                f"the gradients of {node.label} are not at hand: they are kept where a failure "
+                "passed, and `break_node` stops at any other node"
+            )
+        titles = {"grad_out": "incoming, for its results", "grad_in": "outgoing, for its operands"}
+        for name, title in titles.items():
+            values = {f"${name}[{at}]": each for at, each in enumerate(getattr(gradients, name))}
+            self.say(f"{title}:", *(table(values) or ["  none"]))
+
+    def do_saved(self, arg: str) -> None:
+        """saved
+        Show what this node kept for its backward, with the bad elements located. At a step that
+        made no node, show the operands and the result that were kept as evidence.
+        """
+        place = self.tour.place
+        if place.node is not None or not place.values:
+            graph, node = self._node()
+            gradients = graph.grads(node)
+            lines = table(graph.saved(node), first_bad(gradients.grad_in) if gradients else None)
+            if lines:
+                self.say(f"saved by {node.label}:", *lines)
+            elif not place.values:
+                self.say(f"{node.label} saved nothing, or no longer has it.")
+        if place.values:
+            self.say("kept as evidence:", *table(place.values))
+
+    def do_graph(self, arg: str) -> None:
+        """graph [FILE]
+        Draw the graph around this node as text, or into a .html, .svg or .dot file.
+        """
+        from ..report import picture
+
+        failure, place = self.tour.failure, self.tour.place
+        if place.node is None and failure and failure.graph:
+            graph = failure.graph
+            node = failure.node or next(iter(graph.roots()), None) or self._node()[1]
+        else:
+            graph, node = self._node()
+        if failure and failure.graph is not graph:
+            failure = None
+        if not arg:
+            self.say(picture.text(graph, node, failure, text.width_of(sys.stdout) or 100))
+            return
+        path = os.path.expanduser(arg.strip("\"'"))
+        try:
+            picture.write(path, graph, node, failure)
+        except OSError as error:
+            raise CommandError(f"cannot write {path}: {error.strerror or error}") from None
+        except ValueError as error:
+            raise CommandError(str(error)) from None
+        self.say(f"wrote {path}")
+
+    def complete_graph(self, word: str, *context: Any) -> list[str]:
+        return [path + os.sep * os.path.isdir(path) for path in glob.glob(glob.escape(word) + "*")]
+
+    complete_goto = PythonLayer.completedefault

@@ -1,0 +1,275 @@
+"""The diagnosis as text for a terminal: what happened, where, why, and what to try."""
+
+import os
+import re
+import sys
+import textwrap
+from contextlib import suppress
+from typing import Any, TextIO
+
+from rich.cells import cell_len
+from rich.color import ColorSystem
+from rich.style import Style
+
+from ..faults import report_fault
+from ..model import Failure, Frame, Stack, blamed_frame, brief, is_array, short_path
+
+_MOST_STEPS = 8
+_MOST_VARIABLES = 6
+_MOST_CALLERS = 2
+_MOST_SOURCE_LINES = 4
+_LONGEST_SENTENCE = 700
+_LONGEST_SOURCE = 200
+_LONGEST_VALUE = 40
+
+# Control characters, the marks that reorder a line, and what no encoding can write.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
+_LOOP = re.compile(r"\bfor\s(.+?)\sin\b")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey. Newlines and tabs stay."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def is_terminal(stream: Any) -> bool:
+    try:
+        return bool(stream.isatty())
+    except (AttributeError, OSError, ValueError):
+        return False
+
+
+def wants_color(stream: Any) -> bool:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return not plain and is_terminal(stream)
+
+
+def width_of(stream: Any) -> int | None:
+    """A terminal's columns. None for a file or a pipe, whose lines are better left whole."""
+    if not is_terminal(stream):
+        return None
+    columns = os.environ.get("COLUMNS", "")
+    if columns.isdecimal() and int(columns):
+        return int(columns)
+    with suppress(AttributeError, OSError, ValueError):
+        return os.get_terminal_size(stream.fileno()).columns or 80
+    return 80
+
+
+def write(stream: Any, text: str) -> None:
+    """Write in one piece, whatever the stream's encoding and whether or not it is open."""
+    with suppress(AttributeError, LookupError, OSError, ValueError):
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+
+
+def underline(frame: Frame, line: int | None = None) -> str:
+    """Carets under the running sub-expression, to go below the stripped, printable source line.
+
+    Empty where that is not known, or is the whole line.
+    """
+    span, line = frame.span, line or frame.line
+    if span is None or not span.line <= line <= min(span.end_line, len(frame.source)):
+        return ""
+    whole = frame.source[line - 1].rstrip().encode(errors="replace")
+    first = len(whole) - len(whole.lstrip())
+    start = max(span.column, first) if line == span.line else first
+    end = min(span.end_column, len(whole)) if line == span.end_line else len(whole)
+    if start >= end or (start == first and whole[end:].lstrip()[:1] in (b"", b"#")):
+        return ""
+    before, inside = (
+        printable(part.decode(errors="replace")) for part in (whole[first:start], whole[start:end])
+    )
+    return blank(before) + "^" * cell_len(inside)
+
+
+def blank(text: str) -> str:
+    """White space as wide as the text."""
+    return "\t".join(" " * cell_len(part) for part in text.split("\t"))
+
+
+def show(failure: Failure, file: TextIO | None = None) -> None:
+    """Write the diagnosis, by default to stderr. A fault in here never reaches the caller."""
+    stream = sys.stderr if file is None else file
+    try:
+        text = render(failure, width=width_of(stream), color=wants_color(stream))
+    except Exception as error:
+        with suppress(Exception):  # under GRADPDB_STRICT it raises
+            report_fault("writing the diagnosis", error)
+        text = printable(str(failure.diagnosis))
+    write(stream, text + "\n")
+
+
+def render(failure: Failure, *, width: int | None = None, color: bool = False) -> str:
+    """With no `width`, lines are not wrapped."""
+    diagnosis = failure.diagnosis
+    page = _Page(width, color)
+    page.sentence("gradpdb: ", diagnosis.summary, "bold red", hang=2)
+    page.gap()
+    _place(page, failure)
+    page.gap()
+    steps = list(enumerate(diagnosis.trail, 1))
+    left_out = range(_MOST_STEPS - 3, len(steps) - 2) if len(steps) > _MOST_STEPS else range(0)
+    for number, step in steps:
+        if number - 1 not in left_out:
+            page.sentence(f"  {number}. ", step.what, "bold")
+        elif number - 1 == left_out[0]:
+            page.sentence("     ", f"... {len(left_out)} more steps, which `trail` lists")
+    if (deeper := len(diagnosis.levels) - 1) > 0:
+        page.sentence(
+            "  ",
+            f"The node that failed is {diagnosis.levels[0]}, {deeper} backward "
+            f"level{'s' * (deeper > 1)} from the forward pass; `levels` lists the chain.",
+        )
+    if diagnosis.hint:
+        page.sentence("  Try: ", diagnosis.hint, "bold green")
+    for remark in diagnosis.remarks:
+        page.sentence("  ", remark, style="dim")
+    return "\n".join(page.lines).rstrip("\n")
+
+
+class _Page:
+    """Collects lines. All text is made printable on its way in."""
+
+    def __init__(self, width: int | None, color: bool) -> None:
+        self.width = width and max(width, 20)
+        self.color = color
+        self.lines: list[str] = []
+
+    def paint(self, text: str, style: str) -> str:
+        if not (self.color and style):
+            return text
+        return Style.parse(style).render(text, color_system=ColorSystem.STANDARD)
+
+    def gap(self) -> None:
+        if self.lines[-1]:
+            self.lines.append("")
+
+    def sentence(
+        self, lead: str, text: str, lead_style: str = "", style: str = "", hang: int | None = None
+    ) -> None:
+        lead = printable(lead)
+        text = printable(" ".join(_cut(text, _LONGEST_SENTENCE).split("\n")))
+        indent = " " * (len(lead) if hang is None else hang)
+        lines = [lead + text]
+        if self.width and len(lines[0]) > self.width:
+            # Paths and names stay whole, for terminals that make links of them.
+            lines = textwrap.wrap(
+                lines[0],
+                self.width,
+                subsequent_indent=indent,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        first, *rest = lines
+        cut = len(lead)
+        self.lines.append(self.paint(first[:cut], lead_style) + self.paint(first[cut:], style))
+        self.lines += [self.paint(line, style) for line in rest]
+
+    def source(self, frame: Frame) -> None:
+        """The lines of the running expression, each cut to the part that matters."""
+        span = frame.span
+        last = span.end_line if span and span.line == frame.line else frame.line
+        last = min(last, frame.line + _MOST_SOURCE_LINES - 1, len(frame.source))
+        numbers = range(frame.line, last + 1)
+        texts = [printable(frame.source[number - 1].rstrip()) for number in numbers]
+        margin = min(len(text) - len(text.lstrip()) for text in texts if text)
+        for number, text in zip(numbers, texts, strict=True):
+            gutter = f"  {number:>{len(str(last))}} {'>' if number == frame.line else ' '}  "
+            text = text[margin:]
+            carets = underline(frame, number) if number == frame.line else ""
+            carets = carets and text[: len(text) - len(text.lstrip())] + carets
+            room = (self.width or _LONGEST_SOURCE) - len(gutter)
+            text, carets = _window(text.replace("\t", " "), carets.replace("\t", " "), room)
+            self.lines.append(self.paint(gutter, "dim") + self.paint(text, "bold"))
+            if carets:
+                self.lines.append(" " * len(gutter) + self.paint(carets, "bold red"))
+
+
+def _cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[: max(longest - 3, 1)] + "..."
+
+
+def _window(text: str, carets: str, room: int) -> tuple[str, str]:
+    if len(text) <= room:
+        return text, carets
+    skip = carets.find("^") - room // 4
+    if len(carets) > room - 3 and skip > 3:
+        text, carets = "..." + text[skip:], "   " + carets[cell_len(text[:skip]) :]
+    return _cut(text, room), carets[:room].rstrip()
+
+
+def _place(page: _Page, failure: Failure) -> None:
+    culprit = failure.diagnosis.culprit
+    if culprit is None:
+        return
+    place = f"  {short_path(culprit.file)}:{culprit.line} in {culprit.function}"
+    details = [f"({culprit.module})"] if culprit.module else []
+    if culprit.position:
+        details.append(f"at position {culprit.position}")
+    stack = failure.culprit.stack if failure.culprit else ()
+    frame = blamed_frame(stack)
+    if frame is not None:
+        named = [*_counters(frame), *_NAME.findall(_expression_lines(frame))]
+        details.append("  " + _variables(frame, named))
+    page.sentence(place, " ".join(["", *details]).rstrip(), "bold cyan", hang=4)
+    if frame is None:
+        return
+    if frame.text:
+        page.source(frame)
+    else:
+        page.sentence("  ", "(its source is not available)", style="dim")
+    for caller, counters in _callers(stack, frame):
+        page.sentence("  ", f"called from {caller.where} in {caller.function}   {counters}")
+
+
+def _callers(stack: Stack, frame: Frame) -> list[tuple[Frame, str]]:
+    """The nearest callers that are in a loop: they say which iteration this was."""
+    outer = [each for each in stack[: stack.index(frame)] if each.owner != "framework"]
+    looping = ((each, _variables(each, _counters(each))) for each in reversed(outer[-50:]))
+    return [(each, counters) for each, counters in looping if counters][:_MOST_CALLERS]
+
+
+def _expression_lines(frame: Frame) -> str:
+    span = frame.span
+    first, last = (span.line, span.end_line) if span else (frame.line, frame.line)
+    lines = frame.source[max(first, 1) - 1 : min(last, first + _MOST_SOURCE_LINES)]
+    return "\n".join(line[:2000].partition("#")[0] for line in lines)
+
+
+def _counters(frame: Frame) -> list[str]:
+    """The plain variables of the `for` loops around the frame's line, outermost first."""
+    targets: list[str] = []
+    indent = sys.maxsize
+    for line in reversed(frame.source[max(frame.first_line, 1) - 1 : frame.line]):
+        code = line.lstrip()
+        if code and not code.startswith("#") and len(line) - len(code) < indent:
+            indent = len(line) - len(code)
+            targets[:0] = _NAME.findall(" ".join(_LOOP.findall(code[:2000])))
+    values = {name: frame.locals[name] for name in targets if name in frame.locals}
+    return [
+        name
+        for name, value in values.items()
+        if not brief(value, 0).startswith("<") and not is_array(value)
+    ]
+
+
+def _variables(frame: Frame, names: list[str]) -> str:
+    shown = []
+    for name in dict.fromkeys(names):
+        if name not in frame.locals:
+            continue
+        value = frame.locals[name]
+        text = brief(value)
+        if text.startswith("<") and not text.startswith("<freed"):
+            continue  # a module, a function or some object: its type says little
+        note = f" ({frame.notes[name]})" if name in frame.notes else ""
+        if text.startswith("<freed"):
+            shown.append(f"{name}: {text.partition(';')[0].rstrip('>')}>")
+        else:
+            shown.append(
+                f"{name}{':' if is_array(value) else ' ='} {_cut(text, _LONGEST_VALUE)}{note}"
+            )
+    return ", ".join(shown[:_MOST_VARIABLES])
