@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from .. import session
+from .. import entry, prompt, session
 from ..faults import contained, say
 from ..model import Failure
 from ..patching import patch
@@ -35,12 +35,14 @@ class Handler:
         """
         with self._lock, self._apart():
             first, self.failed = not self.failed, True
-            _show(failure)
+            seen = entry.was_debugged(failure)  # by a `debug` block in the program
+            if not seen:
+                _show(failure)
             if first or not (going_on or self._files_are_final):
                 self._files_are_final = not going_on
                 for output in self._outputs:
                     output.write(failure)
-            self._open_prompt(failure, error, not going_on and self._interactive())
+            self._open_prompt(failure, error, not (going_on or seen) and self._interactive())
 
     def ordinary_error(self, error: BaseException) -> None:
         """An exception that has nothing to do with autodiff gets the ordinary post-mortem."""
@@ -82,8 +84,6 @@ class Handler:
         if not commands and not interactive:
             return
         with contained("running the prompt"), ExitStack() as undo:
-            from .. import prompt
-
             for name, stream in self._streams.items():  # the program may have redirected them
                 if stream is not None and _is_open(stream):
                     patch(undo, sys, name, stream)

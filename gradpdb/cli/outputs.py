@@ -32,6 +32,8 @@ def _write_dump(failure: Failure, path: str) -> None:
 
 
 _REPORTS = {".json": _write_json, ".html": _write_html}
+#: Near the start of every report that gradpdb writes.
+_SIGNATURES = (b'"generator": "gradpdb"', b"<title>gradpdb: ")
 
 
 @dataclass
@@ -64,7 +66,8 @@ class Output:
             if not start:
                 return
             # Other programs take a report's presence for a failure. Only our own are moved.
-            if self.what == "report" and b"gradpdb" in start and not os.path.islink(self.path):
+            ours = any(signature in start for signature in _SIGNATURES)
+            if self.what == "report" and ours and not os.path.islink(self.path):
                 os.replace(self.path, f"{self.path}.old")
                 say(f"gradpdb: this run wrote no report; the earlier one is now {self.name}.old")
                 return

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from .. import session
+from .. import entry, prompt, session
 from ..faults import contained, say
 from ..model import Failure, NonFiniteGradientError
 from ..options import Options
@@ -34,7 +34,8 @@ def run(arguments: Arguments) -> int:
             undo.callback(session.Scope(options).close)
             on_thread = partial(_thread_ended, handler, process, threading.excepthook)
             patch(undo, threading, "excepthook", on_thread)
-            patch(undo, sys, "breakpointhook", _breakpoint_hook(arguments.debugger, namesakes))
+            patch(undo, sys, "breakpointhook", _breakpoint(namesakes))
+            patch(undo, entry, "default_debugger", arguments.debugger)
             namesakes.make_way()
 
         ending: BaseException | None = None
@@ -76,35 +77,23 @@ def reopen(arguments: Arguments) -> int:
 
 
 def _check_debugger(name: str) -> None:
-    if name == "auto":
-        return
-    from ..prompt import check_debugger
-
     try:
-        check_debugger(name)
+        prompt.check_debugger(name)
     except ValueError as error:
         raise UsageError(str(error)) from None
 
 
-def _breakpoint_hook(debugger: str, namesakes: Namesakes) -> Callable[..., None]:
-    def hook(tensor: Any = None, **_: object) -> None:
+def _breakpoint(namesakes: Namesakes) -> Callable[..., None]:
+    def hook(tensor: Any = None, *, header: str | None = None) -> None:
         if os.environ.get("PYTHONBREAKPOINT") == "0" and not sys.flags.ignore_environment:
             return
-        with namesakes.hidden():
-            import pdb  # noqa: F401
+        with contained("loading the prompt"), namesakes.hidden():
+            from ..prompt.bases import running_prompt
 
-            from .. import entry
-        entry.default_debugger = debugger
-        # The last thing here: the debugger stops at whatever runs next.
-        entry.set_trace(sys._getframe(1), tensor)
+            running_prompt(entry.default_debugger)  # it is kept, with all that it imported
+        entry.set_trace(sys._getframe(1), tensor, header)
 
     return hook
-
-
-def _failure_behind(error: BaseException) -> Failure | None:
-    with contained("explaining an exception"):
-        return tracebacks.failure_behind(error)
-    return None
 
 
 def _ended(error: BaseException, handler: Handler | None) -> int:
@@ -114,12 +103,12 @@ def _ended(error: BaseException, handler: Handler | None) -> int:
     if isinstance(error, SystemExit):
         status = _status_of(error)
         # `except Exception: log(); sys.exit(1)` is how many launchers end on an error.
-        if status and handler and (failure := _failure_behind(error)):
-            handler.failure(failure, error)
+        if status and handler and (failure := tracebacks.failure_behind(error)):
+            _hand_over(handler, failure, error)
         return status
 
     interrupted = isinstance(error, KeyboardInterrupt)
-    failure = None if interrupted or not handler else _failure_behind(error)
+    failure = None if interrupted or not handler else tracebacks.failure_behind(error)
     tracebacks.drop_launcher(error, Program.run.__code__)
     _remember(error)
     # Our own exception's traceback would only repeat the diagnosis.
@@ -129,10 +118,18 @@ def _ended(error: BaseException, handler: Handler | None) -> int:
         with tracebacks.as_raised(error, keep_notes=failure is None):
             status = _call_excepthook(error)
     if handler and failure:
-        handler.failure(failure, error)
+        _hand_over(handler, failure, error)
     elif handler and not interrupted and tracebacks.has_program_frames(error):
-        handler.ordinary_error(error)
+        with contained("opening the post-mortem"):
+            handler.ordinary_error(error)
     return status
+
+
+def _hand_over(handler: Handler, failure: Failure, error: BaseException) -> None:
+    with contained("reporting a failure"):
+        handler.failure(failure, error)
+        return
+    say(str(failure.diagnosis))
 
 
 def _status_of(leaving: SystemExit) -> int:
@@ -176,11 +173,11 @@ def _thread_ended(
         return
     if tracebacks.is_quit(error):
         return
-    failure = _failure_behind(error)
+    failure = tracebacks.failure_behind(error)
     with tracebacks.as_raised(error, keep_notes=failure is None):
         previous(threading.ExceptHookArgs((type(error), error, error.__traceback__, args.thread)))
     if failure:
-        handler.failure(failure, error)
+        _hand_over(handler, failure, error)
 
 
 def _wait_for_threads() -> None:

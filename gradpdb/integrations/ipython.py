@@ -10,13 +10,14 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
-from .. import api, frames, session
+from .. import api, entry, frames, prompt, session
 from ..faults import contained
 from ..model import Failure, blamed_frame
 from ..model.frame import file_namers
 from ..options import Options
 from ..patching import patch
 from ..report import tracebacks
+from ..splice import splice
 
 _NOT_RECORDED = """\
 gradpdb: nothing was being recorded when that {name} was raised, so there are no forward frames.
@@ -133,12 +134,12 @@ class _Extension:
             return
         failure = None
         if isinstance(error, Exception) and error is not self._unrecorded:
-            with contained("explaining an exception"):
-                failure = tracebacks.failure_behind(error)
+            failure = tracebacks.failure_behind(error)
         ours = (
             (self._automatic or self._cells > 0)
             and isinstance(fresh, Exception)
             and not isinstance(fresh, (SyntaxError, UsageError))
+            and not (failure and entry.was_debugged(failure))
         )
         if error is None or not (failure or ours):
             self._showtraceback(exc_tuple, *args, **kwargs)
@@ -156,8 +157,6 @@ class _Extension:
         if failure:
             self._show_diagnosis(failure)
             with contained("adding the forward frames"):
-                from ..splice import splice
-
                 splice(error, failure)
         # Where `%debug` and `pdb.pm()` start from.
         sys.last_traceback = shell.InteractiveTB.tb = error.__traceback__
@@ -193,8 +192,6 @@ class _Extension:
         return False
 
     def _open_error(self, error: BaseException, failure: Failure | None) -> None:
-        from .. import prompt
-
         if not self._can_prompt():
             return
         if failure:
@@ -205,8 +202,6 @@ class _Extension:
             prompt.open_traceback(error)
 
     def _open_tensor(self, expression: str) -> None:
-        from .. import prompt
-
         try:
             value = self._shell.ev(expression)
         except Exception as error:

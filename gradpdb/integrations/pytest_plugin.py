@@ -36,9 +36,7 @@ def pytest_configure(config: "pytest.Config") -> None:
 
 
 def _failure_of(call: "pytest.CallInfo[Any]") -> Failure | None:
-    with contained("explaining an exception"):
-        return tracebacks.failure_behind(call.excinfo.value) if call.excinfo else None
-    return None
+    return tracebacks.failure_behind(call.excinfo.value) if call.excinfo else None
 
 
 # The old style of wrapper throughout: this module loads in every pytest, however old.
@@ -111,8 +109,14 @@ class _Recorder:
 def _prompt(
     node: "pytest.Item | pytest.Collector", failure: Failure, error: BaseException | None
 ) -> None:
-    from .. import prompt
+    from ..prompt.bases import new_prompt
+    from ..prompt.places import Tour
 
     if capture := node.config.pluginmanager.getplugin("capturemanager"):
         capture.suspend(in_=True)  # that of fixtures such as capsys, too
-    prompt.open_failure(failure, error=error)
+    with contained("running the prompt"):
+        prompt = new_prompt("auto")
+        prompt.post_mortem(Tour.of_failure(failure), error)
+        if not getattr(prompt, "_user_requested_quit", False):  # pdb's own mark
+            return
+    pytest.exit("Quitting debugger")

@@ -10,6 +10,7 @@ from .. import session
 from ..faults import contained
 from ..frames import owner_of
 from ..model import Failure, NonFiniteGradientError
+from ..splice import unspliced
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _set_traceback = BaseException.with_traceback  # works on frozen exception classes too
@@ -29,13 +30,17 @@ def chain(error: BaseException) -> list[BaseException]:
 
 def failure_behind(error: BaseException) -> Failure | None:
     """The failure that an exception is, or that the program turned into it."""
-    return next(filter(None, map(session.failure_of, chain(error))), None)
+    with contained("explaining an exception"):
+        return next(filter(None, map(session.failure_of, chain(error))), None)
+    return None
 
 
 def is_quit(error: BaseException) -> bool:
     """Whether the user left a debugger, even if the program then wrapped that exception."""
     quit_type = getattr(sys.modules.get("bdb"), "BdbQuit", ())
-    return any(isinstance(each, quit_type) for each in chain(error))
+    with contained("explaining an exception"):
+        return any(isinstance(each, quit_type) for each in chain(error))
+    return False
 
 
 def drop_launcher(error: BaseException, launcher: CodeType) -> None:
@@ -100,8 +105,6 @@ def _in_gradpdb(entry: TracebackType) -> bool:
 
 
 def _own_traceback(error: BaseException) -> TracebackType | None:
-    from ..splice import unspliced
-
     entries = _entries(unspliced(error.__traceback__))
     # An error of gradpdb's own making keeps its frames: they are what a bug report needs.
     if not entries or not _in_gradpdb(entries[-1]) or isinstance(error, NonFiniteGradientError):
