@@ -55,6 +55,11 @@ def _reader(value: object) -> ArrayType | None:
     return _Numpy() if found is None and _is_numpy(type(value), "ndarray") else found
 
 
+def reader_of(value: object) -> ArrayType | None:
+    """For those who need an array's shape before they decide to read it."""
+    return _reader(value)
+
+
 def is_array(value: object) -> bool:
     return _reader(value) is not None
 

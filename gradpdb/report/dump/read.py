@@ -1,0 +1,209 @@
+"""Open a dump. All of it is checked here, so that the prompt never meets a broken part."""
+
+import graphlib
+import os
+from copy import copy
+from typing import Any, cast, get_args
+
+from ...model import (
+    Culprit,
+    Diagnosis,
+    Failure,
+    Frame,
+    Gradients,
+    Kind,
+    Level,
+    Node,
+    Owner,
+    Site,
+    Span,
+    Stack,
+    Step,
+)
+from . import container
+from .checks import Record, count, pick, printable, typed
+from .container import Damaged, DumpError
+from .decode import array_of, decode
+from .graph import DumpGraph, Entry
+
+#: Numbers in the file are multiplied out in memory; these bound what a small file can ask for.
+_MOST_SOURCE_LINES = 10_000_000
+_MOST_STACKED_FRAMES = 1_000_000
+
+
+def load(path: str | os.PathLike[str]) -> Failure:
+    """Raises `DumpError` for a file that is no sound dump, and `OSError` if it cannot be read."""
+    try:
+        document, tensors = container.unpack(path)
+        return _Reader(Record(document, "the dump"), tensors).failure()
+    except Damaged as error:
+        raise DumpError(f"{os.fspath(path)} is damaged: {error}") from None
+
+
+class _Reader:
+    def __init__(self, document: Record, tensors: dict[str, Any]) -> None:
+        self._document = document
+        self._lines = self._stacked = 0
+        sums: dict[str, int] = {}
+        arrays = [array_of(each, tensors, sums) for each in document.records("arrays", "an array")]
+        self._values = [decode(each, arrays) for each in document.get("values", list)]
+        self._namespaces = [
+            {printable(name, "a name"): each.pick(name, self._values) for name in each.content}
+            for each in document.records("namespaces", "a namespace")
+        ]
+        self._sources = [self._source(each) for each in document.get("sources", list)]
+        self._frames = [self._frame(each) for each in document.records("frames", "a frame")]
+        self._nodes: list[Node] = []
+
+    def failure(self) -> Failure:
+        document = self._document
+        diagnosis = _diagnosis(Record(document.get("diagnosis", dict), "the diagnosis"))
+        graph = None
+        if document.has("graph"):
+            graph = self._graph(Record(document.content["graph"], "the graph"))
+        sites = [self._site(each) for each in document.get("sites", list)]
+        if len(sites) != len(diagnosis.trail):
+            raise Damaged("the trail and its sites differ in length")
+        return Failure(
+            diagnosis,
+            graph,
+            self._site(document.content.get("culprit")),
+            sites,
+            document.maybe_pick("node", self._nodes),
+            self._stack(document, "call"),
+            self._stack(document, "raised"),
+        )
+
+    def _source(self, runs: Any) -> list[str]:
+        lines: list[str] = []
+        for run in typed(runs, list, "a source"):
+            if len(typed(run, list, "a run of lines")) != 2:
+                raise Damaged("a run of lines is not a pair")
+            gap = count(count(run[0], "a line number") - 1 - len(lines), "a line number")
+            self._lines = count(self._lines + gap, "the sources' length", _MOST_SOURCE_LINES)
+            lines += ["\n"] * gap
+            lines += [printable(line, "a line") for line in typed(run[1], list, "a run of lines")]
+        return lines
+
+    def _frame(self, record: Record) -> Frame:
+        owner = record.text("owner")
+        if owner not in get_args(Owner):
+            raise Damaged("a frame has an unknown owner")
+        span = None
+        if record.has("span"):
+            if len(numbers := record.get("span", list)) != len(Span._fields):
+                raise Damaged("a span is not four numbers")
+            span = Span(*(count(number, "a span") for number in numbers))
+        return Frame(
+            record.text("file"),
+            record.count("line"),
+            record.text("function"),
+            record.count("first_line"),
+            cast(Owner, owner),
+            span,
+            record.maybe_pick("source", self._sources) or (),
+            record.pick("locals", self._namespaces),
+            record.pick("globals", self._namespaces),
+            record.texts("notes"),
+        )
+
+    def _stack(self, record: Record, key: str) -> Stack:
+        frames = record.picks(key, self._frames)
+        self._stacked = count(self._stacked + len(frames), "the stacks' size", _MOST_STACKED_FRAMES)
+        return tuple(map(copy, frames))  # in a recursion, equal frames are still different ones
+
+    def _site(self, value: Any) -> Site | None:
+        if value is None:
+            return None
+        record = Record(value, "a site")
+        node = record.maybe_pick("node", self._nodes)
+        return Site(self._stack(record, "stack"), node, record.pick("values", self._namespaces))
+
+    def _graph(self, graph: Record) -> DumpGraph:
+        records = graph.records("nodes", "a node")
+        nodes = self._nodes = [
+            Node(number, each.text("name"), each.maybe_text("module"), each.maybe_text("leaf"))
+            for number, each in enumerate(records)
+        ]
+        entries = {number: self._entry(each) for number, each in enumerate(records)}
+        _check_acyclic({n: [e.parent] if e.parent else [] for n, e in entries.items()}, "parents")
+        _check_acyclic({n: entry.inputs for n, entry in entries.items()}, "inputs")
+        for node, record in zip(nodes, records, strict=True):
+            # The edge of the dump must not pass for the edge of the graph.
+            for side, back in (("inputs", "outputs"), ("outputs", "inputs")):
+                if more := record.count(f"more_{side}"):
+                    rest = Node(len(entries), f"{more} more, not in the dump")
+                    entries[rest.id] = Entry()
+                    getattr(entries[rest.id], back).append(node)
+                    getattr(entries[node.id], side).append(rest)
+        return DumpGraph(graph.picks("roots", nodes), entries)
+
+    def _entry(self, record: Record) -> Entry:
+        grads = None
+        if record.has("grads"):
+            sides = [typed(side, list, "gradients") for side in record.get("grads", list)]
+            if len(sides) != 2:
+                raise Damaged("a node's gradients are not two lists")
+            grads = Gradients(
+                *(tuple(pick(self._values, n, "a gradient") for n in s) for s in sides)
+            )
+        size = record.content.get("gradient_size")
+        if size is not None and size not in ("nan", "inf", "-inf"):
+            typed(size, float, "a gradient's size")
+        return Entry(
+            record.picks("inputs", self._nodes),
+            record.picks("outputs", self._nodes),
+            record.maybe_pick("parent", self._nodes),
+            self._stack(record, "stack"),
+            grads,
+            None if size is None else float(size),
+            record.pick("saved", self._namespaces),
+        )
+
+
+def _check_acyclic(edges: dict[int, list[Node]], what: str) -> None:
+    numbers = {number: [node.id for node in nodes] for number, nodes in edges.items()}
+    try:
+        graphlib.TopologicalSorter(numbers).prepare()
+    except graphlib.CycleError:
+        raise Damaged(f"its nodes' {what} form a cycle") from None
+
+
+def _diagnosis(record: Record) -> Diagnosis:
+    kind = record.text("kind")
+    if kind not in get_args(Kind):
+        raise Damaged(f"the diagnosis has the unknown kind {kind[:40]!r}")
+    return Diagnosis(
+        record.text("framework"),
+        cast(Kind, kind),
+        record.text("summary"),
+        _culprit(Record(record.content["culprit"], "the culprit"))
+        if record.has("culprit")
+        else None,
+        [
+            Step(*_place(each), each.text("op"), each.text("what"))
+            for each in record.records("trail", "a step")
+        ],
+        [Level(each.text("node"), *_place(each)) for each in record.records("levels", "a level")],
+        record.maybe_text("hint"),
+        [printable(each, "a remark") for each in record.get("remarks", list)],
+    )
+
+
+def _place(record: Record) -> tuple[str | None, int | None, str | None]:
+    return record.maybe_text("file"), record.maybe_count("line"), record.maybe_text("function")
+
+
+def _culprit(record: Record) -> Culprit:
+    position = None
+    if record.has("position"):
+        position = [typed(each, int, "a position") for each in record.get("position", list)]
+    return Culprit(
+        record.text("file"),
+        record.count("line"),
+        record.text("function"),
+        record.text("op"),
+        record.texts("locals"),
+        position,
+        record.maybe_text("module"),
+    )
