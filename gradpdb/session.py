@@ -155,7 +155,7 @@ def arrived(failure: Failure) -> None:
 def attach(error: BaseException, failure: Failure) -> None:
     """Tie a failure to its exception, and add the forward trace as a note and as frames."""
     with contained("attaching the diagnosis"):
-        if _ATTRIBUTE in vars(error):
+        if is_attached(error):
             return
         vars(error)[_ATTRIBUTE] = failure
         lines = str(failure.diagnosis).splitlines()
@@ -167,6 +167,10 @@ def attach(error: BaseException, failure: Failure) -> None:
         with suppress(AttributeError, TypeError):  # a frozen exception class
             error.add_note("\n".join(lines))
         splice(error, failure)
+
+
+def is_attached(error: BaseException) -> bool:
+    return _ATTRIBUTE in vars(error)
 
 
 def failure_of(error: BaseException) -> Failure | None:

@@ -2,7 +2,7 @@
 
 from .budget import SMALL, Budget, Kept
 from .code import add_framework, mark_module_call, mark_root, owner_of, pin_source
-from .held import Held, freed, hold, hold_weakly, register_holder, thawed
+from .held import Held, freed, held_items, hold, hold_weakly, large_in, register_holder, thawed
 from .present import format_stack, stack_of_frame, stack_of_traceback, thaw
 from .snapshot import Snapshot
 from .store import Store, store
@@ -17,8 +17,10 @@ __all__ = [
     "add_framework",
     "format_stack",
     "freed",
+    "held_items",
     "hold",
     "hold_weakly",
+    "large_in",
     "mark_module_call",
     "mark_root",
     "owner_of",

@@ -16,6 +16,8 @@ from ..model import Owner, Span
 _MOST_KNOWN = 20_000
 _STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+# The program passes through these on its way to the framework; they are not where it stands.
+_INTERCEPTORS = ("__torch_dispatch__", "__torch_function__")
 _frameworks = [os.path.join(os.path.dirname(os.path.dirname(__file__)), "")]
 _roots: set[CodeType] = set()
 _module_calls: set[CodeType] = set()
@@ -78,6 +80,8 @@ class CodeInfo:
     def __init__(self, code: CodeType, module_globals: dict[str, Any]) -> None:
         self.code = code
         self.owner = owner_of(code.co_filename)
+        if code.co_name in _INTERCEPTORS:
+            self.owner = "framework"
         self.hidden = self.owner == "framework"
         self.is_root = code in _roots
         self.is_module_call = code in _module_calls

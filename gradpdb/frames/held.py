@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from operator import is_
 from typing import Any
@@ -39,8 +39,9 @@ class Held:
         """How `thaw()` differs from the value at the time, if it does."""
         return None
 
-    def pin(self) -> None:
-        """Hold on to what is left of the value, whatever the budget: it is evidence now."""
+    def large(self) -> list[Any]:
+        """What the budget may let go of. Whoever holds these keeps the value whole."""
+        return []
 
 
 #: Takes a value, what was held for the same name last time, and how deep in containers it lies.
@@ -82,9 +83,15 @@ def note_of(held: Any) -> str | None:
     return held.note() if issubclass(type(held), Held) else None
 
 
-def pin(held: Any) -> None:
-    if issubclass(type(held), Held):
-        held.pin()
+def large_in(values: Iterable[Any]) -> list[Any]:
+    return [each for held in values if issubclass(type(held), Held) for each in held.large()]
+
+
+def held_items(held: Any) -> list[Any]:
+    """A held value, or, for a container, all that it holds."""
+    if type(held) is not _Items:
+        return [held]
+    return [each for item in held.items for each in held_items(item)]
 
 
 def freed(label: str) -> Absent:
@@ -130,9 +137,8 @@ class _Items(Held):
         inner = next(filter(None, map(note_of, self.items)), None)
         return inner and f"an item: {inner}"
 
-    def pin(self) -> None:
-        for item in self.items:
-            pin(item)
+    def large(self) -> list[Any]:
+        return large_in(self.items)
 
 
 _PLAIN = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict)
@@ -269,9 +275,8 @@ class _Object(Held):
         gone = self.original is not None and self.original() is None
         return "a copy of its attributes when first seen" if gone and self.attributes else None
 
-    def pin(self) -> None:
-        for value in (self.attributes or {}).values():
-            pin(value)
+    def large(self) -> list[Any]:
+        return large_in((self.attributes or {}).values())
 
 
 def _weak(value: Any) -> "weakref.ref[Any] | None":

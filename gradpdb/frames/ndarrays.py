@@ -16,11 +16,10 @@ from .held import Held, budget, freed, hold_weakly, register_holder
 class _Array(Held):
     """A numpy array. It has no version, so a small one is copied and a large one sampled."""
 
-    __slots__ = ("content", "dtype", "kept", "pinned", "shape")
+    __slots__ = ("content", "dtype", "kept", "shape")
 
     def __init__(self, array: np.ndarray, content: bytes) -> None:
         self.dtype, self.shape, self.content = array.dtype, array.shape, content
-        self.pinned = None
         base = array.base if isinstance(array.base, np.ndarray) else array
         self.kept = budget.keep(array, base.nbytes) if array.nbytes > SMALL else None
 
@@ -34,8 +33,8 @@ class _Array(Held):
         array = self.kept and self.kept.get()
         return "written to since" if array is not None and _sample(array) != self.content else None
 
-    def pin(self) -> None:
-        self.pinned = self.kept and self.kept.get()
+    def large(self) -> list[Any]:
+        return [self.kept.get()] if self.kept else []
 
 
 def _sample(array: np.ndarray) -> bytes:

@@ -14,7 +14,9 @@ READ_LEAVES_A_DICT = sys.version_info < (3, 13)
 
 
 class Snapshot:
-    __slots__ = ("__weakref__", "call", "caller", "info", "lasti", "names", "pinned", "values")
+    __slots__ = ("__weakref__", "call", "caller", "info", "large", "lasti", "names", "values")
+
+    large: list[Any]
 
     def __init__(
         self,
@@ -31,7 +33,6 @@ class Snapshot:
         self.call = call
         self.names = names
         self.values = values
-        self.pinned = False
 
     def __iter__(self) -> Iterator["Snapshot"]:
         """This frame, then its callers."""
@@ -56,13 +57,15 @@ class Snapshot:
         calls = [each for each in self if each.info.is_module_call and each.values]
         return [module for each in reversed(calls) if (module := each.values[0]()) is not None]
 
-    def pin(self, large: bool = False) -> None:
-        """Exempt this stack from ageing; with `large`, from the budget too."""
-        for snapshot in self:
-            snapshot.pinned = True
-            if large and snapshot.call is not None:
-                for value in snapshot.values:
-                    held.pin(value)
+    def lasting(self, large: bool = False) -> "Snapshot":
+        """A copy that never ages, for evidence. With `large`, it is exempt from the budget too."""
+        copy = None
+        for each in reversed(list(self)):
+            copy = Snapshot(each.info, each.lasti, copy, each.call, each.names, each.values)
+        assert copy is not None
+        if large:
+            copy.large = held.large_in(value for each in self for value in each.values)
+        return copy
 
 
 class Call:

@@ -190,7 +190,7 @@ def _age(generation: list["weakref.ref[Any]"], spared: list[Snapshot]) -> list["
     left = []
     for reference in generation:
         snapshot = reference()
-        if snapshot is None or snapshot.pinned:
+        if snapshot is None:
             continue
         if snapshot in spared:
             left.append(reference)

@@ -70,6 +70,8 @@ class Clue:
     dtype: str = ""
     #: The losses of the last backward passes, oldest first.
     losses: tuple[float, ...] = ()
+    #: The variable concerned, where one is known.
+    name: str = ""
     #: Observations that are not numbers; `gradpdb.hints` lists them.
     facts: frozenset[str] = frozenset()
 

@@ -1,0 +1,361 @@
+"""A forward op gave a non-finite result: find out whether it made it or was given it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import frames
+from ...frames import Snapshot
+from . import history, ops, private, storages, taint, tokens
+from .checks import Operand
+from .taint import Link, Part, Passage, Source, What
+from .tensors import (
+    INF,
+    NAN,
+    NEGATIVE,
+    PLAIN_TYPES,
+    dtype_name,
+    element,
+    floats,
+    kinds_of,
+    kinds_of_number,
+)
+
+_HARMLESS = 0.7
+_SMALLEST_HALF = 6e-8
+_WRITTEN_OUT = re.compile(r"""(?i)["'][-+]?(inf|infinity|nan)["']|\b(inf|nan|ninf|neg_inf)\b""")
+
+#: The history of the last bad number that `.item()` took out of a tensor, and in which pass.
+escaped: tuple[Link, int] | None = None
+
+
+class Event:
+    """One call of an op, with what is needed to look into it, now or at the next flush."""
+
+    def __init__(
+        self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any], deferred: bool
+    ) -> None:
+        self.op = op
+        self.snapshot: Snapshot | None = None
+        self.serials = range(0)
+        self.operands: list[Operand] = []
+        self.results: list[Operand] = []
+        self.numbers: list[float] = []
+        self.has_empty = False
+        #: For an operand that gradpdb did not see being written: the node that made it.
+        self.makers: dict[int, tuple[str, tokens.Token | None]] = {}
+        self._deferred = deferred
+        self._links: list[Link] = []
+        named = [*zip(op.argument_names, args, strict=False), *kwargs.items()]
+        self._arguments = {name: self._take(name, value) for name, value in named}
+        self._positional = len(args)
+
+    def _take(self, name: str, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return [self._take(f"{name}[{i}]", each) for i, each in enumerate(value)]
+        if isinstance(value, float):
+            self.numbers.append(value)
+        if not isinstance(value, Tensor):
+            return value if not isinstance(value, torch.UntypedStorage) else None
+        if not private.is_dense(value):
+            value = floats(value)
+            if value is None:
+                return None
+        self.has_empty |= not value.numel()
+        operand = Operand(name, value, self._deferred)
+        overwritten = name == "self" and self.op.writes and self.op.name in ops.OVERWRITES
+        unread = overwritten or name in self.op.outs or self.op.is_entry
+        if self.op.reads_values and not unread and floats(value) is not None:
+            if operand.attached and not operand.record.checked and type(value) in PLAIN_TYPES:
+                base = private.base_of(value)
+                if (node := base.grad_fn) is not None:
+                    self.makers[len(self.operands)] = (node.name(), tokens.token_of(node))
+            self.operands.append(operand)
+        return operand
+
+    def _written(self, written: list[Tensor]) -> list[Operand]:
+        keys = {id(tensor.untyped_storage()) for tensor in written}
+        return [operand for operand in self.operands if operand.record.key in keys]
+
+    def keep_old_values(self, written: list[Tensor]) -> None:
+        """Before a write on the CPU."""
+        for operand in self._written(written):
+            operand.value = operand.value.clone()
+
+    def forget_old_values(self, written: list[Tensor]) -> None:
+        """After a write on the CPU whose targets were finite before."""
+        for operand in self._written(written):
+            if any(operand.value is tensor for tensor in written):
+                operand.value, operand.finite = None, True
+
+    def add_result(self, tensor: Tensor) -> None:
+        self.results.append(Operand("result", tensor, self._deferred))
+
+    def settle(self, kinds: list[int]) -> None:
+        """Record the histories of the results, given what sorts of bad value each one has."""
+        sources: list[Source] | None = None
+        stains = []
+        for number, (result, found) in enumerate(zip(self.results, kinds, strict=True)):
+            parts = self._obvious(found) if found else []
+            if parts is None:
+                sources = list(self._sources()) if sources is None else sources
+                own = self._own_sources(sources, number)
+                parts = self._explain(number, result, found, own)
+            stains.append((result, parts))
+        for result, parts in stains:
+            whole = result.geometry.shape.numel() * result.geometry.dtype.itemsize >= result.size
+            result.record.checked |= whole and not self.op.is_entry
+            if parts:
+                parts = [Part(self._noted(link, result), mask) for link, mask in parts]
+                taint.stain(result.record, result.geometry, result.size, parts)
+                if guilty := [link for link, _ in parts if not link.innocent]:
+                    history.spoiled.append(
+                        history.Spoiled(self.serials, frames.store.passes, guilty)
+                    )
+            elif whole and result.record.taint is not None:
+                storages.set_taint(result.record, None)
+
+    def _own_sources(self, sources: list[Source], number: int) -> list[Source]:
+        if not self.op.is_foreach:
+            return sources
+        names = ((source, self.operands[source.position].name) for source in sources)
+        return [each for each, name in names if name.endswith(f"[{number}]") or "[" not in name]
+
+    def _obvious(self, kinds: int) -> list[Part] | None:
+        """Masks are made and carried in every healthy step: settle those without reading them."""
+        name = self.op.name
+        if name in ops.UNINITIALISED:
+            return [Part(self._link("uninitialised", kinds))]
+        links = [k for each in self.operands if each.record.taint for k in each.record.taint.links]
+        if not all(link.innocent for link in links):
+            return None
+        given = 0
+        for sort in (*map(kinds_of_number, self.numbers), *(link.kinds for link in links)):
+            given |= sort
+        if self.op.is_entry and not self.results[0].geometry.shape and self._is_written_out(kinds):
+            return [Part(self._link("literal", kinds))]
+        if given != kinds or (kinds == NAN and (self.operands or name not in ops.FILLS)):
+            return None
+        if links and name in ops.CARRY_MASKS:
+            return [Part(links[0])]
+        if not links and (name in ops.FILLS or name in ops.CARRY_MASKS):
+            return [Part(self._link("literal", kinds))] if self._is_written_out(kinds) else None
+        return None
+
+    def _is_written_out(self, kinds: int) -> bool:
+        """Whether a bad Python number was meant, and not computed from a bad tensor."""
+        return self._escaped(kinds) is None
+
+    def _escaped(self, kinds: int) -> Link | None:
+        if escaped is None or escaped[1] < frames.store.passes - 1 or escaped[0].kinds != kinds:
+            return None
+        return None if _WRITTEN_OUT.search(self._source_text()) else escaped[0]
+
+    def _source_text(self) -> str:
+        blamed = self.snapshot and self.snapshot.blamed()
+        span = blamed and blamed.info.span(blamed.lasti)
+        return "".join(blamed.info.source()[span[0] - 1 : span[1]]) if blamed and span else ""
+
+    def _sources(self) -> Iterator[Source]:
+        for position, operand in enumerate(self.operands):
+            if operand.finite:
+                continue
+            tensor, known = operand.get(), operand.record.taint
+            kinds = 0 if tensor is None else kinds_of(tensor)
+            if not kinds and (tensor is not None or known is None):
+                continue
+            bad = None if tensor is None else ~tensor.isfinite()
+            if known is None:
+                assert tensor is not None and bad is not None
+                parts = self._births(tensor, bad, self._found(position, operand))
+                taint.stain(operand.record, operand.geometry, operand.size, parts)
+            else:
+                parts = known.parts(operand.geometry, operand.size, bad)
+            yield Source(position, tensor, parts)
+
+    def _found(self, position: int, operand: Operand) -> Any:
+        """For an operand that was bad before any op that gradpdb saw."""
+        name, token = self.makers.get(position, ("", None))
+
+        def found() -> Link:
+            if token is not None and token.snapshot is not None:
+                serials = range(token.serial, token.serial + 1)
+                return Link("opaque", name, token.snapshot.lasting(), 0, serials=serials)
+            tensor = operand.get()
+            link = self._link("literal" if _is_mask(tensor) else "found", 0)
+            link.values = {operand.name: operand.kept()}
+            return link
+
+        return found
+
+    def _explain(
+        self, number: int, result: Operand, kinds: int, sources: list[Source]
+    ) -> list[Part]:
+        tensor = result.get()
+        parts: list[Part] = []
+        left = None
+        if sources:
+            rerun = (lambda replaced: self._rerun(replaced, number)) if self.op.can_rerun else None
+            passage = Passage(self.op.is_pointwise, self.op.name in ops.SELECTS, rerun, _HARMLESS)
+            parts, left = taint.follow(tensor, sources, passage)
+
+            def turned(link: Link, mask: Tensor | None) -> Link:
+                return self._detailed(self._link("turned", NAN, link), result, mask)
+
+            parts = taint.with_turns(tensor, kinds, parts, turned)
+            if left is None:
+                return parts
+        if tensor is None:
+            return [Part(self._detailed(self._born(kinds), result, None))]
+        left = ~tensor.isfinite() if left is None else left
+        for mask in filter(lambda each: each is not None, taint.split_nans(tensor, left)):
+            probe = Link("made", "", None, 0).locate(tensor, mask)
+            link = self._born(probe.kinds, tensor)
+            fresh = link in self._links
+            parts.append(Part(self._detailed(link, result, mask) if fresh else link, mask))
+        return parts
+
+    def _births(self, tensor: Tensor, bad: Tensor, make: Any) -> list[Part]:
+        masks = [mask for mask in taint.split_nans(tensor, bad) if mask is not None]
+        return [Part(make().locate(tensor, mask), mask) for mask in masks]
+
+    def _born(self, kinds: int, tensor: Tensor | None = None) -> Link:
+        """The link for bad elements that no tensor operand explains."""
+        given = [sort for sort in map(kinds_of_number, self.numbers) if sort]
+        if self.op.is_entry:
+            if tensor is not None and tensor.numel() == 1 and (link := self._escaped(kinds)):
+                return link
+            meant = _is_mask(tensor) or _WRITTEN_OUT.search(self._source_text())
+            return self._link("literal" if meant else "data", kinds)
+        if given and (link := self._escaped(given[0])):
+            return link
+        if any(bool(sort & NAN) == bool(kinds & NAN) for sort in given) and (
+            self.op.name in ops.FILLS
+            or (kinds & INF and self.op.name in ops.CARRY_MASKS)
+            or _WRITTEN_OUT.search(self._source_text())
+        ):
+            return self._link("literal", kinds)
+        link = self._link("made", kinds)
+        unread = [each for each in self.operands if each.get() is None and not each.finite]
+        if not all(each.record.checked for each in unread):
+            link.facts.add("unsure")
+        return link
+
+    def _link(self, what: What, kinds: int, previous: Link | None = None) -> Link:
+        snapshot = self.snapshot
+        if snapshot is not None and what not in ("literal", "uninitialised"):
+            snapshot = snapshot.lasting()
+        self._links.append(Link(what, self.op.label, snapshot, kinds, previous, self.serials))
+        return self._links[-1]
+
+    def _detailed(self, link: Link, result: Operand, mask: Tensor | None) -> Link:
+        link.locate(result.get(), mask)
+        link.dtype = dtype_name(result.geometry.dtype)
+        if link.what == "literal":
+            return link
+        link.values = {each.name: each.kept() for each in (*self.operands[:6], result)}
+        tensors = [each.get() for each in self.operands]
+        if self.op.is_pointwise and link.index is not None:
+            link.operands = tuple(self._at(link.index, result.geometry.shape))
+        elif "softmax" in self.op.name and link.index and tensors and tensors[0] is not None:
+            row: list[Any] = list(link.index)
+            row[self._arguments.get("dim", -1)] = slice(None)
+            if tensors[0].shape == result.geometry.shape and tensors[0][*row].isneginf().all():
+                link.facts.add("masked-row")
+        sizes = [each.geometry.shape.numel() for each in (*self.operands[:1], result)]
+        if self.op.name in ("std", "var") and sizes[0] == sizes[-1]:
+            link.facts.add("one-sample")
+        if self.has_empty:
+            link.facts.add("empty")
+        if link.dtype == "float16" and history.small_constants(
+            self.serials.stop - 1, _SMALLEST_HALF
+        ):
+            link.facts.add("tiny-epsilon")
+        return link
+
+    def _at(self, index: tuple[int, ...], shape: torch.Size) -> Iterator[Any]:
+        for name, value in self._arguments.items():
+            if type(value) is Operand and name not in self.op.outs:
+                tensor = value.get()
+                yield None if tensor is None else element(tensor, index, shape)
+            elif type(value) in (int, float) and name != "alpha":
+                yield value
+
+    def _noted(self, link: Link, result: Operand) -> Link:
+        """Mark where a bad value was put into a lasting tensor, or first met the graph."""
+        if link in self._links or link.what == "either":
+            return link
+        birth = link.chain()[0]
+        attached = any(operand.attached for operand in self.operands)
+        if attached and birth.what in ("literal", "data") and link.can_grow("used"):
+            if link.kinds & NAN or birth.what == "data":
+                uses = self.op.name not in ops.MOVES
+            else:  # a mask is being used up when fewer elements come out than went in
+                given = [each.geometry.shape.numel() for each in self.operands]
+                count = result.geometry.shape.numel()
+                uses = count < max(given) or (count == 1 and self.op.name not in ops.MOVES)
+            if uses and (link.innocent or birth.what == "data"):
+                return self._link("used", link.kinds, link)
+        if self.op.writes and not link.innocent and link.can_grow("stored"):
+            return self._link("stored", link.kinds, link)
+        return link
+
+    def _rerun(self, replaced: dict[int, Tensor], number: int) -> Tensor:
+        stand_ins = {id(self.operands[position]): tensor for position, tensor in replaced.items()}
+
+        def build(value: Any) -> Any:
+            if type(value) is list:
+                return [build(each) for each in value]
+            if type(value) is not Operand:
+                return value
+            # A copy, since some ops write to arguments without declaring it.
+            return stand_ins.get(id(value), value.get()).clone()
+
+        values = {name: build(value) for name, value in self._arguments.items()}
+        names = list(values)
+        args = [values.pop(name) for name in names[: self._positional]]
+        returned = self.op.call(*args, **values)
+        outputs = results_of(self.op, args, values, returned)
+        return [each for each in map(floats, outputs) if each is not None][number]
+
+
+def written_by(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    written: list[Tensor] = []
+    for position, name in op.writes:
+        value = args[position] if position < len(args) else kwargs.get(name)
+        written += value if type(value) in (list, tuple) else [value]
+    return [each for each in written if isinstance(each, Tensor)]
+
+
+def results_of(op: ops.Op, args: Any, kwargs: dict[str, Any], returned: Any) -> list[Any]:
+    """What an op returned and what it wrote to, each once."""
+    results = list(returned) if type(returned) in (list, tuple) else [returned]
+    if op.writes:
+        results += [t for t in written_by(op, args, kwargs) if all(t is not r for r in results)]
+    elif not op.plain_result:
+        named = dict(zip(op.argument_names, args, strict=False))
+        if named.get("training"):  # its schema does not declare these writes
+            results += [named["running_mean"], named["running_var"]]
+    return results
+
+
+def _is_mask(tensor: Tensor | None) -> bool:
+    """An additive attention mask: nothing but 0 and -inf."""
+    if tensor is None or kinds_of(tensor) != NEGATIVE:
+        return False
+    return bool((tensor.isneginf() | (tensor == 0)).all())
+
+
+def note_escape(tensor: Tensor) -> None:
+    global escaped
+    parts = taint.parts_of(tensor)
+    if parts and not parts[0].link.innocent:
+        escaped = (parts[0].link, frames.store.passes)
+
+
+def clear() -> None:
+    global escaped
+    escaped = None

@@ -1,0 +1,69 @@
+"""What every kind of explanation needs."""
+
+from typing import Any
+
+from .... import frames, hints
+from ....frames import Snapshot
+from ....model import Clue, Failure, Kind, Site, Stop, short_path
+from .. import ops, private, tokens
+from ..passes import Pass
+
+UNRECORDED = "a line that ran while nothing was recorded"
+
+
+def where(snapshot: Snapshot | None) -> str:
+    origin = snapshot and snapshot.origin()
+    return f"{short_path(origin[0])}:{origin[1]}" if origin else UNRECORDED
+
+
+def op_of(node: Any) -> str:
+    """The forward op behind a node, or behind the ancestor that a line of the program made."""
+    written = tokens.written_node(node)
+    name = str(written.name())
+    if isinstance(written, private.PythonNode):
+        return name.removesuffix("Backward")
+    return ops.forward_name(name)
+
+
+def made(node: Any) -> str:
+    """`sqrt at train.py:14`."""
+    return f"{op_of(node)} at {where(tokens.own_snapshot(node))}"
+
+
+def site_of(snapshot: Snapshot | None) -> Site | None:
+    return None if snapshot is None else Site(frames.thaw(snapshot))
+
+
+def node_stop(run: Pass, node: Any, what: str) -> Stop:
+    return Stop(op_of(node), what, run.graph().site(node))
+
+
+def call_stop(run: Pass, what: str) -> Stop:
+    return Stop("backward", what, site_of(run.call))
+
+
+def failure(
+    run: Pass,
+    kind: Kind,
+    summary: str,
+    trail: list[Stop],
+    culprit: Stop | None,
+    clue: Clue | None = None,
+    node: Any = None,
+    **more: Any,
+) -> Failure:
+    graph = run.graph()
+    node = run.failed if node is None else node
+    return Failure.build(
+        "torch",
+        kind,
+        summary,
+        culprit=culprit.site if culprit else None,
+        op=culprit.op if culprit else "",
+        trail=trail,
+        hint=clue and hints.advise("torch", kind, clue),
+        graph=graph,
+        node=None if node is None else graph.node(node),
+        call=frames.thaw(run.call),
+        **more,
+    )

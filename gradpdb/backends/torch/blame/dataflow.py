@@ -1,0 +1,153 @@
+"""Which op fed which, rebuilt from the tape: the flow of values, where autograd's graph ends."""
+
+import bisect
+import math
+from collections import deque
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ....frames import Snapshot
+from ..history import ATTACHED, PARAMETER, Entry
+from ..holding import HeldTensor
+from . import sourceflow
+
+_ID = ~(ATTACHED | PARAMETER)
+#: The tensors after the first of these ops are targets or indices, meant to have no gradient.
+_HAVE_TARGETS = ("loss", "cross_entropy", "kl_div", "index", "gather", "masked_fill")
+_MOST_SEARCHED = 2000
+
+
+class Input(NamedTuple):
+    identity: int
+    attached: bool
+    #: The op that made it, if that is on the tape.
+    step: "Step | None"
+
+
+class Step:
+    def __init__(self, number: int, entry: Entry, inputs: list[Input]) -> None:
+        self.number = number
+        self.op = entry.op
+        self.value = entry.value
+        self.snapshot: Snapshot | None = entry.snapshot
+        self.is_entry = entry.how == "entry"
+        #: How it cut the graph, if it did.
+        self.how = None if self.is_entry else entry.how
+        self.inputs = [] if self.is_entry else inputs
+        self.numbers = [each for each in entry.inputs if type(each) is float]
+        #: For a value that left torch: the step at which it came back.
+        self.came_back: Step | None = None
+        self.grad_off = entry.grad_off
+
+
+class Dataflow:
+    def __init__(self, entries: list[Entry]) -> None:
+        self.steps: list[Step] = []
+        #: For each id, the steps that gave a tensor of that id, in order.
+        self._makers: dict[int, list[Step]] = {}
+        for number, entry in enumerate(entries):
+            inputs = [self._input(each, number) for each in entry.inputs if type(each) is int]
+            self.steps.append(Step(number, entry, inputs))
+            for identity in entry.outputs:
+                self._makers.setdefault(identity, []).append(self.steps[-1])
+        self._items = [step for step in self.steps if step.op == "local_scalar_dense"]
+        self._cuts = [step for step in self.steps if step.how is not None]
+        self._linked: set[Step] = set()
+
+    def _input(self, tagged: int, before: int) -> Input:
+        # Ids are used again, and a parameter is made by no op: whatever had its id is unrelated.
+        makers = [] if tagged & PARAMETER else self._makers.get(tagged & _ID, [])
+        count = bisect.bisect_left(makers, before, key=lambda step: step.number)
+        return Input(tagged & _ID, bool(tagged & ATTACHED), makers[count - 1] if count else None)
+
+    def cuts_behind(self, ends: list[Tensor]) -> list[tuple[Step, int]]:
+        """The cuts whose values flow into `ends`, each with how often it is a mere target on the way."""
+        starts = [self._input(id(each), len(self.steps)).step for each in ends]
+        queue = deque((step, 0) for step in starts if step is not None)
+        sides: dict[Step, int] = {}
+        while queue:
+            step, side = queue.popleft()
+            if step in sides:
+                continue
+            sides[step] = side
+            self._link(step)
+            has_targets = any(word in step.op for word in _HAVE_TARGETS) and "put" not in step.op
+            for position, each in reversed(list(enumerate(step.inputs))):
+                if each.step is not None and has_targets and position:
+                    queue.append((each.step, side + 1))
+                elif each.step is not None:
+                    queue.appendleft((each.step, side))
+        return [(step, side) for step, side in sides.items() if step.how is not None]
+
+    def fed_by(self, tensors: list[Tensor]) -> set[Step]:
+        """The steps that autograd's graph connects to any of these tensors."""
+        identities = {id(each) for each in tensors}
+        makers = {self._input(id(t), len(self.steps)).step for t in tensors if not t.is_leaf}
+        births = {identity: self._birth(identity) for identity in identities}
+        fed: set[Step] = set()
+        for step in self.steps:
+            for each in step.inputs:
+                direct = each.identity in identities and step.number > births[each.identity]
+                # A view that is taken under no_grad still says that it requires grad.
+                passed = (
+                    each.step in fed
+                    and each.step is not None
+                    and each.step.how in (None, "no-grad")
+                )
+                if each.attached and (direct or passed or (each.step and each.step in makers)):
+                    fed.add(step)
+        return fed
+
+    def _birth(self, identity: int) -> int:
+        """Earlier uses of this id were another tensor's. A write in place is no birth."""
+        makers = reversed(self._makers.get(identity, []))
+        fresh = (s for s in makers if all(each.identity != identity for each in s.inputs))
+        return next((step.number for step in fresh), -1)
+
+    def first_of_block(self, cut: Step, among: set[Step] | None) -> Step:
+        """Under `no_grad` each op with a weight is a cut: the first of them is the one to show."""
+        queue, seen = [cut], {cut}
+        for step in queue if cut.how == "no-grad" else ():
+            for each in step.inputs:
+                before = each.step
+                if before is not None and before not in seen and before.grad_off:
+                    seen.add(before)
+                    queue.append(before)
+        cuts = (s for s in queue if s.how == cut.how and (among is None or s in among))
+        return min(cuts, key=lambda step: step.number)
+
+    def _link(self, step: Step) -> None:
+        """Join a value that came back into torch to where it had left, given evidence."""
+        if step in self._linked or not (step.is_entry or (step.numbers and self._items)):
+            return
+        self._linked.add(step)
+        values = {x for x in (*step.numbers, *_values(step.value)) if _is_telling(x)}
+        items = [s for s in _before(self._items, step) if s.value in values] if values else []
+        sources = items[-len(values) :] if items else []
+        if not sources and step.is_entry and step.snapshot is not None:
+            origin = sourceflow.trace(step.snapshot)
+            cuts = _before(self._cuts, step)
+            sources = [cut for cut in cuts if cut.snapshot and origin.includes(cut.snapshot)][-64:]
+            sources += filter(None, (self._input(each, step.number).step for each in origin.loose))
+            if origin.copied and not any(source.how for source in sources):
+                step.how = "rewrap"
+                step.inputs = [self._input(each | ATTACHED, step.number) for each in origin.copied]
+        for source in sources:
+            source.came_back = step if step.snapshot else None
+            step.inputs.append(Input(0, False, source))
+
+
+def _before(steps: list[Step], step: Step) -> list[Step]:
+    count = bisect.bisect_left(steps, step.number, key=lambda each: each.number)
+    return steps[max(0, count - _MOST_SEARCHED) : count]
+
+
+def _values(held: object) -> list[float]:
+    tensor = held.tensor() if isinstance(held, HeldTensor) else None
+    return tensor.flatten().tolist() if tensor is not None and tensor.is_floating_point() else []
+
+
+def _is_telling(number: float) -> bool:
+    """Round numbers turn up everywhere; any other one, seen twice, is the same one."""
+    return math.isfinite(number) and round(number, 3) != number

@@ -1,0 +1,167 @@
+"""Stand around every backward call: hook the graph before, judge what happened after."""
+
+import functools
+from bdb import BdbQuit
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ... import frames, session
+from ...faults import contained
+from ...model import Failure
+from ...patching import patch
+from . import arrivals, blame, checks, history, private, storages, tokens
+from .passes import Pass
+from .tensors import INF, NAN, quiet
+
+
+def install(undo: ExitStack) -> None:
+    patch(undo, *private.RUN_BACKWARD, _recorded(getattr(*private.RUN_BACKWARD)))
+    patch(undo, torch.amp.GradScaler, "scale", _marking(torch.amp.GradScaler.scale))
+
+
+def _recorded(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    def recorded_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        run = None
+        if session.recording() and not session.pauses and not private.is_compiling():
+            with contained("preparing a backward pass"):
+                run = _prepare(roots, args, kwargs)
+        if run is None:
+            return run_backward(roots, *args, **kwargs)
+        try:
+            results = run_backward(roots, *args, **kwargs)
+        except BaseException as error:
+            _raised(run, error)
+            del run
+            raise
+        failure = None
+        with contained("checking a backward pass"):
+            failure = _finished(run, results)
+        del run
+        if failure is not None:
+            session.arrived(failure)
+        return results
+
+    private.hide_from_dynamo(recorded_backward, and_callees=False)
+    return recorded_backward
+
+
+def _prepare(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
+    run = Pass(roots, **private.backward_arguments(args, kwargs))
+    if run.follows:
+        with quiet():
+            arrivals.check_roots(run)
+        # A bad loss spoils every gradient, and is the failure: there is no need to follow those.
+        if any(root.tensor.numel() == 1 for root in run.bad_roots):
+            run.follows = False
+    run.start()
+    return run
+
+
+def _raised(run: Pass, error: BaseException) -> None:
+    run.stop()
+    if isinstance(error, Exception) and not isinstance(error, BdbQuit) and not run.interrupted:
+        with contained("explaining an error"):
+            checks.flush()
+            with quiet():
+                failure = None if session.is_attached(error) else blame.raised(run, error)
+            if failure is not None:
+                session.attach(error, failure)
+    with contained("ending a backward pass"):
+        _age(run)
+
+
+def _finished(run: Pass, results: Any) -> Failure | None:
+    run.stop()
+    if run.options.checks_values:
+        with quiet():
+            arrivals.check_gradients(run, results)
+    if run.outer is not None:
+        run.outer.nested.append(run)
+        run.outer = None
+        return None
+    checks.flush()
+    try:
+        with quiet():
+            _log_results(run, results)
+            return None if session.ignoring() else _verdict(run)
+    finally:
+        _age(run)
+
+
+def _verdict(run: Pass) -> Failure | None:
+    if (fired := run.first_fired()) is not None:
+        return blame.fired(fired)
+
+    def failing(found: list[arrivals.Arrival]) -> list[arrivals.Arrival]:
+        return [
+            each for each in found if run.options.fails(each.kinds & NAN > 0, each.kinds & INF > 0)
+        ]
+
+    roots, gradients = failing(run.bad_roots), failing(arrivals.all_gradients(run))
+    if not gradients:  # the masked logits that a Jacobian is taken of, say, are no failure
+        roots = [root for root in roots if root.tensor.numel() == 1 or not _is_mask(root)]
+    if not roots and not gradients:
+        return None
+    if run.scale is not None and run.scale.item() > 1:
+        return None  # GradScaler will skip this step and lower the scale
+    if run.bad_roots and not run.follows:
+        roots = run.bad_roots
+    if roots and (not gradients or not all(map(_is_mask, roots)) or roots[0].tensor.numel() == 1):
+        return blame.bad_loss(run, roots)
+    return blame.bad_gradients(run, gradients)
+
+
+def _is_mask(root: arrivals.Arrival) -> bool:
+    return bool(root.parts) and all(part.link.innocent for part in root.parts)
+
+
+def _log_results(run: Pass, results: Any) -> None:
+    """Without `create_graph`, a gradient is cut from the graph that it was computed from."""
+    if run.accumulates:
+        results = [node.variable.grad for node in run.leaves.values()]
+    inputs = [id(root) | history.ATTACHED for root in run.roots]
+    outputs = [id(each) for each in results if each is not None]
+    how = None if run.makes_graph else "gradient"
+    name = "backward" if run.accumulates else "grad"
+    history.tape.append(
+        (name, inputs, outputs, tokens.serial, frames.store.passes, False, how, run.call)
+    )
+
+
+def _age(run: Pass) -> None:
+    if run.is_nested:
+        return
+    history.calls.append(run.serial)
+    if not run.keeps_graph:
+        run.mark_freed()
+    # Passes that keep their graph are often one step's inner ones. Still, they cannot go on for ever.
+    history.kept_graphs = history.kept_graphs + 1 if run.keeps_graph else 0
+    if history.kept_graphs % 256 == 0:
+        history.end_of_pass()
+    storages.sweep()
+
+
+def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(scale)
+    def scale_and_mark(self: Any, outputs: Any) -> Any:
+        scaled = scale(self, outputs)
+        if not self.is_enabled() or torch.compiler.is_compiling():
+            return scaled
+        if not isinstance(scaled, (torch.Tensor, list, tuple)):
+            return (_mark(each, self) for each in scaled)
+        return _mark(scaled, self)
+
+    return scale_and_mark
+
+
+def _mark(scaled: Any, scaler: Any) -> Any:
+    with contained("noting a scaled loss"):
+        if isinstance(scaled, (list, tuple)):
+            for each in scaled:
+                _mark(each, scaler)
+        elif (token := tokens.token_of(getattr(scaled, "grad_fn", None))) is not None:
+            token.scale = private.scale_of(scaler)
+    return scaled

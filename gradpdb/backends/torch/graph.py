@@ -1,0 +1,187 @@
+"""The model's view of a torch graph."""
+
+from typing import Any
+
+from ... import frames
+from ...frames import Snapshot
+from ...model import Absent, Gradients, Node, Site, Stack
+from . import private, tokens
+from .gradients import Flow
+from .names import Names
+from .taint import Link
+from .tensors import quiet
+
+
+class TorchGraph:
+    def __init__(
+        self, roots: list[Any], call: Snapshot | None = None, flow: Flow | None = None
+    ) -> None:
+        self._roots = roots
+        self._call = call
+        self._flow = flow or Flow(None, set())
+        self._real: list[Any] = []
+        self._nodes: dict[Any, Node] = {}
+        self._users: dict[Any, list[Any]] = {}
+        self._names = Names()
+        #: The node that has just run, with its real gradients.
+        self.at_hand: tuple[Any, Gradients] | None = None
+        #: Saved tensors copied before backward freed them, and what keeps them and the locals whole.
+        self.kept: dict[Any, tuple[Any, ...]] = {}
+
+    def node(self, real: Any) -> Node:
+        node = self._nodes.get(real)
+        if node is None:
+            snapshot = tokens.own_snapshot(real)
+            leaf = module = None
+            if type(real) is private.AccumulateGrad:
+                leaf = self.name_of(real.variable, real)
+            elif snapshot is not None and (modules := snapshot.modules()):
+                module = self._names.find(modules[-1], [snapshot])
+            node = self._nodes[real] = Node(len(self._real), real.name(), module, leaf)
+            self._real.append(real)
+        return node
+
+    def name_of(self, tensor: Any, node: Any = None) -> str:
+        """A leaf's name, or a description of it."""
+        users = [] if node is None else self.users(node)[:3]
+        name = self._names.find(tensor, [self._call, *map(tokens.own_snapshot, users)])
+        with quiet():
+            return name or f"<unnamed {list(tensor.shape) if not tensor.is_nested else 'nested'}>"
+
+    def everything(self) -> list[Any]:
+        """The real nodes that can be reached from the roots."""
+        if not self._users:
+            self._spread(self._roots)
+        return list(self._users)
+
+    def users(self, real: Any) -> list[Any]:
+        if real not in self._users:  # not yet walked, or a node of an earlier level's graph
+            self._spread([*self._roots, real])
+        return self._users[real]
+
+    def _spread(self, starts: list[Any]) -> None:
+        users = self._users
+        queue = [node for node in dict.fromkeys(starts) if node not in users]
+        users.update((node, []) for node in queue)
+        for node in queue:
+            for earlier in inputs_of(node):
+                if earlier not in users:
+                    users[earlier] = []
+                    queue.append(earlier)
+                users[earlier].append(node)
+
+    def adopt(self, nested: "TorchGraph") -> None:
+        """Take in the evidence of a pass that ran inside this one."""
+        self._flow.grads.update(nested._flow.grads)
+        self._flow.sizes.update(nested._flow.sizes)
+        self._flow.events.update(nested._flow.events)
+        self._spread([*self._roots, *nested._roots])
+
+    def site(self, real: Any) -> Site:
+        """Where to stand for a node: at the nearest line of the program that led to it."""
+        written = tokens.written_node(real)
+        return Site(frames.thaw(tokens.own_snapshot(real)), self.node(written))
+
+    def find(self, link: Link) -> Any:
+        """The node at which a link happened, if it is part of this graph."""
+        if link.token is None and not link.serials:
+            return None
+        if link.token is not None:
+            known = [*self._flow.events, *self.everything()]
+            return next((node for node in known if tokens.token_of(node) is link.token), None)
+        place = link.snapshot and link.snapshot.origin()
+        made = [
+            (token.serial, node)
+            for node in self.everything()
+            if (token := tokens.token_of(node)) is not None
+            and token.serial in link.serials
+            and type(node) is not private.AccumulateGrad
+            and token.snapshot is not None
+            and token.snapshot.origin() == place
+        ]
+        return max(made, key=lambda pair: pair[0])[1] if made else None
+
+    def roots(self) -> list[Node]:
+        return [self.node(real) for real in self._roots]
+
+    def inputs(self, node: Node) -> list[Node]:
+        return [self.node(real) for real in inputs_of(self.real(node))]
+
+    def outputs(self, node: Node) -> list[Node]:
+        return [self.node(real) for real in self.users(self.real(node))]
+
+    def parent(self, node: Node) -> Node | None:
+        parent = tokens.parent_of(self.real(node))
+        return None if parent is None else self.node(parent)
+
+    def stack(self, node: Node) -> Stack:
+        token = tokens.token_of(self.real(node))
+        if token is None or token.snapshot is None:
+            return ()
+        stack = frames.thaw(token.snapshot)
+        if token.call is not None and not _includes_call(token.snapshot, token.call):
+            return frames.thaw(token.call) + stack  # made in an accelerator's thread
+        return stack
+
+    def origin(self, node: Node) -> tuple[str, int] | None:
+        token = tokens.token_of(self.real(node))
+        if token is None or token.snapshot is None:
+            return None
+        return token.snapshot.origin() or (token.call and token.call.origin())
+
+    def grads(self, node: Node) -> Gradients | None:
+        real = self.real(node)
+        if self.at_hand is not None and self.at_hand[0] is real:
+            return self.at_hand[1]
+        if type(real) is private.AccumulateGrad and real not in self._flow.grads:
+            with quiet():
+                grad = real.variable.grad
+            return None if grad is None else Gradients((), (grad,))
+        held = self._flow.grads.get(real)
+        if held is None:
+            return None
+        link = self._flow.events.get(real)
+        copies = link.values if link else {}
+        return Gradients(
+            *(
+                tuple(frames.thawed(copies.get(f"{side}[{i}]", v)) for i, v in enumerate(values))
+                for side, values in zip(held._fields, held, strict=True)
+            )
+        )
+
+    def gradient_size(self, node: Node) -> float | None:
+        return self._flow.sizes.get(self.real(node))
+
+    def saved(self, node: Node) -> dict[str, Any]:
+        real = self.real(node)
+        if type(real) is private.AccumulateGrad:
+            return {"variable": real.variable}
+        link = self._flow.events.get(real)
+        copies = self.kept[real][0] if real in self.kept else link.values if link else {}
+        found = {n: frames.thawed(v) for n, v in copies.items() if not n.startswith("grad_")}
+        with quiet():
+            reader = private.Saved(real)
+            gone = (
+                Absent("held by checkpointing or a saved-tensor hook")
+                if reader.is_packed()
+                else Absent("freed by the backward pass")
+                if reader.is_freed()
+                else None
+            )
+            for name, tensor in reader.tensors().items():
+                if found.get(name) is None and not any(n.startswith(f"{name}[") for n in found):
+                    found[name] = gone if tensor is None else tensor
+            return {n: v for n, v in (found | reader.others()).items() if v is not None}
+
+    def real(self, node: Node) -> Any:
+        return self._real[node.id]
+
+
+def inputs_of(real: Any) -> list[Any]:
+    return list(dict.fromkeys(node for node, _ in real.next_functions if node is not None))
+
+
+def _includes_call(snapshot: Snapshot, call: Snapshot) -> bool:
+    *_, outermost = snapshot
+    *_, outermost_of_call = call
+    return outermost.info.code is outermost_of_call.info.code

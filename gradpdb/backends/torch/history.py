@@ -1,0 +1,90 @@
+"""Short logs of what the program did lately. They hold numbers and snapshots, never tensors."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+from ... import frames
+from ...frames import Snapshot
+
+#: Low bits of a tensor's id on the tape.
+ATTACHED, PARAMETER = 1, 2
+_TAPE_PASSES = 8
+_WRITE_PASSES = 32
+
+
+class Entry(NamedTuple):
+    """One forward op. The tape holds plain tuples of this shape."""
+
+    op: str
+    #: Ids of its tensors, with the bits above, and its Python floats.
+    inputs: list[Any]
+    outputs: list[int]
+    #: The number of nodes made so far.
+    serial: int
+    passes: int
+    grad_off: bool = False
+    #: For an op that cut the graph or brought data in: how, where, and the value.
+    how: str | None = None
+    snapshot: Snapshot | None = None
+    value: Any = None
+
+
+class Write(NamedTuple):
+    op: str
+    serial: int
+    passes: int
+    snapshot: Snapshot | None
+    #: For each storage's id: the version before the write, the id of the base tensor, and
+    #: whether it is part of a graph.
+    targets: dict[int, tuple[int, int, bool]]
+
+
+class Spoiled(NamedTuple):
+    """A forward op whose result was not finite. Checkpointing keeps no tensor to ask."""
+
+    serials: range
+    passes: int
+    links: list[Any]
+
+
+tape: deque[tuple[Any, ...]] = deque(maxlen=32_768)
+writes: deque[Write] = deque(maxlen=32_768)
+spoiled: deque[Spoiled] = deque(maxlen=1024)
+losses: deque[float] = deque(maxlen=8)
+#: The number of nodes made before each of the last backward calls.
+calls: deque[int] = deque(maxlen=_WRITE_PASSES)
+#: How many backward passes in a row have kept their graph.
+kept_graphs = 0
+
+
+def end_of_pass() -> None:
+    frames.store.end_of_pass()
+    now = frames.store.passes
+    log: deque[Any]
+    for log, field, kept in ((tape, 4, _TAPE_PASSES), (writes, 2, _WRITE_PASSES), (spoiled, 1, 3)):
+        try:
+            while log[0][field] < now - kept:
+                log.popleft()
+        except IndexError:
+            continue
+
+
+def entries() -> list[Entry]:
+    return [Entry(*entry) for entry in list(tape)]
+
+
+def small_constants(serial: int, below: float) -> list[float]:
+    """Nonzero constants under `below` in the last few ops up to a node's."""
+    found: list[float] = []
+    looked = 0
+    for entry in reversed(list(tape)):
+        if entry[3] <= serial:
+            found += [x for x in entry[1] if type(x) is float and 0 < abs(x) < below]
+            if (looked := looked + 1) == 6:
+                break
+    return found
+
+
+def clear() -> None:
+    for log in (tape, writes, spoiled, losses, calls):
+        log.clear()

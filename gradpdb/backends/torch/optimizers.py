@@ -1,0 +1,93 @@
+"""Treat the update of a built-in optimizer as one op.
+
+It is hundreds of small ops, all on one line of the program. Watching each would cost more than
+the rest of recording, and tell no more. The user's own optimizers are watched op by op.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import session
+from ...faults import contained
+from ...frames import Snapshot
+from ...patching import patch
+from . import checks, private, storages, taint, tokens
+from .forward import log_write, recorder
+from .holding import evidence
+from .taint import Geometry, Link, Part
+from .tensors import element, floats, kinds_of, quiet
+
+STEP = "optimizer.step"
+#: Each of these modules of `torch.optim` has a function of its own name that does the update.
+NAMES = (
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "asgd",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "rprop",
+    "sgd",
+)
+
+
+def install(undo: ExitStack) -> None:
+    for name in NAMES:
+        module = sys.modules.get(f"torch.optim.{name}")
+        if module is not None and hasattr(module, name):
+            patch(undo, module, name, _as_one_op(getattr(module, name)))
+
+
+def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(update)
+    def recorded_update(params: Any, grads: Any, *args: Any, **settings: Any) -> None:
+        if torch.compiler.is_compiling() or not recorder.active or session.pauses:
+            return update(params, grads, *args, **settings)
+        snapshot, pairs = None, []
+        with contained("recording an optimizer's step"), quiet():
+            snapshot = tokens.capture()
+            dense = zip(map(floats, params), map(floats, grads), strict=False)
+            pairs = [(param, grad) for param, grad in dense if param is not None]
+            log_write(STEP, [param for param, _ in pairs], snapshot)
+        with private.without_mode(recorder):
+            update(params, grads, *args, **settings)
+        with contained("checking an optimizer's step"), quiet():
+            if pairs:
+                then = partial(_settle, pairs, settings.get("eps"), snapshot)
+                checks.when_read([param for param, _ in pairs], then)
+        return None
+
+    return recorded_update
+
+
+def _settle(
+    pairs: list[tuple[Tensor, Tensor | None]],
+    eps: Any,
+    snapshot: Snapshot | None,
+    norms: list[float],
+) -> None:
+    for (param, grad), norm in zip(pairs, norms, strict=True):
+        if not norm - norm or storages.taint_of(param) is not None or not kinds_of(param):
+            continue
+        bad = ~param.isfinite()
+        link = Link("optimizer", STEP, snapshot and snapshot.lasting(), 0).locate(param, bad)
+        link.values = {"parameter": evidence(param), "gradient": evidence(grad)}
+        if grad is not None and link.index is not None:
+            link.incoming = element(grad, link.index, param.shape)
+            if (earlier := storages.taint_of(grad)) is not None and kinds_of(grad):
+                link.what, link.previous = "stored", taint.either(earlier.links)
+        if param.dtype is torch.float16 and isinstance(eps, float) and 0 < eps < 6e-8:
+            link.facts.add("tiny-epsilon")
+        storage = param.untyped_storage()
+        taint.stain(
+            storages.record_of(storage), Geometry.of(param), storage.nbytes(), [Part(link, bad)]
+        )

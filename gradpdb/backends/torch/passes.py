@@ -1,0 +1,187 @@
+"""One backward call: its graph, the hooks on its nodes, and what they noticed."""
+
+import re
+import threading
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ... import frames, session
+from ...faults import report_fault
+from ...model import Gradients
+from . import private, tokens
+from .forward import recorder
+from .gradients import Edge, Flow
+from .graph import TorchGraph
+from .holding import evidence
+from .tensors import quiet
+from .tokens import Token
+
+_ANOMALY_WARNING = re.compile(r"\s*(Error detected in|Previous calculation was induced by) ")
+_HIDE_WARNING: Any = ("ignore", _ANOMALY_WARNING, UserWarning, None, 0)
+
+
+class Pass:
+    def __init__(
+        self,
+        roots: Sequence[Any],
+        seeds: Sequence[Any],
+        keeps_graph: bool,
+        makes_graph: bool,
+        inputs: Sequence[Any],
+        accumulates: bool,
+    ) -> None:
+        self.roots, self.seeds, self.inputs = roots, seeds, inputs
+        self.keeps_graph, self.makes_graph, self.accumulates = keeps_graph, makes_graph, accumulates
+        self.thread = threading.get_ident()
+        self.outer: Pass | None = tokens.current_pass()
+        self.is_nested = self.outer is not None
+        self.options = self.outer.options if self.outer else session.options()
+        self.call = tokens.capture(3)
+        self.serial = tokens.serial
+        #: The scale of the `GradScaler` that the loss went through.
+        self.scale: Tensor | None = None
+        self.nodes: list[Any] = []
+        self.leaves: dict[int, Any] = {}
+        self._unrecorded: list[Any] = []
+        self._walk()
+        self.flow = Flow(self.call, set(filter(None, map(self.edge_of, inputs))))
+        self.follows = self.options.checks_values or tokens.believed == (True, True)
+        self._predicate = self.options.predicate
+        #: The node that raised, or the first for which the predicate fired.
+        self.failed: Any = None
+        self.fired: Any = None
+        #: The debugger raised from a hook, to quit: that is no failure of the program's.
+        self.interrupted = False
+        #: The finished passes that ran inside this one's nodes.
+        self.nested: list[Pass] = []
+        #: Each is an `arrivals.Arrival`.
+        self.bad_roots: list[Any] = []
+        self.bad_gradients: list[Any] = []
+        self.evidence: list[frames.Snapshot] = []
+        self._undo = ExitStack()
+        self._graph: TorchGraph | None = None
+
+    def _walk(self) -> None:
+        nodes = self.nodes
+        nodes += dict.fromkeys(edge[0] for edge in map(self.edge_of, self.roots) if edge)
+        seen = set(nodes)
+        for node in nodes:
+            token = node.metadata.get("traceback_")
+            if token is None:
+                self._unrecorded.append(node)
+            elif type(token) is Token and token.scale is not None:
+                self.scale = token.scale
+            if type(node) is private.AccumulateGrad:
+                self.leaves[id(node.variable)] = node
+            for earlier, _ in node.next_functions:
+                if earlier is not None and earlier not in seen:
+                    seen.add(earlier)
+                    nodes.append(earlier)
+
+    def edge_of(self, value: Any) -> Edge | None:
+        """Of a tensor or a `GradientEdge`. None for a leaf that is not in this graph."""
+        if not isinstance(value, Tensor):
+            return (value.node, value.output_nr) if hasattr(value, "output_nr") else None
+        with private.no_torch_function():
+            node = value.grad_fn or self.leaves.get(id(value))
+            return None if node is None else (node, value.output_nr)
+
+    def graph(self) -> TorchGraph:
+        if self._graph is None:
+            roots = [edge[0] for edge in map(self.edge_of, self.roots) if edge]
+            self._graph = TorchGraph(roots, self.call, self.flow)
+        return self._graph
+
+    def start(self) -> None:
+        undo = self._undo
+        tokens.passes.append(self)
+        undo.callback(tokens.passes.remove, self)
+        undo.enter_context(private.without_mode(recorder))
+        handles: list[Any] = []
+        undo.callback(self._unhook, handles)
+        # A node with no token would make torch warn that it has no forward trace.
+        for node in self._unrecorded:
+            node.metadata["traceback_"] = tokens.new_token(None, None, 0)
+        after = self._after
+        for node in self.nodes:
+            if type(node) is not private.AccumulateGrad or self._predicate is not None:
+                handles.append(node.register_hook(partial(after, node)))
+            if isinstance(node, private.PythonNode) and "Checkpoint" in node.name():
+                handles.append(node.register_prehook(_watch_recomputation))
+
+    def stop(self) -> None:
+        self._undo.close()
+
+    def _unhook(self, handles: list[Any]) -> None:
+        for handle in handles:
+            handle.remove()
+        for node in self._unrecorded:
+            node.metadata.pop("traceback_", None)
+
+    def _after(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        if self.follows:
+            try:
+                with quiet():
+                    self.flow.observe(node, grad_in, grad_out)
+            except Exception as error:
+                report_fault("checking a gradient", error)
+        if self._predicate and self._predicate(node, grad_in, grad_out) and self.fired is None:
+            self.fired = node
+            self._keep(node, grad_in, grad_out)
+        if session.node_listener is not None and not session.pauses:
+            self._tell(node, grad_in, grad_out)
+
+    def _keep(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        with quiet():
+            held = Gradients(tuple(map(evidence, grad_in)), tuple(map(evidence, grad_out)))
+            saved = {name: evidence(t) for name, t in private.Saved(node).tensors().items()}
+        snapshot = tokens.own_snapshot(node)
+        self.flow.grads[node] = held
+        large = frames.large_in([*held.grad_in, *held.grad_out, *saved.values()])
+        self.graph().kept[node] = (saved, large, snapshot and snapshot.lasting(large=True))
+
+    def _tell(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        graph, listener = self.graph(), session.node_listener
+        graph.at_hand = (node, Gradients(grad_in, grad_out))
+        try:
+            if listener is not None:
+                listener(graph, graph.node(node))
+        except BaseException:
+            running: Pass | None = self
+            while running is not None:
+                running.interrupted, running = True, running.outer
+            raise
+        finally:
+            graph.at_hand = None
+
+    def engine_reads(self, token: Token) -> None:
+        """The engine reads the token of the node that raised, then those of its ancestors."""
+        if self.failed is not None:
+            return
+        self.failed = next((n for n in self.nodes if tokens.token_of(n) is token), None)
+        if not tokens.believed[0]:  # the program did not ask for anomaly mode's warnings
+            filters: Any = warnings.filters
+            filters.insert(0, _HIDE_WARNING)
+            self._undo.enter_context(suppress(ValueError))
+            self._undo.callback(filters.remove, _HIDE_WARNING)
+
+    def first_fired(self) -> "Pass | None":
+        """This pass or a nested one, if the predicate fired in it."""
+        return self if self.fired else next(filter(None, map(Pass.first_fired, self.nested)), None)
+
+    def mark_freed(self) -> None:
+        mark = (self.call, self.serial)
+        for node in self.nodes:
+            token = node.metadata.get("traceback_")
+            if type(token) is Token and token.freed is None:
+                token.freed = mark
+
+
+def _watch_recomputation(grad_out: tuple[Any, ...]) -> None:
+    """Reentrant checkpointing runs forward ops here. The engine resets the modes after the node."""
+    private.add_mode(recorder)

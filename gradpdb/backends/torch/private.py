@@ -1,0 +1,290 @@
+"""Every private name of torch that gradpdb uses. A test checks each one."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.fx.traceback
+
+from ...faults import UnsupportedError
+
+SUPPORTED = "2.13 and 2.14"
+
+
+def need(path: str, owner: Any = torch) -> Any:
+    try:
+        return operator.attrgetter(path)(owner)
+    except AttributeError:
+        raise UnsupportedError(
+            f"torch {torch.__version__} has no {path}, which recording needs, so this program "
+            f"runs unrecorded. gradpdb supports torch {SUPPORTED}."
+        ) from None
+
+
+# Patched: (owner, attribute).
+FORMAT_STACK = (need("fx.traceback"), "format_stack")
+RUN_BACKWARD = (need("autograd"), "_engine_run_backward")
+JIT_TRACE = (need("jit._trace"), "_trace_impl")
+for _owner, _name in (FORMAT_STACK, RUN_BACKWARD, JIT_TRACE):
+    need(_name, _owner)
+
+ENGINE_CODE: CodeType = need("autograd.graph._engine_run_backward").__code__
+MODULE_CALL_CODE: CodeType = need("nn.Module._call_impl").__code__
+DispatchMode: Any = need("utils._python_dispatch.TorchDispatchMode")
+OpOverload = need("_ops.OpOverload")
+AccumulateGrad = need("_C._functions.AccumulateGrad")
+PythonNode = need("_C._FunctionBase")
+Key = need("_C.DispatchKey")
+
+current_node = need("_C._current_autograd_node")
+current_task = need("_C._current_graph_task_id")
+forward_grad_enabled = need("_C._is_fwd_grad_enabled")
+is_tracing = need("_C._is_tracing")
+is_preserving_meta = need("fx.traceback.has_preserved_node_meta")
+dispatch_keys = need("_C._dispatch_keys")
+set_key_excluded = need("_C._dispatch_tls_set_dispatch_key_excluded")
+exclude_keys = need("_C._ExcludeDispatchKeyGuard")
+no_torch_function = need("_C.DisableTorchFunction")
+mode_count = need("_C._len_torch_dispatch_stack")
+foreach_norm = need("_foreach_norm")
+is_wrapped = need("_C._functorch.is_functorch_wrapped_tensor")
+unwrap_once = need("_C._functorch.get_unwrapped")
+NO_DISPATCH = need("_C._disabled_torch_dispatch_impl")
+
+_KeySet = need("_C.DispatchKeySet")
+_mode_at = need("_C._get_dispatch_stack_at")
+_push_mode = need("_C._push_on_torch_dispatch_stack")
+_pop_mode = need("_C._pop_torch_dispatch_stack")
+_use_count = need("_C._storage_Use_Count")
+_eval_frame = need("_C._dynamo.eval_frame")
+_Action = need("_FrameAction", _eval_frame)
+_Strategy = need("_FrameExecStrategy", _eval_frame)
+_set_strategy = need("set_code_exec_strategy", _eval_frame)
+
+
+def _key(name: str) -> Any:
+    return need("_C._dispatch_key_parse")(name)
+
+
+def _keys(*names: str) -> Any:
+    keys = _KeySet(_key(names[0]))
+    for name in names[1:]:
+        keys = keys | _KeySet(_key(name))
+    return keys
+
+
+#: With these excluded, an op makes no node, and no mode, transform or autocast sees it.
+UNSEEN = _keys(
+    *("Python", "PythonTLSSnapshot", "PythonDispatcher", "PreDispatch", "Tracer", "Functionalize"),
+    *("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"),
+    *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchVmapMode"),
+    *("VmapMode", "AutocastCPU", "AutocastCUDA"),
+)
+#: Inside a dispatch handler these are off, and kernels that rely on them give wrong answers.
+LAZY_KEYS = tuple(map(_key, ("Conjugate", "Negative", "ZeroTensor")))
+VERSION_KEY = _key("ADInplaceOrView")
+COMPOSITE_KEY = _key("CompositeImplicitAutograd")
+#: A tensor with one of these has no memory of its own that plain ops can read.
+_ODD = [
+    _key(name)
+    for name in (
+        *("Python", "ZeroTensor", "Meta", "Functionalize", "Batched", "MkldnnCPU", "XLA", "Lazy"),
+        *("FuncTorchBatched", "FuncTorchGradWrapper", "Sparse", "SparseCsr", "Quantized"),
+        "NestedTensor",
+    )
+]
+_is_dense: dict[int, bool] = {}
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether this is an ordinary strided tensor with real memory."""
+    keys = dispatch_keys(tensor)
+    found = _is_dense.get(keys.raw_repr())
+    if found is None:
+        found = _is_dense[keys.raw_repr()] = not any(map(keys.has, _ODD))
+    return found
+
+
+def version(tensor: torch.Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def made_by(value: object, node: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) and value.grad_fn is node  # type: ignore[attr-defined]
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The data of a DTensor, a jagged tensor or another wrapper around one real tensor."""
+    names = ("_local_tensor", "_values", "elem")
+    inner = (vars(tensor).get(name, getattr(tensor, name, None)) for name in names)
+    return next((each for each in inner if isinstance(each, torch.Tensor)), None)
+
+
+def leaf_hooks(tensor: torch.Tensor, after: bool = True) -> list[Callable[..., Any]]:
+    tables = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks if after else None)
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def has_tensors(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor uses this memory. The Python object itself counts as one user."""
+    return bool(_use_count(storage._cdata) > 1)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def kernel(op: Any) -> Callable[..., Any]:
+    """What calling the overload calls, without its Python frame."""
+    return op._op if type(op) is OpOverload else op  # type: ignore[no-any-return]
+
+
+def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(COMPOSITE_KEY, *args, **kwargs)
+
+
+def destroy(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def hide_from_dynamo(function: Callable[..., Any], and_callees: bool = True) -> None:
+    """`torch.compiler.disable` without its import of dynamo, and with no cost per call."""
+    callees = _Action.SKIP if and_callees else _Action.DEFAULT
+    _set_strategy(function.__code__, _Strategy(_Action.SKIP, callees))
+
+
+def backward_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of `_engine_run_backward` after the roots, under the names that `Pass` gives them."""
+    names = ("grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable")
+    given = dict(zip((*names, "accumulate_grad"), args, strict=False)) | kwargs
+    return {
+        "seeds": given["grad_tensors"],
+        "keeps_graph": bool(given["keep_graph"]),
+        "makes_graph": bool(given["create_graph"]),
+        "inputs": given.get("inputs") or (),
+        "accumulates": bool(given.get("accumulate_grad")),
+    }
+
+
+def is_compiling() -> bool:
+    """Whether torch is tracing with tensors that have no values, or compiling the backward."""
+    if len(_user_modes()) < mode_count():
+        return True
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def scale_of(scaler: Any) -> torch.Tensor | None:
+    return scaler._scale  # type: ignore[no-any-return]
+
+
+def _user_modes() -> list[Any]:
+    modes = map(_mode_at, range(mode_count()))
+    return [mode for mode in modes if not hasattr(mode, "_mode_key")]
+
+
+def _restack(modes: list[Any]) -> None:
+    for _ in _user_modes():
+        _pop_mode(None)
+    for mode in modes:
+        _push_mode(mode)
+
+
+def add_mode(mode: Any) -> bool:
+    """Put a mode below the user's, so that theirs leave the stack in their own order."""
+    modes = _user_modes()
+    if any(each is mode for each in modes):
+        return False
+    _restack([mode, *modes])
+    return True
+
+
+def remove_mode(mode: Any) -> bool:
+    modes = _user_modes()
+    others = [each for each in modes if each is not mode]
+    if len(others) == len(modes):
+        return False
+    _restack(others)
+    return True
+
+
+@contextmanager
+def without_mode(mode: Any) -> Iterator[None]:
+    removed = remove_mode(mode)
+    try:
+        yield
+    finally:
+        if removed:
+            add_mode(mode)
+
+
+class Saved:
+    """Reads what a node saved, with no version check and without running unpack hooks."""
+
+    _names: dict[type, tuple[list[str], list[str]]] = {}  # noqa: RUF012
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+        names = self._names.get(type(node))
+        if names is None:
+            listed = dir(type(node))
+            tensors = [n[11:] for n in listed if n.startswith("_raw_saved_")]
+            others = [n[7:] for n in listed if n.startswith("_saved_") and n[7:] not in tensors]
+            names = self._names[type(node)] = (tensors, others)
+        self._tensor_names, self._other_names = names
+
+    def _raw(self) -> Iterator[tuple[str, Any]]:
+        for name in self._tensor_names:
+            try:
+                raw = getattr(self.node, f"_raw_saved_{name}")
+            except RuntimeError:  # a list of tensors, already freed
+                yield name, None
+                continue
+            if isinstance(raw, (tuple, list)):
+                yield from ((f"{name}[{i}]", each) for i, each in enumerate(raw))
+            else:
+                yield name, raw
+
+    def is_packed(self) -> bool:
+        """Whether checkpointing or the user's own hooks hold its tensors."""
+        return any(raw is not None and raw.unpack_hook is not None for _, raw in self._raw())
+
+    def is_freed(self) -> bool:
+        for name, raw in self._raw():
+            if raw is None:
+                return True
+            if raw.unpack_hook is None and raw.data is None and "[" not in name:
+                try:
+                    getattr(self.node, f"_saved_{name}")
+                except RuntimeError:
+                    return True
+        return False
+
+    def tensors(self) -> dict[str, torch.Tensor | None]:
+        """By name; None for one that is freed, packed away or was never needed."""
+        found = {}
+        for name, raw in self._raw():
+            data = None if raw is None else raw.data
+            found[name] = data if isinstance(data, torch.Tensor) else None
+        return found
+
+    def others(self) -> dict[str, Any]:
+        return {name: getattr(self.node, f"_saved_{name}") for name in self._other_names}
+
+    def numbers(self) -> dict[str, Any]:
+        """The saved scalar operands, such as an exponent."""
+        wanted = [name for name in self._other_names if name in ("other", "exponent", "self")]
+        return {name: getattr(self.node, f"_saved_{name}") for name in wanted}

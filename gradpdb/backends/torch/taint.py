@@ -1,0 +1,321 @@
+"""Where each non-finite element came from, and how that passes through one op.
+
+Every bad element carries a chain of links back to its birth. Following elements, not whole tensors,
+is what keeps a NaN that is masked away from being blamed for one that is not.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...frames import Snapshot
+from . import storages
+from .tensors import INF, NAN, broadcasts, dtype_name, first_index, kinds_of_number
+from .tokens import Token
+
+What = Literal[
+    # Births in the forward pass.
+    "made",
+    "literal",
+    "data",
+    "found",
+    "uninitialised",
+    "optimizer",
+    "opaque",
+    # Births in the backward pass.
+    "derivative",
+    "sum",
+    "hook",
+    "seed",
+    "unknown",
+    # Later events.
+    "turned",
+    "used",
+    "stored",
+    # The evidence does not tell which of several births it was.
+    "either",
+]
+_LONGEST_CHAIN = 6
+_MOST_LINKS = 32
+_MOST_RERUNS = 6
+
+
+@dataclass(eq=False)
+class Link:
+    """One event in a bad value's life. It holds no node, so it may outlive the graph."""
+
+    what: What
+    op: str
+    snapshot: Snapshot | None
+    kinds: int
+    previous: "Link | None" = None
+    #: The serial numbers among which the node of a forward op is.
+    serials: range = range(0)
+    #: The node of a backward event.
+    token: Token | None = None
+    index: tuple[int, ...] | None = None
+    operands: tuple[Any, ...] = ()
+    #: The gradient that the node was given, at the bad element.
+    incoming: Any = None
+    #: What the node had saved, at the bad element.
+    saved: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+    dtype: str = ""
+    #: Held copies of the op's tensors.
+    values: dict[str, Any] = field(default_factory=dict)
+    #: Keeps the large ones among them whole, whatever the budget.
+    large: list[Any] = field(default_factory=list)
+    facts: set[str] = field(default_factory=set)
+    options: "tuple[Link, ...]" = ()
+    order: int = field(default_factory=itertools.count().__next__)
+
+    def chain(self) -> list["Link"]:
+        """From the birth to this link."""
+        return [*self.previous.chain(), self] if self.previous else [self]
+
+    @property
+    def innocent(self) -> bool:
+        """Written on purpose, and not yet turned into anything else."""
+        return self.what in ("literal", "used", "stored") and (
+            self.previous.innocent if self.previous else self.what == "literal"
+        )
+
+    def can_grow(self, what: What) -> bool:
+        chain = self.chain()
+        return len(chain) < _LONGEST_CHAIN and all(link.what != what for link in chain)
+
+    def locate(self, tensor: Tensor | None, mask: Tensor | None) -> "Link":
+        if tensor is not None and mask is not None:
+            self.index = first_index(mask)
+            self.result = tensor[self.index].item()
+            self.dtype = dtype_name(tensor.dtype)
+            self.kinds = NAN if self.result != self.result else kinds_of_number(self.result) or INF
+        return self
+
+
+class Part(NamedTuple):
+    """The elements of a tensor that share a history. No mask means all its bad ones."""
+
+    link: Link
+    mask: Tensor | None = None
+
+
+class Geometry(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Geometry":
+        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    def over(self, labels: Tensor) -> Tensor:
+        return labels.as_strided(self.shape, self.stride, self.offset)
+
+
+class Taint(NamedTuple):
+    """The links of one storage. With several, `labels` says which each element has."""
+
+    links: tuple[Link, ...]
+    labels: Tensor | None = None
+
+    def parts(self, geometry: Geometry, size: int, bad: Tensor | None) -> list[Part]:
+        """Those of one view, whose bad elements are `bad` if that is known."""
+        if len(self.links) == 1:
+            return [Part(self.links[0], bad)]
+        if self.labels is None or bad is None or not _fits(self.labels, geometry, size):
+            return [Part(either(self.links), bad)]
+        labels = geometry.over(self.labels)
+        return [Part(self.links[n], bad & (labels == n)) for n in labels[bad].unique().tolist()]
+
+
+def _fits(labels: Tensor, geometry: Geometry, size: int) -> bool:
+    return labels.numel() == size // geometry.dtype.itemsize
+
+
+def parts_of(tensor: Tensor, bad: Tensor | None = None) -> list[Part]:
+    """The known histories of a tensor that has bad elements."""
+    taint = storages.taint_of(tensor)
+    if taint is None:
+        return []
+    bad = ~tensor.isfinite() if bad is None else bad
+    return list(taint.parts(Geometry.of(tensor), tensor.untyped_storage().nbytes(), bad))
+
+
+def stain(record: storages.Record, geometry: Geometry, size: int, parts: list[Part]) -> None:
+    """Give the elements of one view these histories; the rest of the storage keeps its own."""
+    count = size // geometry.dtype.itemsize
+    old: Taint | None = record.taint if geometry.shape.numel() < count else None
+    links = list(dict.fromkeys([*(old.links if old else ()), *(part.link for part in parts)]))
+    if all(link.innocent and link.kinds == links[0].kinds for link in links):
+        links = links[:1]
+    masks = [mask for _, mask in parts if mask is not None]
+    storage = record()
+    if len(links) == 1 or storage is None or (len(masks) < len(parts) > 1):
+        storages.set_taint(record, Taint((either(links),)))
+        return
+    labels = old.labels if old else None
+    if labels is None or not _fits(labels, geometry, size):
+        labels = torch.zeros(count, dtype=torch.uint8, device=storage.device)
+    # Through indices, because a broadcast view cannot be written to.
+    for link, mask in parts:
+        view = geometry.over(labels)
+        if 0 in geometry.stride:
+            positions = geometry.over(torch.arange(count, device=labels.device))
+            labels[positions if mask is None else positions[mask]] = links.index(link)
+        elif mask is None:
+            view.fill_(links.index(link))
+        else:
+            view.masked_fill_(mask, links.index(link))
+    if len(links) > _MOST_LINKS:
+        links, labels = _compact(links, labels)
+    storages.set_taint(record, Taint(tuple(links), labels))
+
+
+def _compact(links: list[Link], labels: Tensor) -> tuple[list[Link], Tensor]:
+    used, labels = labels.unique(return_inverse=True)
+    links = [links[n] for n in used.tolist()]
+    if len(links) > 4 * _MOST_LINKS:  # the oldest merge, and lose the right to be certain
+        merged = len(links) - _MOST_LINKS
+        links = [either(links[:merged]), *links[merged:]]
+        labels = (labels - merged + 1).clamp_(min=0)
+    return links, labels.to(torch.uint8)
+
+
+def urgency(link: Link) -> tuple[bool, bool, int]:
+    """Where several histories meet in one element, the least of these is the one to tell."""
+    return link.innocent, not link.kinds & NAN, link.chain()[0].order
+
+
+def either(links: Sequence[Link]) -> Link:
+    """One link for several that cannot be told apart."""
+    ordered = sorted(links, key=urgency)
+    flat = [each for link in ordered for each in link.options or (link,)]
+    guilty = [link for link in flat if not link.innocent] or flat[:1]
+    if len(guilty) == 1:
+        return guilty[0]
+    return Link("either", "", None, guilty[0].kinds, options=tuple(guilty[:8]))
+
+
+class Source(NamedTuple):
+    """An operand with bad elements."""
+
+    position: int
+    tensor: Tensor | None
+    parts: list[Part]
+
+
+#: Runs the op again with these operands replaced, and gives the same output. May raise.
+Rerun = Callable[[dict[int, Tensor]], Tensor]
+
+
+class Passage(NamedTuple):
+    """How to find which output elements a bad operand element reaches."""
+
+    pointwise: bool
+    selects: bool
+    rerun: Rerun | None
+    #: What stands in for the bad elements that are not being followed.
+    harmless: float
+
+
+def follow(
+    result: Tensor | None, sources: list[Source], passage: Passage
+) -> tuple[list[Part], Tensor | None]:
+    """Share out a result's bad elements among its operands' histories.
+
+    Also returns the mask of those that none of them explains, if there are any.
+    """
+    links = sorted({part.link: None for source in sources for part in source.parts}, key=urgency)
+    left = None if result is None else ~result.isfinite()
+    reached = None
+    if left is not None and all(mask is not None for s in sources for _, mask in s.parts):
+        reached = _reach(left.shape, links, sources, passage)
+    if reached is None or left is None:
+        return [Part(either(links) if passage.selects else links[0], left)], None
+    parts = []
+    for link, mask in zip(links, reached, strict=False):
+        mask = mask & left
+        if mask.any():
+            parts.append(Part(link, mask))
+            left = left & ~mask
+    return parts, left if left.any() else None
+
+
+def _reach(
+    shape: torch.Size, links: list[Link], sources: list[Source], passage: Passage
+) -> list[Tensor] | None:
+    masks: list[tuple[Link, Any]] = [part for source in sources for part in source.parts]
+    if passage.pointwise and all(broadcasts(mask.shape, shape) for _, mask in masks):
+        return [_union([m.expand(shape) for each, m in masks if each is link]) for link in links]
+    if passage.rerun is None or any(source.tensor is None for source in sources):
+        return None
+    try:
+        own = ~passage.rerun(_keeping(sources, (), passage.harmless)).isfinite()
+        groups = list(_groups(links))
+        spoiled = [
+            ~passage.rerun(_keeping(sources, group, passage.harmless)).isfinite()
+            for group in groups
+        ]
+    except Exception:  # the op refuses the stand-in values, as a factorisation may
+        return None
+    if own.shape != shape:
+        return None
+    links[:] = [either(group) if passage.selects else group[0] for group in groups]
+    # Where the op fails by itself and was also given a bad element, the older fault came first.
+    same = [mask for _, mask in masks if mask.shape == shape]
+    own = own & ~_union(same) if same else own
+    return [mask & ~own for mask in spoiled]
+
+
+def _groups(links: list[Link]) -> Iterator[list[Link]]:
+    yield from ([link] for link in links[:_MOST_RERUNS])
+    if links[_MOST_RERUNS:]:
+        yield links[_MOST_RERUNS:]
+
+
+def _union(masks: list[Tensor]) -> Tensor:
+    return masks[0] if len(masks) == 1 else torch.stack(masks).any(0)
+
+
+def _keeping(sources: list[Source], kept: Sequence[Link], harmless: float) -> dict[int, Tensor]:
+    replaced = {}
+    for position, tensor, parts in sources:
+        assert tensor is not None
+        for link, mask in parts:
+            if link not in kept and mask is not None:
+                tensor = tensor.masked_fill(mask, harmless)
+        replaced[position] = tensor
+    return replaced
+
+
+def split_nans(result: Tensor, mask: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The NaN elements of `mask`, and the infinite ones; None where there are none."""
+    nans = mask & result.isnan()
+    infs = mask & ~nans
+    return nans if nans.any() else None, infs if infs.any() else None
+
+
+def with_turns(
+    result: Tensor | None,
+    kinds: int,
+    parts: list[Part],
+    turned: Callable[[Link, Tensor | None], Link],
+) -> list[Part]:
+    """Add a link wherever what came in as inf goes out as NaN."""
+    updated = []
+    for link, mask in parts:
+        if link.kinds & NAN or not kinds & NAN:
+            updated.append(Part(link, mask))
+        elif result is None or mask is None:
+            updated.append(Part(turned(link, None)))
+        else:
+            nans, infs = split_nans(result, mask)
+            updated += [Part(turned(link, nans), nans)] if nans is not None else []
+            updated += [Part(link, infs)] if infs is not None else []
+    return updated

@@ -1,0 +1,137 @@
+"""Read tensors of any sort without the program, its modes or autograd noticing."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import private
+
+#: The sorts of non-finite value, as bits.
+NAN, POSITIVE, NEGATIVE = 1, 2, 4
+INF = POSITIVE | NEGATIVE
+
+FLOATS = frozenset(
+    (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+class quiet:
+    """A block whose ops make no nodes, and are seen by no mode, subclass or transform."""
+
+    __slots__ = ("functions", "keys")
+
+    def __enter__(self) -> None:
+        self.keys = private.exclude_keys(private.UNSEEN)
+        self.keys.__enter__()
+        self.functions = private.no_torch_function()
+        self.functions.__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self.functions.__exit__(None, None, None)
+        self.keys.__exit__(None, None, None)
+
+
+def dense(tensor: Tensor) -> Tensor | None:
+    """An ordinary tensor with this one's elements, or None. Call it under `quiet`."""
+    while not private.is_dense(tensor):
+        inner: Tensor | None = None
+        if private.is_wrapped(tensor):
+            inner = private.unwrap_once(tensor)
+        elif type(tensor).__torch_dispatch__ is not private.NO_DISPATCH:
+            inner = private.local_shard(tensor)
+        elif tensor.is_nested or "sparse" in str(tensor.layout):
+            inner = private.sparse_values(tensor)
+        if inner is None:
+            return None
+        tensor = inner
+    return tensor
+
+
+def floats(value: object) -> Tensor | None:
+    """`dense`, for a tensor that can hold a non-finite value."""
+    if not isinstance(value, Tensor) or value.dtype not in FLOATS:
+        return None
+    tensor = dense(value)
+    return tensor if tensor is not None and tensor.numel() and is_backed(tensor) else None
+
+
+def is_backed(tensor: Tensor) -> bool:
+    """FSDP shrinks a storage to nothing under live tensors; reading one then crashes."""
+    return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()
+
+
+def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return torch.aminmax(tensor)
+
+
+def kinds_between(low: float, high: float) -> int:
+    """From a tensor's extremes. A NaN hides any inf."""
+    if low != low:
+        return NAN
+    return (POSITIVE if high == np.inf else 0) | (NEGATIVE if low == -np.inf else 0)
+
+
+def kinds_of_number(number: object) -> int:
+    return kinds_between(number, number) if isinstance(number, float) else 0
+
+
+def kinds_of(tensor: Tensor) -> int:
+    low, high = extremes(tensor)
+    return kinds_between(low.item(), high.item())
+
+
+def all_kinds_of(tensor: Tensor) -> int:
+    kinds = kinds_of(tensor)
+    return kinds | (INF if kinds == NAN and tensor.isinf().any() else 0)
+
+
+def word(kinds: int) -> str:
+    return "NaN" if kinds & NAN else "-inf" if kinds == NEGATIVE else "inf"
+
+
+def first_index(mask: Tensor) -> tuple[int, ...]:
+    flat = int(mask.reshape(-1).to(torch.uint8).argmax())
+    return tuple(int(each) for each in np.unravel_index(flat, tuple(mask.shape)))
+
+
+def element(tensor: Tensor, index: tuple[int, ...], shape: torch.Size) -> Any:
+    """The element that broadcasting to `shape` puts at `index`; None if it does not broadcast."""
+    return tensor.expand(shape)[index].item() if broadcasts(tensor.shape, shape) else None
+
+
+def broadcasts(small: torch.Size, large: torch.Size) -> bool:
+    pairs = zip(reversed(small), reversed(large), strict=False)
+    return len(small) <= len(large) and all(a in (1, b) for a, b in pairs)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Reader:
+    """The model's `ArrayType` for tensors."""
+
+    def layout(self, array: Tensor) -> tuple[str, tuple[int, ...]]:
+        with quiet():
+            if array.is_nested:
+                values = dense(array)
+                return f"nested {dtype_name(array.dtype)}", () if values is None else values.shape
+            return dtype_name(array.dtype), tuple(array.shape)
+
+    def to_numpy(self, array: Tensor) -> np.ndarray | None:
+        with quiet():
+            tensor = dense(array)
+            if tensor is None or not is_backed(tensor):
+                return None
+            tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+            if tensor.is_floating_point() and tensor.dtype not in (torch.half, torch.double):
+                tensor = tensor.float()
+            try:
+                return tensor.clone().numpy()  # sharing would make the storage unresizable
+            except TypeError:  # a dtype that numpy lacks
+                return None
