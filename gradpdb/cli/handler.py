@@ -58,7 +58,10 @@ class Handler:
     def _apart(self) -> Iterator[None]:
         with suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()  # in a shared log, the program's last words come before ours
-        with session.paused(), ExitStack() as stack:
+        with ExitStack() as stack:
+            # A pause holds for all threads, and after a thread's failure the program runs on.
+            if threading.current_thread() is threading.main_thread():
+                stack.enter_context(session.paused())
             with contained("setting the program's modules aside"):
                 stack.enter_context(self._namesakes.hidden())
             yield

@@ -18,6 +18,7 @@ from .arguments import Arguments, UsageError
 from .handler import Handler
 from .namesakes import Namesakes
 from .program import Program
+from .sources import pin_imports
 
 
 def run(arguments: Arguments) -> int:
@@ -36,6 +37,7 @@ def run(arguments: Arguments) -> int:
             patch(undo, threading, "excepthook", on_thread)
             patch(undo, sys, "breakpointhook", _breakpoint(namesakes))
             patch(undo, entry, "default_debugger", arguments.debugger)
+            pin_imports(undo)
             namesakes.make_way()
 
         ending: BaseException | None = None
@@ -127,7 +129,10 @@ def _ended(error: BaseException, handler: Handler | None) -> int:
 
 def _hand_over(handler: Handler, failure: Failure, error: BaseException) -> None:
     with contained("reporting a failure"):
-        handler.failure(failure, error)
+        try:
+            handler.failure(failure, error)
+        except KeyboardInterrupt:  # during a long write, say
+            say("gradpdb: interrupted")
         return
     say(str(failure.diagnosis))
 

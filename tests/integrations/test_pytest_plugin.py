@@ -49,6 +49,11 @@ SUITE = """
     def test_ignored(tmp_path):
         assert np.isnan(gradient(3.0))
 
+    @gradpdb.record(check="nan")
+    def test_own_scope():
+        assert np.isinf(grad(np.sqrt)(np.array(0.0)))
+        gradient(3.0)
+
     def test_plain(answer=41):
         assert answer == 42
 """
@@ -72,19 +77,26 @@ def test_a_nan_gradient_fails_its_test_with_the_diagnosis(tmp_path, options):
     assert run.returncode == 1
     assert found.pop("test_healthy") is found.pop("test_ignored") is None
     assert "gradpdb" not in found.pop("test_plain")
-    assert set(found) == {"test_nan", "test_fixture", "test_thread", "test_unittest"}
+    assert set(found) == {
+        "test_nan",
+        "test_fixture",
+        "test_thread",
+        "test_unittest",
+        "test_own_scope",
+    }
     for text in found.values():
         traceback, _, diagnosis = text.partition("- gradpdb -")
         assert "NonFiniteGradientError" in traceback
         assert "Forward trace" not in traceback
         assert "session.py" not in traceback
+        assert "forward_pass" not in traceback
         assert "test_it.py:11 in distance" in diagnosis
     assert run.stdout.count("- gradpdb -") == len(found)
 
 
 def test_without_the_flag_nothing_happens(tmp_path):
     _, found = outcomes(tmp_path, SUITE)
-    assert [name for name, text in found.items() if text] == ["test_plain"]
+    assert [name for name, text in found.items() if text] == ["test_own_scope", "test_plain"]
 
 
 @pytest.mark.parametrize("options", [[], ["--gradpdb"]], ids=str)

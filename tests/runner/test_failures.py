@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+import signal
 import subprocess
 import sys
 import textwrap
@@ -91,11 +93,13 @@ def test_the_report_has_the_documented_keys(tmp_path):
     assert documented >= keys | set(report)
 
 
-def test_secrets_stay_out_of_the_report(tmp_path):
-    source = FAILING.replace("def distance(d, t):", "def distance(d, t, password='opensesame'):")
-    _, report = report_of(write(tmp_path, source), tmp_path)
-    assert "password" in report["culprit"]["locals"]
-    assert "opensesame" not in json.dumps(report)
+@pytest.mark.parametrize("name", ["r.json", "r.html"])
+def test_secrets_stay_out_of_the_report(tmp_path, name):
+    source = FAILING.replace("(d, t):", "(d, t, password=__import__('os').getenv('DOOR')):")
+    run_in(tmp_path, source, "--report", name, env={"DOOR": "opensesame"})
+    report = (tmp_path / name).read_text(encoding="utf-8")
+    assert "password" in report
+    assert "opensesame" not in report
 
 
 def test_a_framework_error_keeps_its_traceback_and_is_explained_once(tmp_path):
@@ -139,7 +143,13 @@ def test_prompt_always_reads_a_pipe_after_the_files_are_written(tmp_path, leavin
 
 def on_a_terminal(folder, source, *options):
     command = ["-m", "gradpdb", "--debugger", "pdb", *options, str(write(folder, source))]
-    return pexpect.spawn(sys.executable, command, encoding="utf-8", timeout=120)
+    return pexpect.spawn(
+        sys.executable,
+        command,
+        encoding="utf-8",
+        timeout=120,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
 
 
 def status_of(terminal):
@@ -156,6 +166,32 @@ def test_a_terminal_gets_the_prompt_even_if_the_script_redirected_its_output(tmp
     terminal.expect_exact("(gradpdb) ")
     terminal.sendeof()
     assert status_of(terminal) == 1
+
+
+def test_the_program_waits_for_the_prompt_of_a_daemon_thread(tmp_path):
+    ending = """
+        import threading
+        opened = threading.Event()
+        threading.Thread(target=fail, daemon=True).start()
+        opened.wait()
+        print("main" + " is done")
+    """
+    terminal = on_a_terminal(tmp_path, MODEL + textwrap.dedent(ending))
+    terminal.expect_exact("(gradpdb) ")
+    terminal.sendline("opened.set()")
+    terminal.expect_exact("main is done")
+    terminal.sendline("p t * 1001")
+    terminal.expect_exact("3003")
+    terminal.sendline("quit")
+    assert status_of(terminal) == 1
+
+
+def test_a_background_job_does_not_wait_at_a_prompt(tmp_path):
+    job = shlex.join([sys.executable, "-m", "gradpdb", str(write(tmp_path, FAILING))])
+    terminal = pexpect.spawn("sh", ["-mc", f"{job} & wait $!"], encoding="utf-8", timeout=120)
+    assert status_of(terminal) == 1
+    assert DIAGNOSIS.search(terminal.before)
+    assert "(gradpdb) " not in terminal.before
 
 
 def test_prompt_never(tmp_path):
@@ -232,6 +268,24 @@ def test_a_failure_that_the_script_handles_is_its_own_business(tmp_path):
     source = MODEL + "try: fail()\nexcept RuntimeError: raise SystemExit(0)"
     run, report = report_of(write(tmp_path, source), tmp_path)
     assert (run.returncode, report, "gradpdb" in run.stderr) == (0, None, False)
+
+
+def test_a_failure_that_the_script_has_debugged_is_filed_but_not_shown_again(tmp_path):
+    source = MODEL + "import gradpdb\nwith gradpdb.debug():\n    fail()"
+    options = ["--report", "r.json", "--prompt", "always"]
+    run = run_in(tmp_path, source, *options, stdin="quit\nquit\n")
+    assert (run.returncode, run.stdout.count("(gradpdb) ")) == (1, 1)
+    assert len(DIAGNOSIS.findall(run.stderr)) == 1
+    assert culprit_in(tmp_path / "r.json") == ROOT_OF_ZERO
+
+
+def test_ctrl_c_while_a_file_is_written(tmp_path):
+    os.mkfifo(tmp_path / "r.json")  # with no reader, writing it waits for ever
+    terminal = on_a_terminal(tmp_path, FAILING, "--report", str(tmp_path / "r.json"))
+    terminal.expect_exact("--keep-going")
+    terminal.sendintr()
+    assert status_of(terminal) == 1
+    assert "Traceback" not in terminal.before
 
 
 def test_breakpoint(tmp_path):
@@ -315,9 +369,11 @@ def test_source_in_any_spelling_at_any_path(tmp_path, content, line):
 
 
 @pytest.mark.parametrize("change", ["os.remove(__file__)", "open(__file__, 'w').write('0\\n' * 9)"])
-def test_source_that_is_removed_or_edited_during_the_run(tmp_path, change):
-    script = write(tmp_path, f"import os; {change}\n{FAILING}")
-    run = python(*ASKED, script, cwd=tmp_path)
+@pytest.mark.parametrize("words", ["job/train.py", "-m job.train", "importer.py"])
+def test_source_that_is_removed_or_edited_during_the_run(tmp_path, change, words):
+    write(tmp_path, f"import os; {change}\n{FAILING}", "job/train.py")
+    write(tmp_path, "import job.train", "importer.py")
+    run = python(*ASKED, *words.split(), cwd=tmp_path)
     assert_found(run, tmp_path, 6)
     assert "def distance(d, t):" in run.stdout
 
