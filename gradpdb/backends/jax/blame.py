@@ -1,0 +1,129 @@
+"""Decide whether a second run shows a failure, of which kind, and which op is to blame."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...model import Kind
+from ...options import Options
+from .calls import Call, Leaf
+from .rerun import Run
+from .tape import Returned, Tape, Value
+from .walk import Element, find_made, first, trace
+
+Way = list[Element]
+_ANY = Options("nonfinite")
+
+
+@dataclass
+class Finding:
+    kind: Kind
+    #: From where it began to the result, or to the loss that spoiled the result.
+    way: Way
+    leaf: Leaf
+    arrived: Element
+
+    @property
+    def source(self) -> Element | None:
+        """The element from outside the run that it began with, if no op made it."""
+        return self.way[0] if self.way[0].value.op is None else None
+
+
+class UndecidedError(Exception):
+    """Only a run that knows the losses and tangents can tell."""
+
+
+def judge(run: Run, call: Call, options: Options) -> Finding | None:
+    tape = run.tape
+    find_made(tape)
+    starts = [
+        (leaf, element)
+        for leaf in call.results(run.output)
+        if hasattr(leaf.array, "dtype")
+        for element in bad_elements(run.value_of(leaf.array), options)
+    ]
+    starts.sort(key=lambda start: (not start[1].is_made, start[1].value.since))
+    returned = {each.value: each.role for each in tape.returned}
+    undecided = False
+    for leaf, element in starts:
+        way = trace(element)
+        roles = {returned.get(each.value) for each in way}
+        if (
+            leaf.role == "gradient"
+            or (element.is_made and (element.is_nan or leaf.role == "loss"))
+            or any(each.is_cotangent for each in way)
+            or "tangent" in roles
+            or ("loss" in roles and not _on_purpose(way))
+        ):
+            kind, way = _settle(tape, way, leaf)
+            return Finding(kind, way, leaf, element)
+        undecided |= any(each.value.op and each.value.op.where.differentiated for each in way)
+    if undecided and run.detail == "cached" and call.split is None:
+        raise UndecidedError
+    return None
+
+
+def bad_elements(value: Value, options: Options = _ANY) -> Iterator[Element]:
+    """One of each sort that counts: made by an op or not, NaN or inf."""
+    if value.bad is None:
+        return
+    nan = np.isnan(value.numbers)
+    made = np.False_ if value.made is None else value.made
+    for whose in (made, ~made):
+        for is_nan, sort in ((True, nan), (False, ~nan)):
+            element = first(value, value.bad & whose & sort)
+            if element and options.fails(is_nan, not is_nan):
+                yield element
+
+
+def picking(way: Way) -> Element | None:
+    """Where an index picked this element out: a label that points at a masked class."""
+    picks = (e for e in way if e.value.op and e.value.op.name in ("gather", "dynamic_slice"))
+    return next(picks, None)
+
+
+def _on_purpose(way: Way) -> bool:
+    """A loss may be a literal inf by design, as a log-density is outside its support."""
+    return way[0].value.literal and not way[-1].is_made and picking(way) is None
+
+
+def _settle(tape: Tape, way: Way, leaf: Leaf) -> tuple[Kind, Way]:
+    """A gradient is bad anyway when its loss is: then the loss is the one to follow."""
+    while (losses := _losses(tape, way)) is not None:
+        bad = next(((x, e) for x in losses for e in bad_elements(x.value)), None)
+        if bad is None:
+            return "backward-nonfinite", way
+        loss, element = bad
+        earlier = trace(element)
+        if loss.role != "loss" or _on_purpose(earlier):
+            same = _beginning(earlier) == _beginning(way)
+            return "forward-nonfinite" if same else "backward-nonfinite", way
+        way = earlier
+    unknown = leaf.role == "gradient" and not tape.returned
+    return "backward-nonfinite" if unknown else "forward-nonfinite", way
+
+
+def _beginning(way: Way) -> object:
+    op = way[0].value.op
+    return op.place if op else way[0].value
+
+
+def _losses(tape: Tape, way: Way) -> list[Returned] | None:
+    """The results of the first function whose derivative is on the way; None if there is none."""
+    tangents = {each.value: each for each in tape.returned if each.role == "tangent"}
+    for element in way:
+        op, tangent = element.value.op, tangents.get(element.value)
+        if op and element.is_cotangent:
+            time, path = op.time, op.where.path
+        elif tangent:
+            time, path = tangent.time, tangent.path
+        else:
+            continue
+        earlier = [
+            each
+            for each in tape.returned
+            if each.role != "tangent" and each.time <= time and each.path == path[: len(each.path)]
+        ]
+        return [each for each in earlier if each.time == earlier[-1].time]
+    return None

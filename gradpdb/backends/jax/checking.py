@@ -1,0 +1,85 @@
+"""Check the results of the program's outermost calls."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ... import session
+from ...faults import contained
+from . import earlier, private
+from .arrays import all_finite, on_host
+from .calls import Call
+from .examine import examine, filtered
+
+
+class _State(threading.local):
+    #: Whether a call that will be checked is running, or gradpdb itself is.
+    busy = False
+    #: How many derivatives and jitted calls were made inside other calls.
+    nested = 0
+
+
+state = _State()
+
+
+def is_outermost() -> bool:
+    """Whether a call made now has concrete results that reach the program and are to be checked."""
+    return (
+        not state.busy
+        and private.is_top_level()
+        and not session.pauses
+        and not session.ignoring()
+        and session.options().check != "none"
+    )
+
+
+def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    state.busy = True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        state.busy = False
+
+
+def check(describe: Callable[[], Call], output: Any, checked: Any) -> None:
+    """Raise or report if `checked`, the part of the output that counts, shows a failure."""
+    options = session.options()
+    failure = None
+    state.busy = True
+    try:
+        if options.predicate is not None:  # what it raises is the user's own error
+            failure = filtered(describe(), options)
+        elif not _is_finite(checked):
+            with contained("diagnosing a JAX call"):
+                failure = examine(describe(), output, options)
+    finally:
+        state.busy = False
+    if failure:
+        try:
+            session.arrived(failure)
+        finally:
+            del failure
+
+
+def _is_finite(tree: Any) -> bool:
+    with contained("checking a JAX result"):
+        return all_finite(jax.tree.leaves(tree))
+    return True
+
+
+def follow_op(function: Any, args: Any, kwargs: Any, output: Any) -> None:
+    """An eager op is never a failure, but what it makes may be passed to a call that fails."""
+    results = output if type(output) in (list, tuple) else (output,)
+    state.busy = True
+    try:
+        for result in results:
+            # Reading a result on an accelerator would make every op wait for it.
+            if type(result) is private.ArrayImpl and on_host(result) and not all_finite((result,)):
+                with contained("following a non-finite value"):
+                    name = getattr(function, "__name__", "an op").lstrip("_")
+                    origin = earlier.inherited(result, jax.tree.leaves((args, kwargs)), name)
+                    earlier.remember(result, origin or earlier.here("made", name))
+    finally:
+        state.busy = False

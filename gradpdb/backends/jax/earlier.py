@@ -1,0 +1,94 @@
+"""Remember where an array became non-finite, for when it is passed to a later call that fails."""
+
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from ... import frames
+from ...model import Stack, describe
+from . import private
+from .calls import badness
+
+_MOST_ARRAYS = 4096
+
+
+class Birth(NamedTuple):
+    stack: Stack
+    op: str
+    position: list[int] | None = None
+
+
+class Origin(NamedTuple):
+    #: By an op; on purpose, as a literal; or outside JAX, and first seen here.
+    how: Literal["made", "written", "given"]
+    #: Finding the place may take a second run, so it waits until a failure needs it.
+    birth: Callable[[], Birth | None]
+
+
+_origins: dict[int, tuple["weakref.ref[Any]", Origin]] = {}
+
+
+def forget() -> None:
+    _origins.clear()
+
+
+def origin_of(array: Any) -> Origin | None:
+    reference, origin = _origins.get(id(array), (None, None))
+    return origin if reference and reference() is array else None
+
+
+def remember(array: Any, origin: Origin) -> None:
+    if type(array) is private.ArrayImpl:
+        if len(_origins) >= _MOST_ARRAYS:
+            del _origins[next(iter(_origins))]
+        _origins[id(array)] = weakref.ref(array, partial(_drop, _origins, id(array))), origin
+
+
+def _drop(origins: dict[int, Any], key: int, _: object) -> None:
+    origins.pop(key, None)
+
+
+def here(how: Any, op: str) -> Origin:
+    snapshot = frames.store.capture(sys._getframe(1))
+    return Origin(how, lambda: Birth(frames.thaw(snapshot), op))
+
+
+def inherited(array: Any, inputs: Sequence[Any], op: str) -> Origin | None:
+    """The origin of the input that explains this result. None if the op itself does."""
+    nan = badness(array)[0]
+    explaining = []
+    for each in inputs:
+        has_nan, has_inf = badness(each)
+        if has_nan or has_inf:
+            known = origin_of(each)
+            is_literal = not isinstance(each, private.ArrayImpl) and not getattr(each, "ndim", 0)
+            how = known.how if known else "written" if is_literal else "given"
+            if has_nan == nan or how == "made":
+                explaining.append((has_nan != nan, how != "made", how, known))
+    if not explaining:
+        return None
+    *_, how, known = min(explaining, key=lambda each: each[:2])
+    return known or here(how, op)
+
+
+class _Array(frames.Held):
+    __slots__ = ("kept", "label", "small")
+
+    def __init__(self, array: Any) -> None:
+        self.label = describe(str(array.dtype), array.shape)
+        large = array.nbytes > frames.SMALL
+        self.kept = frames.store.budget.keep(array, array.nbytes) if large else None
+        # A copy has no origin: the array itself would chain each step's snapshot to the last.
+        self.small = None if large else array if origin_of(array) is None else array.__copy__()
+
+    def thaw(self) -> Any:
+        array = self.kept.get() if self.kept else self.small
+        return frames.freed(self.label) if array is None or array.is_deleted() else array
+
+
+def hold_array(array: Any, previous: Any, depth: int) -> Any:
+    if type(previous) is _Array and previous.thaw() is array:
+        return previous
+    return frames.freed("array") if array.is_deleted() else _Array(array)

@@ -1,0 +1,160 @@
+"""The model's `Graph` over a tape. A node is one execution of one call in the user's code."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...frames.code import info_of
+from ...model import Gradients, Node, Stack
+from .arrays import floats
+from .places import Batch, as_array, stack_of
+from .tape import Op, Place, Tape, Value
+
+_OPERATORS = {"true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
+_OPERATORS |= {"power": "pow", "negative": "neg", "dot_general": "dot", "select_n": "select"}
+
+
+def name_of(place: Place) -> str:
+    """What the user called there."""
+    name = place.mark.name or "op"
+    return _OPERATORS.get(name, name)
+
+
+class TapeGraph:
+    def __init__(self, tape: Tape, call: Stack, leaves: dict[Value, str]) -> None:
+        self._tape = tape
+        self._call = call
+        self._leaves = leaves
+        self._nodes: dict[Place | Value, Node] = {}
+        self._keys: list[Place | Value] = []
+        #: For the nodes of the trail, the batch element that their variables are shown for.
+        self.batches: dict[Place, Batch] = {}
+
+    def node(self, key: Place | Value) -> Node:
+        if key not in self._nodes:
+            number = len(self._keys)
+            self._keys.append(key)
+            if isinstance(key, Value):
+                self._nodes[key] = Node(number, "argument", leaf=self._leaves[key])
+            else:
+                self._nodes[key] = Node(number, name_of(key))
+        return self._nodes[key]
+
+    def stack_at(self, place: Place | None, batch: Batch = ()) -> Stack:
+        return (*self._call, *stack_of(self._tape, place, batch))
+
+    def differentiated(self) -> Iterator[Node]:
+        """The nodes that the backward pass went through, in its order."""
+        ops = (op for op in self._tape.ops if op.where.transposed)
+        return map(self.node, dict.fromkeys(filter(None, map(_owner, ops))))
+
+    @cached_property
+    def _ops(self) -> dict[Place | Value, list[Op]]:
+        ops = defaultdict(list)
+        for op in self._tape.ops:
+            if owner := _owner(op):
+                ops[owner].append(op)
+        return dict(ops)  # type: ignore[arg-type]
+
+    @cached_property
+    def _users(self) -> dict[Place | Value, list[Place | Value]]:
+        users = defaultdict(list)
+        for key in self._ops:
+            for maker in self._makers(key):
+                users[maker].append(key)
+        return dict(users)
+
+    def _makers(self, key: Place | Value) -> list[Place | Value]:
+        """Looks through the ops that no line of the user's stands for."""
+        ops = self._ops.get(key, ())
+        forward = [op for op in ops if not op.where.transposed] or ops
+        waiting = [value for op in reversed(forward) for value in reversed(op.inputs)]
+        makers: dict[Place | Value, None] = {}
+        seen = set()
+        while waiting:
+            value = waiting.pop()
+            if value in seen:
+                continue
+            seen.add(value)
+            if value.op is None:
+                if value in self._leaves:
+                    makers[value] = None
+            elif (owner := _owner(value.op)) is None:
+                waiting += value.op.inputs[::-1]
+            elif owner != key:
+                makers[owner] = None
+        return list(makers)
+
+    def roots(self) -> list[Node]:
+        ends = [each.value.op for each in self._tape.returned[-1:]] + self._tape.ops[::-1]
+        root = next(filter(None, (op and _owner(op) for op in ends)), None)
+        return [self.node(root)] if root else []
+
+    def inputs(self, node: Node) -> list[Node]:
+        return [self.node(key) for key in self._makers(self._keys[node.id])]
+
+    def outputs(self, node: Node) -> list[Node]:
+        return [self.node(key) for key in self._users.get(self._keys[node.id], ())]
+
+    def parent(self, node: Node) -> Node | None:
+        return None  # a derivative of any order belongs to the node of its forward line
+
+    def stack(self, node: Node) -> Stack:
+        key = self._keys[node.id]
+        if isinstance(key, Value):
+            return ()
+        return self.stack_at(key, self.batches.get(key, ()))
+
+    def origin(self, node: Node) -> tuple[str, int] | None:
+        key = self._keys[node.id]
+        if isinstance(key, Value):
+            return None
+        shot = key.mark.shots[-1]
+        return shot.code.co_filename, info_of(shot.code, shot.globals).line(shot.lasti)
+
+    def _backward(self, node: Node) -> tuple[list[Value], list[Value], list[Value]]:
+        """The gradients that it computed, those that it was given, and its residuals."""
+        ops = [op for op in self._ops.get(self._keys[node.id], ()) if op.where.transposed]
+        read = dict.fromkeys(value for op in ops for value in op.inputs)
+        written = dict.fromkeys(value for op in ops for value in op.outputs)
+        outside = [value for value in read if value not in written and not value.literal]
+        given = [value for value in outside if self._is_gradient(value)]
+        computed = [value for value in written if value not in read]
+        return computed, given, [value for value in outside if value not in given]
+
+    def _is_gradient(self, value: Value) -> bool:
+        op = value.op
+        while op and op.moves:
+            op = op.inputs[0].op
+        if op is None or op.where.differentiated:
+            return op is not None and op.where.transposed
+        return any(each.time <= op.time for each in self._tape.returned[:1])  # the seed
+
+    def grads(self, node: Node) -> Gradients | None:
+        computed, given, _ = self._backward(node)
+        return Gradients(_arrays(computed), _arrays(given)) if computed else None
+
+    def gradient_size(self, node: Node) -> float | None:
+        arrays = [floats(value.data) for value in self._backward(node)[0]]
+        with np.errstate(all="ignore"):
+            squares = [np.square(np.abs(a), dtype=float).sum() for a in arrays if a is not None]
+            return float(np.sqrt(sum(squares))) if squares else None
+
+    def saved(self, node: Node) -> dict[str, Any]:
+        residuals = _arrays(self._backward(node)[2])
+        return {f"residual{number}": array for number, array in enumerate(residuals)}
+
+    def real(self, node: Node) -> Any:
+        return None
+
+
+def _owner(op: Op) -> Place | None:
+    """None for slicing between iterations or shards, and for the sum of a value's gradients."""
+    return None if op.moves or op.name == "add_any" else op.place
+
+
+def _arrays(values: Iterable[Value]) -> tuple[Any, ...]:
+    return tuple(as_array(value.data) for value in values)

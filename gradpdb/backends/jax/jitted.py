@@ -1,0 +1,135 @@
+"""Watch jitted functions where JAX dispatches them, so that they stay JAX's own objects.
+
+That also covers the ones made before recording began, and `pmap`, which is built on `jit`.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from ... import session
+from ...patching import patch
+from . import checking, private
+from .calls import Call
+
+#: JAX's wrappers that stand for a function of the user's, even when that is one of JAX's ops.
+_TRANSFORMED = (private.API_BOUNDARY, *private.NESTING)
+
+
+def _is_the_users(function: Any) -> bool:
+    """Given what a jitted function wraps: whether the program jitted it, and not JAX."""
+    if type(function) is private.PjitFunction:
+        return True
+    for _ in range(20):
+        if isinstance(function, functools.partial):
+            function = function.func
+            continue
+        code = getattr(function, "__code__", None)
+        if code is None:
+            if not type(function).__module__.startswith(("jax.", "jaxlib.")):
+                return True
+        elif not code.co_filename.startswith(private.DIRECTORY):
+            return not code.co_filename.startswith(_OURS) or hasattr(function, "__wrapped__")
+        elif code.co_name != "prim_fun" and code in _TRANSFORMED:
+            return not _called_by_jax()
+        if (function := getattr(function, "__wrapped__", None)) is None:
+            return False
+    return False
+
+
+_OURS = __file__.rpartition("jitted")[0]
+
+
+def _called_by_jax() -> bool:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith((private.DIRECTORY, _OURS)):
+        if frame.f_code.co_filename.startswith(private.OP_DIRECTORIES):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _returned(inner: Any, jitted: Callable[[], Any], args: Any, kwargs: Any, output: Any) -> None:
+    if not _is_the_users(inner):
+        checking.follow_op(inner, args, kwargs, output)
+        return
+
+    def describe() -> Call:
+        function = jitted()
+        again = functools.partial(function, *args, **kwargs)
+        return Call(
+            inner, args, kwargs, again, jaxpr=lambda: function.trace(*args, **kwargs).jaxpr.jaxpr
+        )
+
+    checking.check(describe, output, output)
+
+
+def _after_fast_call(function: Any, args: Any, kwargs: Any, output: Any) -> None:
+    if checking.is_outermost() and (inner := getattr(function, "_fun", None)) is not None:
+        _returned(inner, lambda: function, args, kwargs, output)
+
+
+class _Undonated:
+    """A jitted function that keeps its donated arguments while they may be needed to run it again."""
+
+    def __init__(self, donating: Any, keeping: Any) -> None:
+        vars(self).update(vars(donating), _donating=donating, _keeping=keeping)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        keep = session.options().check != "none"
+        return (self._keeping if keep else self._donating)(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_donating"], name)
+
+    def __repr__(self) -> str:
+        return repr(self._donating)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._donating.__reduce_ex__(protocol)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._donating)
+
+    def clear_cache(self) -> None:
+        self._donating.clear_cache()
+        self._keeping.clear_cache()
+
+
+def install(undo: ExitStack) -> None:
+    make_jit, run_python = private.pjit.make_jit, private.pjit._run_python_pjit
+
+    def make_undonated(function: Any, **settings: Any) -> Any:
+        donating = make_jit(function, **settings)
+        if not (donating._jit_info.donate_argnums or donating._jit_info.donate_argnames):
+            return donating
+        settings.update(donate_argnums=None, donate_argnames=None)
+        return _Undonated(donating, make_jit(function, **settings))
+
+    def run_slow_call(p: Any, args_flat: Any, fun: Any, args: Any, kwargs: Any) -> Any:
+        """JAX's hook misses a function's first call, and every call of one with effects."""
+        if not checking.is_outermost():
+            checking.state.nested += checking.state.busy and _is_the_users(fun)
+            return run_python(p, args_flat, fun, args, kwargs)
+        result = checking.run(run_python, (p, args_flat, fun, args, kwargs), {})
+        rebuild = functools.partial(private.rebuild_jit, fun, sys._getframe(1).f_locals["jit_info"])
+        _returned(fun, rebuild, args, kwargs, result[0])
+        return result
+
+    patch(undo, private.pjit, "make_jit", make_undonated)
+    patch(undo, private.pjit, "_run_python_pjit", run_slow_call)
+    if private.post_hook.get_global() is None:  # else `jax_debug_nans` is on, and raises first
+        private.post_hook.set_global(_after_fast_call)
+        undo.callback(_remove_hook)
+
+
+def _remove_hook() -> None:
+    if private.post_hook.get_global() is _after_fast_call:
+        private.post_hook.set_global(None)

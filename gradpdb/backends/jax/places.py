@@ -1,0 +1,170 @@
+"""Stand at an op of the tape: its stack with concrete variables, its iteration, shard and batch."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ...frames.code import info_of
+from ...model import Absent, Frame, Stack
+from . import private
+from .arrays import is_key
+from .notes import Slot, thaw
+from .rerun import one_device
+from .tape import Index, Mark, Noted, Op, Path, Place, Shot, Tape
+from .walk import ELEMENTWISE, Element, readings
+
+_MOST_READ = 300
+
+#: For each level of `vmap`, outermost first, the index in its batch; None where there is none.
+Batch = tuple[int | None, ...]
+
+
+class Spot(NamedTuple):
+    batch: Batch
+    #: The element's index as the user's line sees it, without batch axes where they are known.
+    index: Index  # type: ignore[assignment]
+
+
+def spot_of(tape: Tape, element: Element, via: Element | None = None) -> Spot:
+    """Follow an element back to operands of the user's call, whose batch axes the notes know."""
+    op = element.value.op
+    place = op and op.place
+    if op is None or place is None:
+        return Spot((), element.index)
+    notes = [noted for key in place.mark.operands for noted in tape.lookup(key, place.path)]
+    axes = {noted.value: noted.axes for noted in notes if any(a is not None for a in noted.axes)}
+    sums_the_batch = via is None and op.where.transposed and op.name not in ELEMENTWISE
+    if not axes or sums_the_batch:
+        return Spot((), element.index)
+    batch: list[int | None] = [None] * max(map(len, axes.values()))
+    index = element.index
+    queue = deque(filter(None, [via, element, primal_element(tape, element)]))
+    for _ in range(_MOST_READ):
+        if not queue or not axes:
+            break
+        current = queue.popleft()
+        if (found := axes.pop(current.value, None)) is not None:
+            rest = list(current.index)
+            for level, axis in enumerate(found):
+                if axis is not None:
+                    number = rest.pop(axis)
+                    batch[level] = number if batch[level] is None else batch[level]
+            if current.index == element.index and current.value.shape == element.value.shape:
+                index = tuple(rest)
+        elif (maker := current.value.op) and (maker.moves or maker.place == place):
+            queue.extend(readings(current))
+    return Spot(tuple(batch), index)
+
+
+def primal_of(tape: Tape, op: Op) -> Op | None:
+    """The forward op that this one is, or is part of the derivative of."""
+    return tape.primals.get((op.where.mark, op.where.path))
+
+
+def primal_element(tape: Tape, element: Element) -> Element | None:
+    """The matching element of the forward op's result, where the two line up."""
+    primal = element.value.op and primal_of(tape, element.value.op)
+    if primal and primal.name in ELEMENTWISE and primal.outputs[0].shape == element.value.shape:
+        return Element(primal.outputs[0], element.index)
+    return None
+
+
+def position_of(op: Op, batch: Batch) -> list[tuple[str, int]]:
+    """Each iteration, shard and batch element that the op lies in, outermost first."""
+    place = op.place
+    depth = len(place.path) if place else 0
+    turns = deque(
+        ("shard" if turn.kind == "shard" else "iteration", turn.number)
+        for at, turn in enumerate(op.where.path)
+        if turn.kind == "shard" or (turn.kind == "loop" and at < depth)
+    )
+    maps = deque(("batch element", index) for index in batch)
+    ordered: list[tuple[str, int | None]] = []
+    for kind in place.mark.nesting if place else ():
+        source: deque[Any] = maps if kind == "map" else turns
+        if source:
+            ordered.append(source.popleft())
+    return [(word, number) for word, number in (*ordered, *turns, *maps) if number is not None]
+
+
+def callers(place: Place | None) -> list[Place]:
+    """The place, and that of each call that it is inside, innermost first."""
+    chain = []
+    while place is not None:
+        chain.append(place)
+        mark, path = place
+        turns = (Place(t.mark, path[:i]) for i, t in reversed(list(enumerate(path))) if t.mark)
+        entered = next((each for each in turns if each.mark.shots), None)
+        caller: Mark | None = mark.scope.caller
+        if mark.scope.jitted or (entered and caller and entered.mark.scope is caller.scope):
+            place = entered
+        else:
+            place = caller and Place(caller, path)
+    return chain
+
+
+def stack_of(tape: Tape, place: Place | None, batch: Batch = ()) -> Stack:
+    return tuple(
+        frame_of(tape, shot, path, batch)
+        for mark, path in reversed(callers(place))
+        for shot in mark.shots
+    )
+
+
+def frame_of(tape: Tape, shot: Shot, path: Path, batch: Batch) -> Frame:
+    code, lasti = shot.code, shot.lasti
+    info = info_of(code, shot.globals)
+    frame = Frame(
+        code.co_filename,
+        info.line(lasti),
+        code.co_name,
+        code.co_firstlineno,
+        info.owner,
+        info.span(lasti),
+        info.source(),
+        globals=shot.globals,
+        code=code,
+        lasti=lasti,
+    )
+
+    def fill(slot: Slot) -> Any:
+        notes = tape.lookup(slot.key, path)
+        if not notes:
+            return Absent(f"traced {slot.label}, not computed at this point")
+        array, whole = _unbatched(notes[0], batch)
+        if whole:
+            frame.notes[name] = "for the whole batch, whose axis comes first"
+        return array
+
+    for name, frozen in shot.variables.items():
+        if name.isidentifier():
+            frame.locals[name] = thaw(frozen, fill)
+    return frame
+
+
+def _unbatched(noted: Noted, batch: Sequence[int | None]) -> tuple[Any, bool]:
+    data, kept = noted.value.data, 0
+    for level, axis in enumerate(noted.axes):
+        if axis is None:
+            continue
+        data = data if is_key(data) else np.asarray(data)
+        index = batch[level] if level < len(batch) else None
+        if index is not None and index < data.shape[kept + axis]:
+            data = data[(slice(None),) * (kept + axis) + (index,)]
+        else:
+            order = list(range(data.ndim))
+            order.insert(kept, order.pop(kept + axis))
+            data, kept = data.transpose(order), kept + 1
+    return as_array(data), bool(kept)
+
+
+def as_array(data: Any) -> Any:
+    """A `jax.Array`, as the user's code would have seen it."""
+    if type(data) is private.ArrayImpl or is_key(data):
+        return data
+    host = np.asarray(data, getattr(data, "dtype", None))
+    with one_device():
+        return host if host.dtype == jax.dtypes.float0 else jax.device_put(host)

@@ -1,0 +1,364 @@
+"""Tell a finding as a `Failure`: the culprit, a few numbered steps, and what to try."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ... import hints
+from ...model import Clue, Failure, Site, Stack, Stop, blamed_frame, brief, summarize
+from . import earlier
+from .arrays import floats
+from .blame import Finding, Way, picking
+from .calls import Call, labelled
+from .graph import TapeGraph, name_of
+from .places import (
+    as_array,
+    callers,
+    frame_of,
+    position_of,
+    primal_element,
+    primal_of,
+    spot_of,
+)
+from .rerun import Run
+from .tape import Op, Value
+from .walk import ELEMENTWISE, Element, operands, readings
+
+CARRY_ON = "If the program deals with this itself, use --keep-going or gradpdb.ignore()."
+_MOST_FOLLOWED = 50
+
+
+def graph_of(run: Run, call: Call, stack: Stack) -> TapeGraph:
+    arrays = [(label, leaf) for label, leaf in call.inputs() if hasattr(leaf, "dtype")]
+    return TapeGraph(run.tape, stack, {run.value_of(leaf): label for label, leaf in arrays})
+
+
+def tell(finding: Finding, run: Run, call: Call, stack: Stack) -> Failure:
+    return _Story(finding, run, call, stack).failure()
+
+
+def called_at(stack: Stack) -> str:
+    frame = blamed_frame(stack)
+    return f" (called at {frame.where})" if frame else ""
+
+
+class _Scene:
+    """One element of the way, with the op that computed it and the line that this op is for."""
+
+    def __init__(self, story: "_Story", element: Element, via: Element | None = None) -> None:
+        tape, graph = story.run.tape, story.graph
+        assert element.value.op is not None
+        self.element, self.op = element, element.value.op
+        self.place = place = self.op.place
+        self.spot = spot_of(tape, element, via)
+        primal = primal_of(tape, self.op) or self.op
+        mark = self.op.where.mark
+        self.inner = (mark and mark.primitive) or primal.name
+        self.name = name_of(place) if place and place.mark.name else self.inner
+        if place:
+            graph.batches.setdefault(place, self.spot.batch)
+        values = {f"operand{i}": as_array(each.data) for i, each in enumerate(primal.inputs[:8])}
+        values["result"] = as_array(primal.outputs[0].data)
+        stack = graph.stack_at(place, self.spot.batch)
+        self.site = Site(stack, graph.node(place) if place else None, values)
+        self.position = position_of(self.op, self.spot.batch)
+        forward = element if self.op.primal else primal_element(tape, element)
+        lines_up = forward and forward.value.op and forward.value.op.name in ELEMENTWISE
+        self.operands = operands(primal, forward.index) if forward and lines_up else []
+        self.primal = primal
+
+    def __str__(self) -> str:
+        frame = blamed_frame(self.site.stack)
+        return f"{self.name} at {frame.where}" if frame else self.name
+
+    def got(self) -> str:
+        """Such as "sqrt at f.py:3 got 0.0 at [2]"; empty if the operands do not line up."""
+        if not self.operands:
+            return ""
+        thin = self.inner.lstrip("a").replace("integer_", "") in self.name
+        who = str(self) if thin else f"{self.inner} inside {self}"
+        numbers = " and ".join(_number(each.number) for each in self.operands)
+        if self.inner == "integer_pow":
+            numbers += f" and {self.exponent}"
+        return f"{who} got {numbers}{_at(self.spot.index)}"
+
+    @property
+    def exponent(self) -> int:
+        return int(self.primal.evaluate.args[1]["y"])  # type: ignore[attr-defined]
+
+    def stop(self, what: str) -> Stop:
+        return Stop(self.name, what, self.site)
+
+
+class _Story:
+    def __init__(self, finding: Finding, run: Run, call: Call, stack: Stack) -> None:
+        self.finding, self.run, self.call, self.stack = finding, run, call, stack
+        self.way = finding.way
+        self.graph = graph_of(run, call, stack)
+        self.backward = finding.kind == "backward-nonfinite"
+        self.trail: list[Stop] = []
+        self.facts: set[str] = set()
+
+    def scene(self, element: Element) -> _Scene:
+        at = self.way.index(element)
+        return _Scene(self, element, self.way[at - 1] if at else None)
+
+    def failure(self) -> Failure:
+        source = self.finding.source
+        if source is None:
+            return self._made_here()
+        name = self._name_of(source.value)
+        origin = earlier.origin_of(source.value.source)
+        birth = origin and origin.birth()
+        held = f"{name or 'a constant'} held {_sort(source)}{_at(source.index)}"
+        if origin and birth and origin.how == "made":
+            site = Site(birth.stack)
+            where = _where(birth.stack)
+            self.trail.append(Stop(birth.op, f"{birth.op} at {where} made {_sort(source)}", site))
+            self.trail.append(Stop("", f"so {held} when it was used here", self._first_use()))
+            self._consequences(source)
+            cause = f"starting earlier in {birth.op}"
+            return self._build(cause, site, birth.op, Clue(birth.op), birth.position)
+        written = (source.value.literal and not name) or (origin and origin.how == "written")
+        if blamed := self._misuse(bool(written)):
+            first_use = self._first_use()
+            if source.value.literal and not name and first_use:
+                held = f"{_number(source.number)} is written at {_where(first_use.stack)}"
+            self.trail.append(Stop("", f"{held}, which is harmless by itself", first_use))
+            return self._misused(self.scene(blamed))
+        site = Site(birth.stack) if birth else self._entrance(source.value)
+        self.trail.append(Stop("data", f"{held} before any op of this call touched it", site))
+        self._consequences(source)
+        clue = Clue("data", result=_real(source.number), facts=frozenset({"bad data"}))
+        return self._build(f"starting in bad data: {held}", site, "data", clue)
+
+    def _misuse(self, written: bool) -> Element | None:
+        """The op to blame for a value that it was given. None when the value itself is wrong."""
+        source = self.way[0]
+        is_mask = written or (_real(source.number) < 0 and not self._mixed())
+        for element in self.way[1:]:
+            if (is_mask or self.backward) and (
+                (element.is_nan and not source.is_nan) or self._in_derivative(element)
+            ):
+                return element
+        return (picking(self.way) or self.way[-1]) if is_mask and len(self.way) > 1 else None
+
+    def _mixed(self) -> bool:
+        """Whether the value went through a matrix product, which no mask does."""
+        ops = (each.value.op for each in self.way if not each.is_nan)
+        return any(op and op.name in ("dot_general", "conv_general_dilated") for op in ops)
+
+    def _in_derivative(self, element: Element) -> bool:
+        op = element.value.op
+        if op is None or op.moves or not op.where.differentiated:
+            return False
+        if any(each.is_cotangent for each in self.way):
+            return op.where.transposed
+        return self.backward and not op.primal and op.name in ("mul", "div", "dot_general")
+
+    def _made_here(self) -> Failure:
+        scene = self.scene(self.way[0])
+        element, op = scene.element, scene.op
+        derivative = op.where.differentiated and not (
+            op.primal and (not self.backward or self._shows_forward(op))
+        )
+        bad = _number(element.number)
+        if op.name == "add_any":
+            parts = " + ".join(_number(each.number) for each in operands(op, element.index))
+            what = f"{scene} added its share to a sum of gradients: {parts} gave {bad}"
+        elif derivative and scene.got():
+            what = f"{scene.got()}; its gradient there is {bad}"
+        elif derivative:
+            what = f"the gradient of {scene} is {bad}{_at(scene.spot.index)}"
+        elif scene.got():
+            what = f"{scene.got()} and gave {bad}"
+        else:
+            what = f"{scene} gave {bad}{_at(scene.spot.index)}"
+        return self._blame(scene, what, derivative)
+
+    def _shows_forward(self, op: Op) -> bool:
+        """A custom rule's ops look like forward ops, but their results never reach a variable."""
+        if op.where.mark and op.where.mark.shots:
+            return True
+        ops = (each for each in self.run.tape.ops[op.time :] if not each.where.transposed)
+        outputs = (value for each in ops if each.place == op.place for value in each.outputs)
+        return any(value.named and value.bad is not None for value in outputs)
+
+    def _misused(self, scene: _Scene) -> Failure:
+        element = scene.element
+        before = _number(self.way[self.way.index(element) - 1].number)
+        derivative = self._in_derivative(element)
+        if derivative:
+            what = f"the gradient of {scene} uses that {before}, and is {_number(element.number)}"
+        elif element.is_nan and not self.way[0].is_nan:
+            self.facts.add("literal inf")
+            what = f"{scene.got()} and gave NaN" if scene.got() else f"{scene} turned it into NaN"
+        else:
+            what = f"{scene} took that {before} into the loss"
+        return self._blame(scene, what, derivative)
+
+    def _blame(self, scene: _Scene, what: str, derivative: bool) -> Failure:
+        self.trail += self._loop(scene)
+        self.trail.append(scene.stop(what))
+        self._consequences(scene.element)
+        numbers = [_real(each.number) for each in scene.operands]
+        numbers += [scene.exponent] if numbers and scene.inner == "integer_pow" else []
+        dtype = str(scene.element.value.data.dtype)
+        name = scene.name.replace("arc", "a", 1) if scene.name.startswith("arc") else scene.name
+        result = _real(scene.element.number)
+        clue = Clue(name, derivative, tuple(numbers), result, dtype, facts=frozenset(self.facts))
+        cause = f"starting in {'the derivative of ' * derivative}{scene.name}"
+        if scene.position:
+            cause += ", at " + ", ".join(f"{word} {number}" for word, number in scene.position)
+        position = [number for _, number in scene.position] or None
+        return self._build(cause, scene.site, scene.name, clue, position)
+
+    def _loop(self, scene: _Scene) -> Iterator[Stop]:
+        """The iteration of the innermost loop, with its carry."""
+        for mark, path in callers(scene.place):
+            turn = next((t for t in reversed(path) if t.mark and t.mark.shots), None)
+            entry = mark.scope.entry
+            if turn and turn.mark and turn.kind == "loop" and entry and not mark.scope.jitted:
+                frame = frame_of(self.run.tape, entry, path, scene.spot.batch)
+                names = entry.code.co_varnames[: entry.code.co_argcount]
+                shown = [f"{n} = {_glimpse(frame.locals[n])}" for n in names if n in frame.locals]
+                loop = turn.mark.name
+                stack = scene.site.stack
+                inside = [f.code for f in stack].index(entry.code) if entry.code else 0
+                what = f"iteration {turn.number} of the {loop} at {_where(stack[:inside])} began"
+                what += f" with {', '.join(shown[:4])}" if shown else ""
+                yield Stop(loop, what, Site((*stack[:inside], frame)))
+                return
+
+    def _consequences(self, start: Element) -> None:
+        """From the culprit on: the mask that did not help, inf turning to NaN, the arrival."""
+        rest = self.way[self.way.index(start) :]
+        if self.backward and (masking := _mask(rest)):
+            self.facts.add("masked")
+            mask = _Scene(self, masking)
+            what = f"{mask} left that element out of the loss, but its zero gradient times "
+            self.trail.append(mask.stop(what + f"{_sort(start)} is NaN"))
+        elif not start.is_nan and (turned := next((e for e in rest if e.is_nan), None)):
+            scene = self.scene(turned)
+            who = f"the gradient of {scene}" if turned.is_cotangent else str(scene)
+            what = f"{who} turned that inf into NaN"
+            if scene.op.name == "mul":
+                what = f"{who} multiplied that inf by 0.0, which gave NaN"
+            self.trail.append(scene.stop(what))
+        leaf, arrived = self.finding.leaf, self.finding.arrived
+        through = "" if arrived == self.way[-1] else "the loss, and through its gradient "
+        what = f"the {_sort(self.way[-1])} reached {through}{leaf.label}"
+        self.trail.append(Stop("", what, Site(self.stack)))
+
+    def _build(
+        self, cause: str, site: Site | None, op: str, clue: Clue, position: list[int] | None = None
+    ) -> Failure:
+        kind, leaf = self.finding.kind, self.finding.leaf
+        returned = {each.value for each in self.run.tape.returned if each.role == "loss"}
+        if self.backward or (leaf.role == "gradient" and self.way[-1].value not in returned):
+            subject = "a gradient"
+        elif any(each.value in returned for each in self.way):
+            subject = "the loss"
+        else:
+            subject = f"the result of {self.call.name}"
+        summary = f"{subject} became {_sort(self.way[-1])}, {cause}"
+        is_derivative = subject != f"the result of {self.call.name}"
+        remarks = [CARRY_ON] if is_derivative else []
+        if self.run.detail != "traced":
+            missing = "No variables" if self.run.detail == "cached" else "No traced arrays"
+            remarks.append(f"{missing} are shown: tracing the function again did not repeat this.")
+        return Failure.build(
+            "jax",
+            kind,
+            summary if is_derivative else summary + called_at(self.stack),
+            culprit=site,
+            op=op,
+            position=position,
+            trail=self.trail,
+            hint=hints.advise("jax", kind, clue),
+            remarks=remarks,
+            graph=self.graph,
+            node=site.node if site else None,
+            call=self.stack if is_derivative else (),
+        )
+
+    def _first_use(self) -> Site | None:
+        used = next((each for each in self.way[1:] if each.value.op and each.value.op.place), None)
+        return self.scene(used).site if used else None
+
+    def _entrance(self, value: Value) -> Site | None:
+        """Where data that was never seen before came in: the call, or the line that reads it."""
+        passed = any(_is(value, leaf) for _, leaf in self.call.inputs())
+        return Site(self.stack) if passed else self._first_use()
+
+    def _name_of(self, value: Value) -> str | None:
+        candidates = list(self.call.inputs())
+        if not value.literal and (site := self._first_use()) and site.stack:
+            frame = site.stack[-1]
+            mentioned = frame.code.co_names if frame.code else ()
+            variables = {**{n: frame.globals.get(n) for n in mentioned}, **frame.locals}
+            for name, tree in variables.items():
+                if type(tree) in (dict, list, tuple):
+                    candidates += labelled(name, tree) if len(tree) < 100 else []
+                else:
+                    candidates.append((name, tree))
+        same = [name for name, array in candidates if array is value.source]
+        return next(iter(same), None) or next((n for n, a in candidates if _is(value, a)), None)
+
+
+def _is(value: Value, array: Any) -> bool:
+    """By content: JAX copies a numpy array on the way in, and may narrow its dtype."""
+    host = floats(array)
+    if host is None or host.shape != value.shape or host.dtype.kind != value.numbers.dtype.kind:
+        return False
+    with np.errstate(all="ignore"):
+        return np.array_equal(host.astype(value.numbers.dtype), value.numbers, equal_nan=True)
+
+
+def _mask(way: Way) -> Element | None:
+    """The `where` whose zero gradient met the bad value."""
+    current = next((each for each in way if each.is_cotangent and each.is_nan), None)
+    for _ in range(_MOST_FOLLOWED):
+        if current is None or current.value.op is None:
+            break
+        if current.value.op.name == "select_n" and not current.is_bad:
+            return current
+        current = next((e for e in readings(current) if e.is_cotangent and e.number == 0), None)
+    return None
+
+
+def _where(stack: Stack) -> str:
+    frame = blamed_frame(stack)
+    return frame.where if frame else "an unknown line"
+
+
+def _sort(element: Element) -> str:
+    return "NaN" if element.is_nan else "inf"
+
+
+def _real(number: Any) -> float:
+    return abs(number) if isinstance(number, complex) else float(number)
+
+
+def _number(number: Any) -> str:
+    if isinstance(number, complex):
+        return f"{number:.6g}"
+    if isinstance(number, float):
+        return "NaN" if math.isnan(number) else repr(float(f"{number:.6g}"))
+    return repr(number)
+
+
+def _at(index: tuple[int, ...]) -> str:
+    return f" at [{', '.join(map(str, index))}]" if index else ""
+
+
+def _glimpse(value: Any) -> str:
+    if type(value) is tuple and len(value) <= 4:
+        return f"({', '.join(map(_glimpse, value))})"
+    summary = summarize(value)
+    if summary and summary.data is not None and summary.data.ndim < 2 and summary.data.size <= 3:
+        shown = ", ".join(map(_number, summary.data.ravel().tolist()))
+        return f"[{shown}]" if summary.data.ndim else shown
+    return brief(value, 1)
