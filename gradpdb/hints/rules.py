@@ -48,6 +48,13 @@ def _diverged(clue: Clue) -> bool:
 
 RULES = (
     Rule(
+        "masked-row",
+        _VALUES,
+        _has("masked-row"),
+        "leave one position of each row unmasked, or mask with {xp}.finfo(x.dtype).min in place "
+        "of -inf.",
+    ),
+    Rule(
         "unselected-branch",
         ("backward-nonfinite",),
         _has("masked"),
@@ -80,13 +87,6 @@ RULES = (
         "6e-8 rounds to zero.",
     ),
     Rule(
-        "masked-row",
-        _VALUES,
-        _has("masked-row"),
-        "leave one position of each row unmasked, or mask with {xp}.finfo(x.dtype).min in place "
-        "of -inf.",
-    ),
-    Rule(
         "mean-of-nothing",
         _VALUES,
         _has("empty"),
@@ -98,7 +98,8 @@ RULES = (
         _VALUES,
         _has("repeated-values"),
         "the vectors' gradient divides by the gaps between eigenvalues or singular values, and two "
-        "are equal. Add a small diagonal of distinct numbers to the matrix, or use only the values.",
+        "are equal. Add a small diagonal of distinct numbers to the matrix, or use only the "
+        "values.",
     ),
     Rule(
         "sqrt-of-zero",

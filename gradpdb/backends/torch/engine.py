@@ -137,7 +137,7 @@ def _age(run: Pass) -> None:
     history.calls.append(run.serial)
     if not run.keeps_graph:
         run.mark_freed()
-    # Passes that keep their graph are often one step's inner ones. Still, they cannot go on for ever.
+    # Passes that keep their graph are often one step's inner ones, so they age snapshots slowly.
     history.kept_graphs = history.kept_graphs + 1 if run.keeps_graph else 0
     if history.kept_graphs % 256 == 0:
         history.end_of_pass()

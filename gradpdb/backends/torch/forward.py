@@ -85,12 +85,11 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             event = None
             if op.is_checked and checks.is_deferred(written[0]):
                 event = Event(op, args, kwargs, deferred=True)
-            elif op.is_checked and op.name not in ops.OVERWRITES and not op.outs:
+            elif op.updates and any(t.nbytes <= frames.SMALL or _is_bad(t) for t in written):
                 # The old values are gone afterwards. Small ones explain a birth; bad ones, that
                 # it was none.
-                if any(t.nbytes <= frames.SMALL or _is_bad(t) for t in written):
-                    event = Event(op, args, kwargs, deferred=False)
-                    event.keep_old_values(written)
+                event = Event(op, args, kwargs, deferred=False)
+                event.keep_old_values(written)
             log_write(op.label, written, tokens.capture(2))
             return event
 

@@ -25,7 +25,7 @@ class TorchGraph:
         self._names = Names()
         #: The node that has just run, with its real gradients.
         self.at_hand: tuple[Any, Gradients] | None = None
-        #: Saved tensors copied before backward freed them, and what keeps them and the locals whole.
+        #: Saved tensors copied before backward freed them, with what keeps the large ones whole.
         self.kept: dict[Any, tuple[Any, ...]] = {}
 
     def node(self, real: Any) -> Node:

@@ -81,6 +81,8 @@ class Op:
         #: Collectives finish later, in another thread: their results cannot be read yet.
         is_collective = "c10d" in namespace
         self.is_checked = self.is_entry or not (is_view or changes_layout or is_collective)
+        #: Whether what it writes depends on what was there.
+        self.updates = self.is_checked and self.name not in OVERWRITES and not self.outs
         self.is_simple = is_view or self.is_pointwise
         self.can_rerun = namespace == "aten" and torch.Tag.nondeterministic_seeded not in tags
 

@@ -15,7 +15,7 @@ from .common import call_stop, failure, site_of, where
 from .dataflow import Dataflow, Step
 
 #: Least deliberate first: people write `detach` and `no_grad` on purpose all the time.
-_SUSPICION = ("rewrap", "item", "gradient", "detach", "integer", "no-grad")
+_SUSPICION = ("rewrap", "item", "detach", "integer", "no-grad", "gradient")
 _SENTENCES = {
     "rewrap": "the tensor made at {where} copied plain numbers out of tensors of the graph",
     "item": "{where} took a plain Python number out of a tensor of the graph",

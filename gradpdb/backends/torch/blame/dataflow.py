@@ -62,7 +62,10 @@ class Dataflow:
         return Input(tagged & _ID, bool(tagged & ATTACHED), makers[count - 1] if count else None)
 
     def cuts_behind(self, ends: list[Tensor]) -> list[tuple[Step, int]]:
-        """The cuts whose values flow into `ends`, each with how often it is a mere target on the way."""
+        """The cuts whose values flow into `ends`, each with how many excuses it has.
+
+        It has one each time its value is a mere target on the way, or passes another cut.
+        """
         starts = [self._input(id(each), len(self.steps)).step for each in ends]
         queue = deque((step, 0) for step in starts if step is not None)
         sides: dict[Step, int] = {}
@@ -73,8 +76,9 @@ class Dataflow:
             sides[step] = side
             self._link(step)
             has_targets = any(word in step.op for word in _HAVE_TARGETS) and "put" not in step.op
+            passes_cut = step.how not in (None, "no-grad")
             for position, each in reversed(list(enumerate(step.inputs))):
-                if each.step is not None and has_targets and position:
+                if each.step is not None and ((has_targets and position) or passes_cut):
                     queue.append((each.step, side + 1))
                 elif each.step is not None:
                     queue.appendleft((each.step, side))

@@ -5,7 +5,8 @@ from typing import Any
 from .... import frames
 from ....frames import Snapshot
 from ....model import Clue, Failure, Stop
-from .. import private, tokens
+from .. import history, private, tokens
+from ..holding import HeldTensor
 from ..names import members_of
 from ..passes import Pass
 from .common import call_stop, failure, made, node_stop, site_of, where
@@ -97,5 +98,14 @@ def _carrier(snapshot: Snapshot | None, node: Any) -> str | None:
         deeper = [pair for name, value in inside for pair in members_of(name, value)]
         for name, value in (*direct, *inside, *deeper):
             if private.made_by(value, node):
+                return name
+    # The variable has been rebound since, and its tensor is gone; the tape still has its id.
+    entry = next((each for each in history.entries() if each.serial >= _serial(node)), None)
+    if entry is None or entry.serial - _serial(node) > len(entry.inputs):
+        return None
+    for each in snapshot or ():
+        for name, held in zip(each.names, each.values, strict=False):
+            items = (item for item in frames.held_items(held) if type(item) is HeldTensor)
+            if any(item.attached and item.identity in entry.outputs for item in items):
                 return name
     return None

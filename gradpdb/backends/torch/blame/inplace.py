@@ -76,7 +76,7 @@ def _first_write(tensor: Tensor, version: int, serial: int) -> Write | None:
 
 
 def _carried_over(run: Pass, node: Any, write: Write) -> str | None:
-    """Whether an earlier backward call went through this graph, and how it came to be used again."""
+    """If a backward call came between the save and the write: how the graph came back."""
     token = tokens.token_of(node)
     calls = [n for n in history.calls if token is not None and token.serial <= n <= write.serial]
     if not calls:
