@@ -12,7 +12,7 @@ from IPython.core.magic import no_var_expand
 
 from .. import api, entry, frames, prompt, session
 from ..faults import contained
-from ..model import Failure, blamed_frame
+from ..model import Failure, blamed_frame, brief
 from ..model.frame import file_namers
 from ..options import Options
 from ..patching import patch
@@ -211,7 +211,8 @@ class _Extension:
         found = session.locate(value)
         if found is None:
             raise UsageError(
-                f"{expression} (of type {type(value).__name__}) is not part of a recorded graph"
+                f"no recorded node made {expression} ({brief(value)}): it is a leaf, "
+                "or it is not part of a recorded graph"
             )
         if self._can_prompt():
             prompt.open_node(*found)

@@ -190,7 +190,7 @@ def test_a_background_job_does_not_wait_at_a_prompt(tmp_path):
     job = shlex.join([sys.executable, "-m", "gradpdb", str(write(tmp_path, FAILING))])
     terminal = pexpect.spawn("sh", ["-mc", f"{job} & wait $!"], encoding="utf-8", timeout=120)
     assert status_of(terminal) == 1
-    assert DIAGNOSIS.search(terminal.before)
+    assert "a gradient became NaN" in terminal.before
     assert "(gradpdb) " not in terminal.before
 
 
