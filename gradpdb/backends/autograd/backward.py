@@ -130,5 +130,5 @@ def _failed(run: Pass, error: Exception) -> None:
     if type(error).__name__ == "BdbQuit":  # the user left a prompt inside the rule
         return
     with contained("explaining an error in the backward pass"), np.errstate(all="ignore"):
-        if session.failure_of(error) is None:
+        if not session.is_attached(error):  # by a pass inside the rule
             session.attach(error, explain.raised(run, error))

@@ -5,7 +5,6 @@ elementwise ops, the answer comes from running the op again with NaN as a dye. T
 primitives are never run again.
 """
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,8 +164,7 @@ class _Dye:
             args[argnum] = values.unflat(self.operands[argnum], elements)
         kwargs = {key: value for key, value in (self.node.kwargs or {}).items() if key != "out"}
         try:
-            with warnings.catch_warnings(action="ignore"):
-                result = internals.raw_function(self.node.primitive)(*args, **kwargs)
+            result = internals.raw_function(self.node.primitive)(*args, **kwargs)
             dyed = np.isnan(values.flat(values.plain(result)))
         except Exception:  # the op refuses these operands, as linear algebra may
             return None

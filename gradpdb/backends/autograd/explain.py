@@ -9,7 +9,7 @@ import numpy as np
 
 from ... import frames, hints, session
 from ...model import Clue, Failure, Kind, Site, Stack, Stop, describe
-from . import blame, story, values
+from . import blame, story, untraced, values
 from .blame import Event
 from .graph import View, unboxed
 from .nodes import Pass
@@ -82,8 +82,16 @@ def _nonfinite(
     node, call = culprit.node, _call(run)
     op = node.written().name()
     trail = [*story.stops(view, events), last]
-    site: Site | None = view.site(node)
+    site = view.site(node)
+    clue = story.clue(view, events, culprit)
+    remarks = [] if session.options().keep_going else [_CARRY_ON]
     match culprit.what:
+        case "argument" | "data" if birth := _untraced_origin(culprit):
+            site, op = Site(unboxed(frames.thaw(birth.snapshot))), birth.op
+            summary = f"{what}, starting in {op}, in code that autograd does not trace"
+            where = story.line_of(birth.snapshot)
+            trail.insert(0, Stop(op, f"{op} at {where} made it; numpy said: {birth.message}", site))
+            clue = Clue(op, result=clue.result, dtype=clue.dtype)
         case "argument":
             summary = f"{what}: the argument of this call already held {story.word(culprit.number)}"
         case "data" | "literal":
@@ -98,6 +106,10 @@ def _nonfinite(
             summary = f"{what}, starting in the derivative of {op}"
         case _:
             summary = f"{what}, starting in {op}"
+    if culprit.what in ("argument", "data") and site.node and untraced.births:
+        birth = untraced.births[-1]
+        where = story.line_of(birth.snapshot)
+        remarks.insert(0, f"It may come from {where}, where numpy said: {birth.message}.")
     # The failing node is the one whose derivative went wrong, where its line is the culprit's.
     same_line = [each.node for each in events if each.node.written() is node.written()]
     return Failure.build(
@@ -107,12 +119,19 @@ def _nonfinite(
         culprit=site,
         op=op,
         trail=trail,
-        hint=hints.advise(FRAMEWORK, kind, story.clue(view, events, culprit)),
-        remarks=[] if session.options().keep_going else [_CARRY_ON],
+        hint=hints.advise(FRAMEWORK, kind, clue),
+        remarks=remarks,
         graph=view,
         node=view.node(same_line[0]),
         call=call,
     )
+
+
+def _untraced_origin(event: Event) -> untraced.Birth | None:
+    value, element = event.node.result(), event.element
+    if event.source is not None:
+        value, element = event.node.operands()[event.source.argnum], event.source.element
+    return untraced.origin_of(values.find(value, element)[1], event.number)
 
 
 def unrecorded(result: Any, caller: FrameType) -> Failure | None:

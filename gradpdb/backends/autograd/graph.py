@@ -29,6 +29,7 @@ class View:
         self._passes: list[Pass] = []
         self._nodes: dict[int, Recorded] = {}
         self._users: dict[Recorded, list[Recorded]] = {}
+        self._sites: dict[Node, Site] = {}
         self._unindexed = [start]
         while run is not None:
             self.include(run)
@@ -47,7 +48,9 @@ class View:
     def site(self, real: Recorded) -> Site:
         """Where to stand for a node: at the line that it, or its nearest ancestor, has."""
         node = self.node(real.written())
-        return Site(self.stack(node), node)
+        if node not in self._sites:
+            self._sites[node] = Site(self.stack(node), node)
+        return self._sites[node]
 
     def roots(self) -> list[Node]:
         return [self.node(self._start)]

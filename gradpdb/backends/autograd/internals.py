@@ -33,6 +33,7 @@ __all__ = [
 ]
 
 _NODE_PARAMETERS = ["self", "value", "fun", "args", "kwargs", "parent_argnums", "parents"]
+_PRIMITIVE = ArrayBox.__getitem__.__code__
 _PACKAGES = ("autograd", "numpy", "scipy")
 _OP_NAMES = {
     "__getitem__": "index",
@@ -109,6 +110,11 @@ def is_builtin(primitive: Any) -> bool:
     """Whether calling it again runs none of the user's code."""
     module = getattr(raw_function(primitive), "__module__", None)
     return isinstance(module, str) and module.partition(".")[0] in _PACKAGES
+
+
+def is_tracing_op(frame: FrameType) -> bool:
+    """Whether this is a primitive's frame that has found boxes among its arguments."""
+    return frame.f_code is _PRIMITIVE and (frame.f_back and frame.f_back.f_code) is _PRIMITIVE
 
 
 def traced_argument(make_vjp: FrameType) -> tuple[Any, Any]:

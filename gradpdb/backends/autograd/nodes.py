@@ -16,7 +16,7 @@ from ...faults import report_fault
 from ...frames import SMALL, Snapshot, store
 from ...frames.code import info_of, known
 from ...model import register_array
-from . import internals, values
+from . import internals, untraced, values
 from .internals import SparseObject, VJPNode, box_types, unbox
 
 _serials = itertools.count(1)
@@ -86,13 +86,15 @@ class Recorded(VJPNode):
         self.snapshot = self.gradient_of = self.value = None
         self.bad = self.derived = False
         run = thread.running
-        self.parent = run and run.node
+        self.parent = run.node if run else None
         if not _active:
             return
         try:
             self._keep(unbox(value), args, run)
             if session.pauses:
                 return
+            if untraced.thread.pending is not None:
+                untraced.settle()
             stop = run and run.frame
             while frame is not None and frame is not stop:
                 info = known.get(id(frame.f_code)) or info_of(frame.f_code, frame.f_globals)
@@ -153,7 +155,9 @@ class Recorded(VJPNode):
 def _evidence(value: Any) -> Any:
     """Beyond the budget, and safe from later writes where that is cheap."""
     value = unbox(value)
-    return value.copy() if type(value) is np.ndarray and value.nbytes <= SMALL else value
+    if type(value) is np.ndarray and value.nbytes <= SMALL:
+        return untraced.copied(value)
+    return value
 
 
 @dataclass(eq=False)
@@ -208,6 +212,7 @@ def start(undo: ExitStack) -> None:
     register_array(internals.ArrayBox, _BoxReader())
     # This entry stays: another thread may be tracing with our nodes when recording ends.
     internals.notrace_primitives[Recorded] = internals.notrace_primitives[VJPNode]
+    untraced.listen(undo)
     _activate(True)
     undo.callback(_activate, False)
 

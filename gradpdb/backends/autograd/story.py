@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ...frames import Snapshot
 from ...model import Clue, Stop, blamed_frame, short_path
 from . import elements, values
 from .blame import Event
@@ -23,7 +24,10 @@ def word(number: Any) -> str:
 
 
 def place(node: Recorded) -> str:
-    snapshot = node.written().snapshot
+    return line_of(node.written().snapshot)
+
+
+def line_of(snapshot: Snapshot | None) -> str:
     origin = None if snapshot is None else snapshot.origin()
     return f"{short_path(origin[0])}:{origin[1]}" if origin else "a line that was not recorded"
 
@@ -66,10 +70,7 @@ def _sentence(view: View, event: Event, before: Event | None) -> str:
         case "literal":
             return f"{title(node)} took {bad} from {_constant(view, event)}, written on purpose"
         case "data":
-            return (
-                f"{title(node)} took {bad} from {_constant(view, event)}: "
-                "bad data, or the work of numpy code that autograd does not trace"
-            )
+            return f"{title(node)} took {bad} from {_constant(view, event)}: bad data"
         case "argument":
             name = argument(node, node.result(), event.element)
             return f"{name} was already {bad} when it was passed in at {place(node)}"

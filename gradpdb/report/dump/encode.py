@@ -44,12 +44,12 @@ class Encoder:
         self._open: set[int] = set()
         self.rank = 0
 
-    def encode(self, value: Any, secret: bool) -> Any:
+    def encode(self, value: Any, secret: bool, depth: int) -> Any:
         self._room = before = min(self._left, _PER_VARIABLE)
         self._open.clear()
         encoded: Any = absent("a value that could not be read")
         with contained("saving a value"):
-            encoded = self._value(value, secret, DEEPEST)
+            encoded = self._value(value, secret, depth)
         self._left -= before - self._room
         return encoded
 

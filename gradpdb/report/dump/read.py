@@ -61,14 +61,15 @@ class _Reader:
         graph = None
         if document.has("graph"):
             graph = self._graph(Record(document.content["graph"], "the graph"))
-        sites = [self._site(each) for each in document.get("sites", list)]
-        if len(sites) != len(diagnosis.trail):
+        sites = [self._site(each) for each in document.records("sites", "a site")]
+        trail = [n if n is None else pick(sites, n, "a step") for n in document.get("trail", list)]
+        if len(trail) != len(diagnosis.trail):
             raise Damaged("the trail and its sites differ in length")
         return Failure(
             diagnosis,
             graph,
-            self._site(document.content.get("culprit")),
-            sites,
+            document.maybe_pick("culprit", sites),
+            trail,
             document.maybe_pick("node", self._nodes),
             self._stack(document, "call"),
             self._stack(document, "raised"),
@@ -112,10 +113,7 @@ class _Reader:
         self._stacked = count(self._stacked + len(frames), "the stacks' size", _MOST_STACKED_FRAMES)
         return tuple(map(copy, frames))  # in a recursion, equal frames are still different ones
 
-    def _site(self, value: Any) -> Site | None:
-        if value is None:
-            return None
-        record = Record(value, "a site")
+    def _site(self, record: Record) -> Site:
         node = record.maybe_pick("node", self._nodes)
         return Site(self._stack(record, "stack"), node, record.pick("values", self._namespaces))
 

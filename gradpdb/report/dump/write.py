@@ -16,9 +16,9 @@ from ..files import atomic
 from ..secrets import Cleaner, is_secret_name
 from . import container
 from .arrays import Arrays
-from .encode import Encoder, absent
+from .encode import DEEPEST, Encoder, absent
 
-MOST_NODES = 400
+MOST_NODES = 200
 _MOST_NEIGHBOURS = 64
 _MOST_FRAMES = 500
 _MOST_VARIABLES = 1000
@@ -76,13 +76,13 @@ class _Writer:
         self._encoder = Encoder(cleaner, self.arrays, int(_MOST_ITEMS * share))
         self._values, self._namespaces, self._frames = _Table(), _Table(), _Table()
         #: Each entry keeps its value alive, so that no `id` is used twice.
-        self._seen: dict[tuple[int, bool], tuple[Any, int]] = {}
+        self._seen: dict[tuple[int, bool, int], tuple[Any, int]] = {}
         self._sources = _Sources(cleaner, int(_ALL_SOURCE_CHARS * share))
         self._numbers: dict[int, int] = {}
 
     def document(self) -> dict[str, Any]:
         failure, graph, encoder = self._failure, self._failure.graph, self._encoder
-        sites = [site for site in (failure.culprit, *failure.sites) if site is not None]
+        sites = list(dict.fromkeys(filter(None, (failure.culprit, *failure.sites))))
         roots = graph.roots()[:_MOST_NEIGHBOURS] if graph else []
         story = [node for node in (*(site.node for site in sites), failure.node) if node]
         nodes = _nearby(graph, story, roots, int(MOST_NODES * self._share)) if graph else []
@@ -104,10 +104,11 @@ class _Writer:
             for frame in filter(None, (blamed_frame(site.stack) for site in some_sites)):
                 self._namespace(frame.locals)
         encoder.rank = 4
-        document = {
-            "culprit": self._site(culprit),
+        document: dict[str, Any] = {
+            "culprit": culprit and sites.index(culprit),
+            "trail": [site and sites.index(site) for site in failure.sites],
+            "sites": [self._site(site) for site in sites],
             "raised": self._stack(failure.raised),
-            "sites": [self._site(site) for site in failure.sites],
             "call": self._stack(failure.call),
             "node": self._number(failure.node),
         }
@@ -130,24 +131,28 @@ class _Writer:
     def _number(self, node: Node | None) -> int | None:
         return None if node is None else self._numbers.get(node.id)
 
-    def _value(self, value: Any, name: str = "") -> int:
-        key = id(value), is_secret_name(name)
+    def _value(self, value: Any, name: str = "", depth: int = DEEPEST) -> int:
+        key = id(value), is_secret_name(name), depth
         if key not in self._seen:
-            self._seen[key] = value, self._values.add(self._encoder.encode(value, key[1]))
+            self._seen[key] = value, self._values.add(self._encoder.encode(value, *key[1:]))
         return self._seen[key][1]
 
-    def _namespace(self, variables: dict[str, Any]) -> int:
+    def _namespace(self, variables: dict[str, Any], depth: int = DEEPEST) -> int:
         pairs = [(name, value) for name, value in list(variables.items()) if type(name) is str]
         most = max(int(_MOST_VARIABLES * self._share), 20)
-        row = {name: self._value(value, name) for name, value in pairs[:most]}
+        row = {name: self._value(value, name, depth) for name, value in pairs[:most]}
         for name, _ in pairs[most : 2 * most]:
             row[name] = self._values.add(absent("one variable too many for the dump"))
         return self._namespaces.add(row)
 
     def _stack(self, stack: Stack) -> list[int]:
-        return [self._frames.add(self._frame(frame)) for frame in stack[-_MOST_FRAMES:]]
+        blamed = blamed_frame(stack)
+        rows = (self._frame(frame, frame is blamed) for frame in stack[-_MOST_FRAMES:])
+        return [self._frames.add(row) for row in rows]
 
-    def _frame(self, frame: Frame) -> dict[str, Any]:
+    def _frame(self, frame: Frame, blamed: bool) -> dict[str, Any]:
+        # A trainer or a test runner further out refers to everything, and is seldom looked into.
+        close = blamed or frame.owner == "user"
         return {
             "file": frame.file,
             "line": frame.line,
@@ -156,13 +161,13 @@ class _Writer:
             "owner": frame.owner,
             "span": frame.span and list(frame.span),
             "source": self._sources.add(frame),
-            "locals": self._namespace(frame.locals),
-            "globals": self._namespace(_globals(frame)),
+            "locals": self._namespace(frame.locals, DEEPEST if close else 1),
+            "globals": self._namespace(_globals(frame) if close else {}),
             "notes": {name: self._cleaner.text(note) for name, note in frame.notes.items()},
         }
 
-    def _site(self, site: Site | None) -> dict[str, Any] | None:
-        return site and {
+    def _site(self, site: Site) -> dict[str, Any]:
+        return {
             "stack": self._stack(site.stack),
             "node": self._number(site.node),
             "values": self._namespace(site.values),
@@ -220,8 +225,6 @@ def _nearby(graph: Graph, story: list[Node], roots: list[Node], most: int) -> li
 def _globals(frame: Frame) -> dict[str, Any]:
     """The public variables of the user's modules; of a library's, those that the code mentions."""
     variables = frame.globals
-    if frame.owner == "framework":
-        return {}
     if frame.code is None:
         return variables
     names = dict.fromkeys(_mentioned(frame.code))

@@ -23,26 +23,26 @@ _MOST_KNOWN = 200
 _DEPTH, _ITEMS, _CHARS = 4, 64, 10_000
 
 
-def is_environment(value: object) -> bool:
+def is_environment(value: Any) -> bool:
     """`os.environ`, or a dict that began as a copy of it."""
     cls = type(value)
     if issubclass(cls, type(os.environ)):
         return True
-    if not issubclass(cls, dict) or 2 * dict.__len__(value) < len(os.environ):  # type: ignore[arg-type]
+    if not issubclass(cls, dict) or 2 * dict.__len__(value) < len(os.environ):
         return False
-    if dict.__len__(value) > 4 * len(os.environ) + 100:  # type: ignore[arg-type]
+    if dict.__len__(value) > 4 * len(os.environ) + 100:
         return False
-    pairs = list(dict.items(value))  # type: ignore[arg-type]
+    pairs = list(dict.items(value))
     shared = sum(type(k) is type(v) is str and k.isascii() and os.getenv(k) == v for k, v in pairs)
     return shared > 0 and 2 * shared >= len(os.environ)
 
 
-def fields_of(value: object) -> tuple[str, ...]:
+def fields_of(value: Any) -> tuple[str, ...]:
     """The field names of a named tuple, read without running its code."""
     for base in type.__dict__["__mro__"].__get__(type(value)):
         fields = type.__dict__["__dict__"].__get__(base).get("_fields")
         if type(fields) is tuple and all(type(field) is str for field in fields):
-            return fields if len(fields) == tuple.__len__(value) else ()  # type: ignore[arg-type]
+            return fields if len(fields) == tuple.__len__(value) else ()
     return ()
 
 

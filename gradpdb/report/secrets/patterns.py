@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 MARK = "<secret>"
 
@@ -24,7 +25,7 @@ _ABOUT = re.compile(r" (name|file|path|dir|env|var|type|len|length|prompt|field|
 MAY_NAME = re.compile(r"(?i)pass|pw|secret|cred|auth|bearer|jwt|cookie|key|token")
 
 _SHAPES = re.compile(
-    r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----"
+    r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-*+"
     r"(?:[A-Za-z0-9+/=\s:,]|\\[nr]|-(?!----))*+(?:-----END [A-Z ]{0,50}-----)?"
     r"|(?<![A-Za-z0-9_-])(?:"
     r"(?:hf|api_org|gh[pousr]|npm|gsk|r8)_[A-Za-z0-9]{20,}"
@@ -64,10 +65,10 @@ def _is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(words)) and not _ABOUT.search(words)
 
 
-def is_secret_name(name: object) -> bool:
+def is_secret_name(name: Any) -> bool:
     if not issubclass(type(name), str):
         return False
-    text = str.__getitem__(name, slice(100))  # type: ignore[arg-type]
+    text = str.__getitem__(name, slice(100))
     return bool(MAY_NAME.search(text)) and _is_secret_name(text)
 
 
