@@ -3,13 +3,16 @@
 import ast
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import CodeType, FrameType, TracebackType
-from typing import Any, cast
+from typing import Any
 
 from .model import Failure, Frame
 
 #: Of a deep stack, this many of the innermost frames are spliced.
 _MOST_FRAMES = 100
+# Kept for good: on 3.12, closing a generator would link its frame to ours after all.
+_idle_callers: list[tuple[Iterator[FrameType], list[Callable[[], FrameType]]]] = []
 
 
 def forward_pass() -> FrameType:
@@ -85,10 +88,12 @@ def _detached(function: Callable[..., Any], *arguments: Any) -> FrameType:
     An ended frame keeps its callers alive, and ours hold the exception: that cycle would keep a
     caught failure's graph until the next collection. A suspended generator has no caller.
     """
-
-    def caller() -> Iterator[Any]:
-        yield function(*arguments)
-
+    try:
+        caller, tasks = _idle_callers.pop()
+    except IndexError:
+        tasks = []
+        caller = _caller(tasks)
+    tasks.append(partial(function, *arguments))
     # A pdb that is stepping, or has a breakpoint on the forward line, must not stop in here.
     tracer = sys.gettrace()
     is_pdb = getattr(tracer, "__name__", None) == "trace_dispatch" and hasattr(
@@ -97,7 +102,14 @@ def _detached(function: Callable[..., Any], *arguments: Any) -> FrameType:
     if is_pdb:
         sys.settrace(None)
     try:
-        return cast(FrameType, next(caller()))
+        frame = next(caller)
     finally:
         if is_pdb:
             sys.settrace(tracer)
+    _idle_callers.append((caller, tasks))
+    return frame
+
+
+def _caller(tasks: list[Callable[[], FrameType]]) -> Iterator[FrameType]:
+    while True:
+        yield tasks.pop()()

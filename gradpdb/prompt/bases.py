@@ -9,6 +9,7 @@ import importlib.util
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
@@ -17,13 +18,15 @@ from typing import Any
 from ..faults import say_once
 from ..report.text import is_terminal, wants_color
 from .loop import Prompt
-from .places import Place
+from .places import Entry, Place
 from .values import exception_text
 
 _threads = threading.local()
 
 
 class _OverPdbpp(Prompt):
+    _hidden_frames: list[Entry]
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not wants_color(sys.stdout) and "PDBPP_COLORS" not in os.environ:
@@ -122,41 +125,45 @@ def _make(base: type, **options: Any) -> Prompt:
 @functools.cache
 def _own_shell() -> Any:
     """IPython's debugger needs a shell. Make one, and undo what that does to the process."""
-    from IPython.terminal.interactiveshell import TerminalInteractiveShell
+    from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
-    main = sys.modules["__main__"]
+    class Shell(InteractiveShell):
+        def init_virtualenv(self) -> None:
+            """Leave `sys.path` alone."""
+
+        def init_sys_modules(self) -> None:
+            """Leave `__main__` alone."""
+
     before = [(vars(module), set(vars(module))) for module in (builtins, sys)]
     try:
-        config = Config({"HistoryManager": {"enabled": False}})
-        return TerminalInteractiveShell(config=config, simple_prompt=True)
+        with warnings.catch_warnings():
+            return Shell(config=Config({"HistoryManager": {"enabled": False}}))
     finally:
-        sys.modules["__main__"] = main
         for names, known in before:
             for name in set(names) - known:
                 del names[name]
 
 
-def _ipython(line_editor: bool) -> Prompt:
+def _ipython() -> Prompt:
     with _pdb_unhijacked():
         if (shell := _shell()) is not None:
             return _make(shell.debugger_cls)
         from IPython.core import debugger
 
         shell = _own_shell()
-        # The debugger asks for the running shell. The program must not come to think it has one.
+        # The debugger asks for the running shell. The program must not come to think it has one,
+        # which rules out TerminalPdb: its key bindings ask again at each key.
         find, debugger.get_ipython = debugger.get_ipython, lambda: shell
         try:
-            if line_editor and _has_terminal():
-                from IPython.terminal.debugger import TerminalPdb
-
-                prompt = _make(TerminalPdb)
-            else:
-                prompt = _make(debugger.Pdb, completekey="tab")
+            prompt = _make(debugger.Pdb, completekey="tab")
         finally:
             debugger.get_ipython = find
     if not wants_color(sys.stdout):
-        getattr(prompt, "set_theme_name", prompt.set_colors)("nocolor")
+        if hasattr(prompt, "set_theme_name"):  # since IPython 9
+            prompt.set_theme_name("nocolor")
+        else:
+            prompt.set_colors("NoColor")
     return prompt
 
 
@@ -177,7 +184,7 @@ def _build(name: str) -> Prompt:
             if each == "pdbpp":
                 return _make(importlib.import_module("pdbpp").Pdb)
             if each == "ipython":
-                return _ipython(line_editor=name == "ipython")
+                return _ipython()
         except Exception as error:
             say_once(f"{each} does not work here ({exception_text(error)}); going on without it")
     return _make(_real_pdb().Pdb)

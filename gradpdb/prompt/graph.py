@@ -9,6 +9,7 @@ from typing import Any
 from .. import session
 from ..model import Failure, Graph, Node, Site, blamed_frame, brief, is_array, short_path
 from ..report import text
+from .ducks import is_duck
 from .places import CALL, CommandError, Place, made_at, source_of
 from .python import PythonLayer
 from .values import first_bad, table
@@ -16,12 +17,17 @@ from .values import first_bad, table
 _MOST_LISTED = 40
 
 
-def not_located(value: Any) -> str:
+def not_located(value: Any, in_snapshot: bool = False) -> str:
     """Why no node was found for a value."""
     if not session.recording():
         return "recording is off now, so a value cannot be traced to its node"
+    if is_array(value) and in_snapshot:
+        return (
+            f"no node is known for this {brief(value)}. A snapshot keeps values without their "
+            "graph: `inputs` and `goto N` lead to the nodes that made this line's operands"
+        )
     if is_array(value):
-        return f"no recorded node made this {brief(value)}: it is not part of a graph"
+        return f"no node is known for this {brief(value)}: it may be a leaf, or in no graph"
     return f"{brief(value)} is neither an array nor a node"
 
 
@@ -110,7 +116,7 @@ class GraphLayer(PythonLayer):
             else:
                 found = session.locate(value)
             if found is None:
-                raise CommandError(not_located(value))
+                raise CommandError(not_located(value, is_duck(self.curframe)))
             place = tour.at(Site((), found[1]), found[0])
         if place.graph is not None and place.node is not None:
             self.say(f"-- {made_at(place.graph, place.node)}")
@@ -140,18 +146,19 @@ class GraphLayer(PythonLayer):
         """
         tour = self.tour
         graph, chain = tour.place.graph, tour.chain
-        if not chain or (tour.failure and tour.place is tour.home):
-            graph, chain = tour.main_graph, tour.main_chain() or chain
+        if len(chain) < 2 or (tour.failure and tour.place is tour.home):
+            main = tour.main_chain()
+            graph, chain = (tour.main_graph, main) if main else (graph, chain)
         rows: list[tuple[Site | Place | None, str]] = []
         for node in chain if graph else ():
             assert graph is not None
             line = tour.describe_level(graph, node, chain)
             source = source_of(graph.stack(node))
             rows.append((Site((), node), line + (source and f"\n       {source[:200]}")))
-        if tour.call is not None:
-            frame, number = tour.call.entries[tour.call.start]
+        if call := tour.call or (tour.home if rows and tour.home.ordinary else None):
+            frame, number = call.entries[call.start]
             name = CALL if tour.failure else "the running program"
-            rows.append((tour.call, f"{name} at {short_path(frame.f_code.co_filename)}:{number}"))
+            rows.append((call, f"{name} at {short_path(frame.f_code.co_filename)}:{number}"))
         if not rows:
             self._node()
         self._number(graph, rows, tour.is_at)
@@ -215,16 +222,19 @@ class GraphLayer(PythonLayer):
         made no node, show the operands and the result that were kept as evidence.
         """
         place = self.tour.place
-        if place.node is not None or not place.values:
+        evidence = place.values
+        if place.node is not None or not evidence:
             graph, node = self._node()
-            gradients = graph.grads(node)
-            lines = table(graph.saved(node), first_bad(gradients.grad_in) if gradients else None)
-            if lines:
-                self.say(f"saved by {node.label}:", *lines)
-            elif not place.values:
+            saved, gradients = graph.saved(node), graph.grads(node)
+            shown = (*saved, *(("grad_in[", "grad_out[") if gradients else ()))
+            evidence = {name: each for name, each in evidence.items() if not name.startswith(shown)}
+            if saved:
+                bad = first_bad(gradients.grad_in) if gradients else None
+                self.say(f"saved by {node.label}:", *table(saved, bad))
+            elif not evidence:
                 self.say(f"{node.label} saved nothing, or no longer has it.")
-        if place.values:
-            self.say("kept as evidence:", *table(place.values))
+        if evidence:
+            self.say("kept as evidence:", *table(evidence))
 
     def do_graph(self, arg: str) -> None:
         """graph [FILE]

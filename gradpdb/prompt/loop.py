@@ -39,7 +39,7 @@ class Prompt(RunningLayer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.set_prompt(PROMPT)
-        self.commands_resuming = [*self.commands_resuming, "do_next_node"]
+        self.commands_resuming: list[str] = [*self.commands_resuming, "do_next_node"]
         #: Lines to run before any is read. pdb's own queue is overwritten by a .pdbrc on 3.13.
         self.script: deque[str] = deque(
             line for line in map(str.strip, self.rcLines) if line and not line.startswith("#")
@@ -79,7 +79,7 @@ class Prompt(RunningLayer):
         """The program goes on: hold none of its frames or graphs."""
         self.sources.unpin()
         self.forget()
-        vars(self).pop("tour", None)
+        self.__dict__.pop("tour", None)
         self.opening, self.running_frame, self.snapshots = None, None, {}
         for name in ("_frame", "_retval", "_exception"):
             self.dollars.pop(name, None)

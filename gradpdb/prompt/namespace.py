@@ -33,6 +33,13 @@ def without_dollars(source: str) -> str:
     return _STRING_OR_DOLLAR.sub(lambda found: found[1] or f'{_HOLDER}["{found[2]}"]', source)
 
 
+def hide_quoted_dollars(line: str) -> str:
+    """pdb 3.12 rewrites a `$` inside a string too."""
+    return _STRING_OR_DOLLAR.sub(
+        lambda found: found[0].replace("$", "\0" if found[1] else "$"), line
+    )
+
+
 def merged(frame: Any, variables: Any, dollars: Dollars) -> dict[str, Any]:
     return {**frame.f_globals, **variables, _HOLDER: dollars}
 

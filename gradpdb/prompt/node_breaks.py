@@ -35,13 +35,9 @@ class NodeBreak:
 
     def matches(self, node: Node, stack: Callable[[], Stack]) -> bool:
         if isinstance(self.target, str):
-            name = self.target
-            plain = re.sub(r"Backward\d*$", "", node.name)
-            return name in (node.module, node.leaf) or name.lower() in (
-                node.name.lower(),
-                plain.lower(),
-                re.sub(r"(?<=Backward)\d+$", "", node.name).lower(),
-            )
+            names = (re.sub(end, "", node.name) for end in ("$", r"\d+$", r"Backward\d*$"))
+            in_path = f".{self.target}." in f".{node.leaf or node.module or ''}."
+            return in_path or self.target.lower() in map(str.lower, names)
         file, line = self.target
         # A leaf's node is made at the first use of the leaf, but is not that line's work.
         return not node.leaf and any(

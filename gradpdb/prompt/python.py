@@ -26,7 +26,7 @@ def dollar(place: Place, name: str) -> Any:
     """The value of `$name` at a place."""
     graph, node = place.graph, place.node
     if name == "saved" and (place.values or node):
-        return {**place.values, **(graph.saved(node) if graph and node else {})}
+        return (graph.saved(node) if graph and node else None) or place.values
     if graph is None or node is None:
         raise CommandError(f"there is no node here, so no ${name}")
     if name == "node":
@@ -65,6 +65,9 @@ class PythonLayer(StackLayer):
 
     def set_convenience_variable(self, frame: Any, name: str, value: Any) -> None:
         self.dollars[name] = value  # pdb would keep it in the program's globals
+
+    def precmd(self, line: str) -> str:
+        return str(super().precmd(namespace.hide_quoted_dollars(line))).replace("\0", "$")
 
     def is_variable(self, name: str) -> bool:
         return name in self.variables or name in self.curframe.f_globals

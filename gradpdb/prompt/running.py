@@ -27,6 +27,11 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _is_autodiff(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in session.FRAMEWORKS and is_framework(frame)
+
+
 def stop_tracing() -> None:
     """End the tracing of one of our prompts. Anyone else's, such as coverage's, goes on."""
     if isinstance(getattr(sys.gettrace(), "__self__", None), RunningLayer):
@@ -43,7 +48,13 @@ class RunningLayer(GraphLayer):
         self.remarks: list[str] = []
         #: How many stops are in progress.
         self.depth = 0
+        #: Whether the last stop was in the framework, at a `break`: stepping then stays there.
+        self.inside_framework = False
         self._launched = False
+
+    def setup(self, frame: FrameType | None, traceback: Any) -> Any:
+        self.inside_framework = frame is not None and _is_autodiff(frame)
+        return super().setup(frame, traceback)
 
     def breakpoint(self, frame: FrameType, value: Any, remarks: Sequence[str]) -> None:
         if self.depth:
@@ -71,7 +82,7 @@ class RunningLayer(GraphLayer):
 
     def _start(self, frame: FrameType) -> None:
         stop_tracing()
-        vars(self).pop("stop_here", None)  # a kernel's debugger leaves one after an interrupt
+        self.__dict__.pop("stop_here", None)  # a kernel's debugger leaves one after an interrupt
         self._launched = any(map(is_root, _outwards(frame)))
 
     def _stop_at(self, frame: FrameType, graph: Graph, node: Node) -> None:
@@ -93,10 +104,12 @@ class RunningLayer(GraphLayer):
             sys.settrace(self.trace_dispatch)
 
     def stop_here(self, frame: FrameType) -> bool:
-        """Step over gradpdb, what it calls of the framework, and whatever launched the program."""
+        """Step over gradpdb, the framework, what those two call of the standard library, and
+        whatever launched the program. Recording runs framework code at every operation.
+        """
         if self.stopframe is None or frame is self.stopframe:
             for each in _outwards(frame):
-                if is_own(each):
+                if is_own(each) or (_is_autodiff(each) and not self.inside_framework):
                     return False
                 if not is_framework(each):
                     break

@@ -5,6 +5,7 @@ import re
 import sys
 import textwrap
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TextIO
 
 from rich.cells import cell_len
@@ -21,6 +22,7 @@ _MOST_SOURCE_LINES = 4
 _LONGEST_SENTENCE = 700
 _LONGEST_SOURCE = 200
 _LONGEST_VALUE = 40
+_GLUE = "\xa0"  # a space that wrapping does not break at
 
 # Control characters, the marks that reorder a line, and what no encoding can write.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -163,7 +165,7 @@ class _Page:
                 break_long_words=False,
                 break_on_hyphens=False,
             )
-        first, *rest = lines
+        first, *rest = (line.replace(_GLUE, " ") for line in lines)
         cut = len(lead)
         self.lines.append(self.paint(first[:cut], lead_style) + self.paint(first[cut:], style))
         self.lines += [self.paint(line, style) for line in rest]
@@ -272,4 +274,5 @@ def _variables(frame: Frame, names: list[str]) -> str:
             shown.append(
                 f"{name}{':' if is_array(value) else ' ='} {_cut(text, _LONGEST_VALUE)}{note}"
             )
-    return ", ".join(shown[:_MOST_VARIABLES])
+    glued = (each.replace(" ", _GLUE) if len(each) < 15 else each for each in shown)
+    return ", ".join(islice(glued, _MOST_VARIABLES))
