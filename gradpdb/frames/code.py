@@ -15,6 +15,7 @@ from ..model import Owner, Span
 
 _MOST_KNOWN = 20_000
 _STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
+_SCRIPTS = os.path.join(sysconfig.get_path("scripts"), "")
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 # The program passes through these on its way to the framework; they are not where it stands.
 _INTERCEPTORS = ("__torch_dispatch__", "__torch_function__")
@@ -58,7 +59,7 @@ def pin_source(file: str, lines: Sequence[str]) -> None:
 def owner_of(file: str) -> Owner:
     if file.startswith(("<frozen ", *_frameworks)):
         return "framework"
-    if any(marker in file for marker in _INSTALLED):
+    if any(marker in file for marker in _INSTALLED) or file.startswith(_SCRIPTS):
         return "library"
     return "framework" if file.startswith(_STDLIB) else "user"
 

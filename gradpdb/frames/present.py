@@ -16,7 +16,10 @@ def thaw(snapshot: Snapshot | None) -> Stack:
     """The stack with its variables as they were. Framework frames have none."""
     frames: list[Frame] = []
     modules: dict[int, dict[str, Any]] = {}
-    for each in reversed(list(snapshot or ())):
+    chain = list(snapshot or ())[::-1]
+    # What lies outside the user's outermost frame only launched it: pytest, a kernel, a thread.
+    start = next((n for n, each in enumerate(chain) if each.info.owner == "user"), 0)
+    for each in chain[start:]:
         frame = _bare(each.info, each.lasti)
         if (call := each.call) is not None:
             _fill(frame, each.names, each.values)

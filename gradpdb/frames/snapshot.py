@@ -52,6 +52,14 @@ class Snapshot:
         blamed = self.blamed()
         return blamed and (blamed.info.code.co_filename, blamed.line)
 
+    def text(self) -> str:
+        """The source lines of the expression that the blamed frame was running."""
+        blamed = self.blamed()
+        span = blamed and blamed.info.span(blamed.lasti)
+        return (
+            "".join(blamed.info.source()[span.line - 1 : span.end_line]) if blamed and span else ""
+        )
+
     def modules(self) -> list[Any]:
         """The network modules being called, outermost first."""
         calls = [each for each in self if each.info.is_module_call and each.values]

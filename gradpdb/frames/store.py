@@ -167,7 +167,6 @@ class Store:
         self._old.clear()
         self._young = []
         self.budget.forget()
-        known.clear()
         if self._on_collection in gc.callbacks:
             gc.callbacks.remove(self._on_collection)
 

@@ -58,10 +58,17 @@ def _roots(run: Pass, roots: list[tuple[Any, Tensor]], norms: list[float]) -> No
     for (root, tensor), norm in zip(roots, norms, strict=True):
         if norm - norm and (kinds := all_kinds_of(tensor)):  # a norm can overflow by itself
             parts = taint.parts_of(tensor)
+            if parts and all(_is_mask(run, tensor, part.link) for part in parts):
+                continue
             run.bad_roots.append(Arrival(root, tensor, kinds, parts))
             for link in [link for part in parts for link in part.link.chain()]:
                 if link.snapshot is not None:  # the pass is about to free what autograd holds
                     run.evidence.append(link.snapshot.lasting(large=True))
+
+
+def _is_mask(run: Pass, root: Tensor, link: taint.Link) -> bool:
+    """Masked logits are no bad loss, whole or when a Jacobian takes them one by one."""
+    return link.innocent and (root.numel() > 1 or (link.what == "literal" and not run.accumulates))
 
 
 def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[float]) -> None:
@@ -83,7 +90,8 @@ def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[fl
         storage = tensor.untyped_storage()
         parts = parts or taint.parts_of(tensor)
         record = storages.record_of(storage)
-        stain = parts or [Part(taint.Link("unknown", "backward", run.call, kinds))]
+        of_loss = [Part(part.link) for root in run.bad_roots for part in root.parts][:1]
+        stain = parts or of_loss or [Part(taint.Link("unknown", "backward", run.call, kinds))]
         taint.stain(record, Geometry.of(tensor), storage.nbytes(), stain)
         if run.accumulates or not run.is_nested:
             run.bad_gradients.append(Arrival(target, tensor, kinds, parts))

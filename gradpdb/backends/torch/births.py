@@ -155,9 +155,7 @@ class Event:
         return None if _WRITTEN_OUT.search(self._source_text()) else escaped[0]
 
     def _source_text(self) -> str:
-        blamed = self.snapshot and self.snapshot.blamed()
-        span = blamed and blamed.info.span(blamed.lasti)
-        return "".join(blamed.info.source()[span[0] - 1 : span[1]]) if blamed and span else ""
+        return self.snapshot.text() if self.snapshot else ""
 
     def _sources(self) -> Iterator[Source]:
         for position, operand in enumerate(self.operands):
@@ -194,7 +192,7 @@ class Event:
     def _explain(
         self, number: int, result: Operand, kinds: int, sources: list[Source]
     ) -> list[Part]:
-        tensor = result.get()
+        tensor = result.get_bad()
         parts: list[Part] = []
         left = None
         if sources:

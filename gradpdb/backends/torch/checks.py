@@ -18,7 +18,7 @@ from ...model import Absent
 from . import private, storages
 from .holding import HeldTensor, evidence
 from .taint import Geometry
-from .tensors import quiet
+from .tensors import kinds_of, quiet
 
 #: With no backward call to do it, read after this many checks.
 _MOST_WAITING = 20_000
@@ -108,6 +108,13 @@ class Operand:
 
     def get(self) -> Tensor | None:
         return self.value.tensor() if type(self.value) is HeldTensor else self.value  # type: ignore[no-any-return]
+
+    def get_bad(self) -> Tensor | None:
+        """`get` for one that was not finite; None too if an unseen write has cleaned it since."""
+        tensor = self.get()
+        if tensor is not None and type(self.value) is HeldTensor and not kinds_of(tensor):
+            self.value = tensor = None
+        return tensor
 
     def kept(self) -> Any:
         tensor = self.get()

@@ -54,7 +54,7 @@ def _prepare(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
         with quiet():
             arrivals.check_roots(run)
         # A bad loss spoils every gradient, and is the failure: there is no need to follow those.
-        if any(root.tensor.numel() == 1 for root in run.bad_roots):
+        if run.bad_roots:
             run.follows = False
     run.start()
     return run
@@ -62,6 +62,8 @@ def _prepare(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
 
 def _raised(run: Pass, error: BaseException) -> None:
     run.stop()
+    if not tokens.believed[0]:
+        private.undo_anomaly_wording(error)
     if isinstance(error, Exception) and not isinstance(error, BdbQuit) and not run.interrupted:
         with contained("explaining an error"):
             checks.flush()
@@ -101,21 +103,13 @@ def _verdict(run: Pass) -> Failure | None:
         ]
 
     roots, gradients = failing(run.bad_roots), failing(arrivals.all_gradients(run))
-    if not gradients:  # the masked logits that a Jacobian is taken of, say, are no failure
-        roots = [root for root in roots if root.tensor.numel() == 1 or not _is_mask(root)]
     if not roots and not gradients:
         return None
     if run.scale is not None and run.scale.item() > 1:
         return None  # GradScaler will skip this step and lower the scale
-    if run.bad_roots and not run.follows:
-        roots = run.bad_roots
-    if roots and (not gradients or not all(map(_is_mask, roots)) or roots[0].tensor.numel() == 1):
-        return blame.bad_loss(run, roots)
+    if run.bad_roots:
+        return blame.bad_loss(run, roots or run.bad_roots)
     return blame.bad_gradients(run, gradients)
-
-
-def _is_mask(root: arrivals.Arrival) -> bool:
-    return bool(root.parts) and all(part.link.innocent for part in root.parts)
 
 
 def _log_results(run: Pass, results: Any) -> None:

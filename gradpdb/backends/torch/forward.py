@@ -123,7 +123,10 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             value = result if op.is_item else _entered(op, result)
             entry += (how, how and tokens.capture(2), value)  # type: ignore[assignment]
         _tape.append(entry)
+        if attached and op.has_indices and how is None and torch.is_grad_enabled():
+            _tape.append((*entry[:2], outputs[1:], *entry[3:6], "integer", tokens.capture(2)))
         if op.is_item and kinds_of_number(result):
+            checks.flush()  # the program has just waited for the device itself
             with quiet():
                 births.note_escape(args[0])
         if op.is_checked:
@@ -196,11 +199,7 @@ def log_write(label: str, written: list[Tensor], snapshot: frames.Snapshot | Non
     for tensor in written:
         storage = tensor.untyped_storage()
         checks.before_write(storages.note_write(storage))
-        targets[id(storage)] = (
-            private.version(tensor),
-            id(private.base_of(tensor)),
-            tensor.requires_grad,
-        )
+        targets[id(storage)] = private.version(tensor)
     history.writes.append(history.Write(label, tokens.serial, _store.passes, snapshot, targets))
 
 

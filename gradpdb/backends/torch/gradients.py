@@ -239,7 +239,7 @@ class Flow:
     ) -> list[Part]:
         operand = event.grad_in[slot]
         assert operand is not None
-        node, tensor = event.node, operand.get()
+        node, tensor = event.node, operand.get_bad()
         name = ops.forward_name(node.name())
         is_python = isinstance(node, private.PythonNode)
         if is_python and (known := operand.record.taint) is not None:

@@ -34,9 +34,8 @@ class Write(NamedTuple):
     serial: int
     passes: int
     snapshot: Snapshot | None
-    #: For each storage's id: the version before the write, the id of the base tensor, and
-    #: whether it is part of a graph.
-    targets: dict[int, tuple[int, int, bool]]
+    #: For each storage's id: the version of the tensor written to, before the write.
+    targets: dict[int, int]
 
 
 class Spoiled(NamedTuple):

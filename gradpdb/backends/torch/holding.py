@@ -138,12 +138,13 @@ def evidence(value: object) -> Any:
 def letting_go(swap_tensors: Callable[..., None]) -> Callable[..., None]:
     """`swap_tensors` refuses a tensor that has weak references: give ours up first."""
 
+    def let_go(references: list[Any]) -> None:
+        for holder in gc.get_referrers(*references) if references else ():
+            if type(holder) in (HeldTensor, _Odd):
+                holder.original = type(None)
+
     def swap(t1: Tensor, t2: Tensor) -> None:
-        if references := weakref.getweakrefs(t1) + weakref.getweakrefs(t2):
-            for holder in gc.get_referrers(*references):
-                if type(holder) in (HeldTensor, _Odd):
-                    holder.original = type(None)
-        del references
+        let_go(weakref.getweakrefs(t1) + weakref.getweakrefs(t2))
         swap_tensors(t1, t2)
 
     return swap

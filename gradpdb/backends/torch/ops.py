@@ -72,6 +72,10 @@ class Op:
         self.plain_result = not {"running_mean", "training"} <= set(self.argument_names)
         self.is_foreach = self.name.startswith("foreach_")
         self.is_pointwise = torch.Tag.pointwise in tags or self.name == "to_copy"
+        self.has_indices = bool(schema) and [r.name for r in schema.returns] == [
+            "values",
+            "indices",
+        ]
         self.is_entry = self.name in ENTRIES
         self.is_detach = self.name == "detach"
         self.is_item = self.name == "local_scalar_dense"

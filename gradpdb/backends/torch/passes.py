@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import frames, session
-from ...faults import report_fault
+from ...faults import contained, report_fault
 from ...model import Gradients
 from . import private, tokens
 from .forward import recorder
@@ -111,8 +111,8 @@ class Pass:
         for node in self.nodes:
             if type(node) is not private.AccumulateGrad or self._predicate is not None:
                 handles.append(node.register_hook(partial(after, node)))
-            if isinstance(node, private.PythonNode) and "Checkpoint" in node.name():
-                handles.append(node.register_prehook(_watch_recomputation))
+            if isinstance(node, private.PythonNode):
+                handles.append(node.register_prehook(partial(self._before_python, node)))
 
     def stop(self) -> None:
         self._undo.close()
@@ -123,7 +123,17 @@ class Pass:
         for node in self._unrecorded:
             node.metadata.pop("traceback_", None)
 
+    def _before_python(self, node: Any, grad_out: tuple[Any, ...]) -> None:
+        # If it raises, this is all that there will be of its gradients.
+        with contained("keeping a gradient"):
+            self.flow.grads[node] = Gradients((), tuple(map(frames.hold, grad_out)))
+            if "Checkpoint" in node.name():
+                # It runs forward ops again. The engine resets the modes after each node.
+                private.add_mode(recorder)
+
     def _after(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        if self.flow.grads:
+            self.flow.grads.pop(node, None)
         if self.follows:
             try:
                 with quiet():
@@ -180,8 +190,3 @@ class Pass:
             token = node.metadata.get("traceback_")
             if type(token) is Token and token.freed is None:
                 token.freed = mark
-
-
-def _watch_recomputation(grad_out: tuple[Any, ...]) -> None:
-    """Reentrant checkpointing runs forward ops here. The engine resets the modes after the node."""
-    private.add_mode(recorder)

@@ -97,6 +97,12 @@ _ODD = [
         "NestedTensor",
     )
 ]
+_HINTS = (
+    "Hint: the backtrace further above shows the operation that failed to compute its gradient. "
+    "The variable in question was changed in there or anywhere later. Good luck!",
+    "Hint: enable anomaly detection to find the operation that failed to compute its gradient, "
+    "with torch.autograd.set_detect_anomaly(True, check_nan=False).",
+)
 _is_dense: dict[int, bool] = {}
 
 
@@ -185,6 +191,12 @@ def is_compiling() -> bool:
         return True
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def undo_anomaly_wording(error: BaseException) -> None:
+    """One of torch's messages ends differently in anomaly mode, which the program did not ask for."""
+    if type(error) is RuntimeError and error.args and type(error.args[0]) is str:
+        error.args = (error.args[0].replace(*_HINTS), *error.args[1:])
 
 
 def scale_of(scaler: Any) -> torch.Tensor | None:

@@ -15,7 +15,7 @@ from .common import call_stop, failure, site_of, where
 from .dataflow import Dataflow, Step
 
 #: Least deliberate first: people write `detach` and `no_grad` on purpose all the time.
-_SUSPICION = ("rewrap", "item", "detach", "integer", "no-grad", "gradient")
+_SUSPICION = {"rewrap": 0, "item": 0, "detach": 1, "no-grad": 1, "integer": 2, "gradient": 3}
 _SENTENCES = {
     "rewrap": "the tensor made at {where} copied plain numbers out of tensors of the graph",
     "item": "{where} took a plain Python number out of a tensor of the graph",
@@ -71,7 +71,7 @@ def _cuts(flow: Dataflow, ends: list[Tensor], wanted: list[Tensor], only: bool) 
     fed = flow.fed_by(wanted)
     found = [
         _Candidate(
-            (step not in fed, side, _SUSPICION.index(step.how), order),
+            (step not in fed, side, _SUSPICION[step.how], order),
             flow.first_of_block(step, fed if only else None),
         )
         for order, (step, side) in enumerate(cuts[:256])

@@ -56,23 +56,19 @@ def _suspects(node: Any, version: int) -> list[Tensor]:
     """The saved tensors that are at the version the error names."""
     saved = [each for each in private.Saved(node).tensors().values() if each is not None]
     dense = [each for each in saved if private.is_dense(each)]
-    # A saved result is a copy with a counter of its own, so its version says nothing.
     return [each for each in dense if private.version(each) == version] or dense
 
 
 def _first_write(tensor: Tensor, version: int, serial: int) -> Write | None:
     """The write, made after the node, that took the tensor away from that version."""
-    key, base = id(tensor.untyped_storage()), id(private.base_of(tensor))
+    key = id(tensor.untyped_storage())
     writes = [
-        write
-        for write in list(history.writes)
-        if write.serial >= serial and write.targets.get(key, (None,))[0] == version
+        w for w in list(history.writes) if w.serial >= serial and w.targets.get(key) == version
     ]
-    # `.data` shares the memory and counts its own versions: such a write raises no error.
-    counted = [write for write in writes if write.targets[key][1] == base]
-    if counted or len(writes) < 2:
-        return next(iter(counted or writes), None)
-    return next((write for write in writes if write.targets[key][2]), writes[0])
+    # Several can claim one version, because `.data` shares the memory and counts by itself: its
+    # writes raise no error.
+    counted = [w for w in writes if not (w.snapshot and ".data" in w.snapshot.text())]
+    return next(iter(counted or writes), None)
 
 
 def _carried_over(run: Pass, node: Any, write: Write) -> str | None:

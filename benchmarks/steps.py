@@ -1,0 +1,122 @@
+"""Time and peak memory of a training step, as ratios to plain.
+
+Time: one thread, CPU time. The four modes take turns on one model, round after round, and each
+round gives a ratio to its own plain block; the table has the medians.
+Memory: each mode in a fresh process, with the allocator returning large blocks at once. The figure
+is the peak resident size over five steps, less the resident size after the imports (Linux only).
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from workloads import WORKLOADS
+
+import gradpdb
+
+MODES = ("plain", "detect_anomaly", "record", "watch")
+
+
+def steps_by_mode(build):
+    torch.manual_seed(0)
+    model, optimizer, step = build()
+    return {
+        "plain": (contextlib.nullcontext, step),
+        "detect_anomaly": (torch.autograd.detect_anomaly, step),
+        "record": (gradpdb.record, step),
+        "watch": (contextlib.nullcontext, gradpdb.watch(model, optimizer)(step)),
+    }
+
+
+def seconds_per_step(scope, step, count, warm_up):
+    with scope():
+        for _ in range(warm_up):
+            step()
+        start = time.process_time()
+        for _ in range(count):
+            step()
+        return (time.process_time() - start) / count
+
+
+def time_ratios(build, rounds):
+    modes = steps_by_mode(build)
+    once = seconds_per_step(*modes["plain"], 1, 2)
+    count = max(1, round(0.1 / once))
+    taken = {mode: [] for mode in MODES}
+    for number in range(rounds if once < 1 else max(3, rounds // 3)):
+        for mode in MODES[number % 4 :] + MODES[: number % 4]:
+            taken[mode].append(seconds_per_step(*modes[mode], count, warm_up=once < 1))
+    ratios = {
+        mode: statistics.median(a / b for a, b in zip(taken[mode], taken["plain"], strict=True))
+        for mode in MODES
+    }
+    return statistics.median(taken["plain"]), ratios
+
+
+def resident(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def peak_here(name, mode):
+    # The imports that a model, an optimizer and gradpdb would do are no part of a step.
+    for each in ("rnn", "gpt2-64" if name.startswith(("gpt2", "check")) else "rnn"):
+        model = WORKLOADS[each][1]()[0]
+    with gradpdb.record():
+        del model
+    before = resident("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    seconds_per_step(*steps_by_mode(WORKLOADS[name][1])[mode], 5, 0)
+    return resident("VmHWM") - before
+
+
+def peak(name, mode):
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    command = [sys.executable, __file__, name, "--peak-of", mode]
+    return float(subprocess.check_output(command, env=environment))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(WORKLOADS)}")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--only", choices=["time", "memory"])
+    parser.add_argument("--peak-of", choices=MODES, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    names = args.workloads or list(WORKLOADS)
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    if args.peak_of:
+        print(peak_here(names[0], args.peak_of))
+        return
+    if args.only != "memory":
+        print(
+            "| time | plain | `detect_anomaly` | `record()` | added, over `detect_anomaly`'s | `watch()` |"
+        )
+        print("|---|---|---|---|---|---|")
+        for name in names:
+            title, build = WORKLOADS[name]
+            plain, ratio = time_ratios(build, args.rounds)
+            added = (ratio["record"] - 1) / (ratio["detect_anomaly"] - 1)
+            cells = [ratio["detect_anomaly"], ratio["record"], added, ratio["watch"]]
+            print(f"| {title} | {plain * 1e3:.1f} ms |", *(f"{x:.2f} |" for x in cells), flush=True)
+    if args.only != "time":
+        print("\n| peak memory | plain | `detect_anomaly` | `record()` | `watch()` |")
+        print("|---|---|---|---|---|")
+        for name in names:
+            plain, *others = (peak(name, mode) for mode in MODES)
+            cells = (f"{x / plain:.2f} |" for x in others)
+            print(f"| {WORKLOADS[name][0]} | {plain:.0f} MB |", *cells, flush=True)
+
+
+if __name__ == "__main__":
+    main()

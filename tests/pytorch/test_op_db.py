@@ -1,0 +1,106 @@
+"""Torch's own operator samples give the same bits and the same errors, recorded or not.
+
+A seeded part runs by default. `make test-ops` runs them all.
+"""
+
+import os
+import random
+import warnings
+
+import pytest
+import torch
+from torch.utils._pytree import tree_flatten, tree_map
+
+import gradpdb
+
+EVERYTHING = os.environ.get("GRADPDB_ALL_OPS") == "1"
+DTYPES = [torch.float32, torch.bfloat16, torch.complex64]
+PARTS = 8 if EVERYTHING else 1
+# A dispatch mode is known to change these unless it takes care.
+DELICATE = {
+    *("linalg.pinv", "pinverse", "prod", "masked.prod", "masked_fill", "cumprod"),
+    *("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.matrix_norm", "linalg.eigvals"),
+}
+# Their results are uninitialised memory, or vary between two plain runs.
+UNREPEATABLE = ("empty", "new_empty", "linalg.lstsq", "resize_", "resize_as_", "jiterator")
+
+
+@pytest.fixture(scope="module")
+def op_db():
+    with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal.common_methods_invocations import op_db
+    return [op for op in op_db if not op.name.startswith(UNREPEATABLE)]
+
+
+def bits(value):
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    value = value.detach()
+    dense = (value if value.layout == torch.strided else value.to_dense()).resolve_conj()
+    data = dense.resolve_neg().clone(memory_format=torch.contiguous_format).flatten()
+    return value.dtype, value.shape, data.view(torch.uint8).numpy().tobytes()
+
+
+def copy(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided:
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    storage = value.untyped_storage().clone()
+    layout = (value.storage_offset(), value.shape, value.stride())
+    same = torch.empty(0, dtype=value.dtype).set_(storage, *layout)
+    return (same.conj() if value.is_conj() else same).requires_grad_(value.requires_grad)
+
+
+def outcome(op, sample):
+    """Everything that a program could see: results, gradients, versions, errors, RNG state."""
+    first, args, kwargs = tree_map(copy, (sample.input, sample.args, sample.kwargs))
+    given = [t for t in tree_flatten((first, args, kwargs))[0] if isinstance(t, torch.Tensor)]
+    seen = []
+    torch.default_generator.manual_seed(0)
+    try:
+        results = tree_flatten(op(first, *args, **kwargs))[0]
+        seen += map(bits, results)
+        roots = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
+        leaves = [t for t in given if t.requires_grad]
+        if roots and leaves:
+            seeds = [torch.ones_like(root) for root in roots]
+            seen += map(bits, torch.autograd.grad(roots, leaves, seeds, allow_unused=True))
+    except Exception as error:
+        seen.append((type(error), str(error)))
+    return seen, [t._version for t in given], bits(torch.get_rng_state())
+
+
+def samples_of(op, dtype):
+    torch.default_generator.manual_seed(0)
+    found = list(op.sample_inputs("cpu", dtype, requires_grad=False))
+    if op.supports_autograd:
+        found += op.sample_inputs("cpu", dtype, requires_grad=True)
+    if dtype is torch.float32 and op.error_inputs_func is not None:
+        found += [each.sample_input for each in op.error_inputs("cpu")]
+    return found if EVERYTHING else random.Random(0).sample(found, min(len(found), 8))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_same_bits_and_errors(op_db, dtype, part):
+    ops = [op for op in op_db if op.supports_dtype(dtype, "cpu")][part::PARTS]
+    if not EVERYTHING:
+        chosen = random.Random(str(dtype)).sample(ops, 60)
+        ops = [op for op in ops if op in chosen or op.name in DELICATE]
+    differing, compared = [], 0
+    for op in ops:
+        samples = samples_of(op, dtype)
+        plain = [outcome(op, sample) for sample in samples]
+        with gradpdb.record(check="none"):
+            recorded = [outcome(op, sample) for sample in samples]
+        compared += len(samples)
+        differing += [
+            f"{op.name} {op.variant_test_name} sample {number}: {str(a[0][-1:])[:99]} {str(b[0][-1:])[:99]}"
+            for number, (a, b) in enumerate(zip(plain, recorded, strict=True))
+            if a != b
+        ][:1]
+    print(f"{len(ops)} ops, {compared} samples")
+    assert compared > 200
+    assert not differing, "\n".join(differing)
