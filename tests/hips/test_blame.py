@@ -57,7 +57,8 @@ def test_norm_of_zeros_names_the_iteration():
             total = total + index * np.linalg.norm(position - anchor)  # culprit
         return total
 
-    assert blames(BACKWARD, loss, np.array([2.0, 3.0]), index=1).culprit.op == "norm"
+    diagnosis = blames(BACKWARD, loss, np.array([2.0, 3.0]), index=1)
+    assert diagnosis.culprit.op == "norm" and "no slope at zero" in diagnosis.hint
 
 
 @pytest.mark.parametrize("size", [3, 5000])
@@ -68,8 +69,9 @@ def test_unselected_branch_of_where(size):
         return np.sum(np.where(x > 0, terms, 0.0))
 
     diagnosis = blames(BACKWARD, loss, np.arange(float(size)))
-    assert "got 0.0 at [0] and gave -inf" in diagnosis.trail[0].what
+    assert "got 0.0 at [0], which gave -inf" in diagnosis.trail[0].what
     assert "kept that element out of the loss" in story(diagnosis)
+    assert "mask the input too" in diagnosis.hint
 
 
 def test_unselected_branch_of_select():
@@ -156,6 +158,26 @@ def test_a_literal_inf_is_innocent():
         return np.sum(np.exp(shifted))
 
     assert "written on purpose" in story(blames(FORWARD, loss, np.ones((2, 2))))
+
+
+def test_a_state_that_no_transition_reaches():
+    logsumexp = pytest.importorskip("autograd.scipy.special").logsumexp
+
+    def loss(moves):
+        allowed = moves + np.array([0.0, -np.inf])
+        arrivals = logsumexp(allowed, axis=0)  # culprit
+        return logsumexp(arrivals)
+
+    assert "unmasked" in blames(BACKWARD, loss, np.zeros((2, 2))).hint
+
+
+def test_the_mean_of_an_empty_selection():
+    def loss(x):
+        chosen = x[x > 5]
+        return np.mean(chosen)  # culprit
+
+    with pytest.warns(RuntimeWarning):
+        assert "got an empty array" in story(blames(FORWARD, loss, np.ones(2)))
 
 
 def test_an_additive_mask_is_innocent_in_the_backward_pass():
@@ -258,7 +280,7 @@ def test_repeated_eigenvalues():
         _, vectors = np.linalg.eigh(scaled)  # culprit
         return np.sum(vectors[:, 0] * np.arange(3.0))
 
-    blames(BACKWARD, loss, np.eye(3))
+    assert "eigenvalues" in blames(BACKWARD, loss, np.eye(3)).hint
 
 
 def test_standard_deviation_of_a_constant_column():
@@ -340,6 +362,17 @@ def test_a_users_primitive_that_only_passes_a_bad_gradient_on():
     blames(BACKWARD, loss, np.array([0.0, 1.0]))
 
 
+def test_a_users_rule_that_writes_to_its_gradient():
+    root = primitive(lambda x: x**0.5)
+    defvjp(root, lambda ans, x: lambda g: g.__itruediv__(2 * ans))
+
+    def loss(x):
+        roots = root(x)  # culprit
+        return np.sum(3 * roots)
+
+    blames(BACKWARD, loss, np.array([0.0, 1.0]))
+
+
 def test_inside_a_checkpoint():
     @checkpoint
     def block(x, shift):
@@ -368,6 +401,7 @@ def energy(x):
 )
 def test_second_derivative_names_the_forward_line_and_both_levels(second):
     diagnosis = blames(BACKWARD, energy, np.array([1.0, 0.0]), using=second)
+    assert "keep the base away from zero" in diagnosis.hint
     newer, older = diagnosis.levels
     assert "# culprit" in line_at(older)
     assert "# culprit" not in line_at(newer)

@@ -13,7 +13,7 @@ from ...frames import store
 from ...model import Failure
 from . import explain, internals, nodes, values
 from .graph import View
-from .internals import SparseObject, add_outgrads, box_types, toposort, unbox
+from .internals import SparseObject, add_outgrads, box_types, is_builtin, toposort, unbox
 from .nodes import Pass, Recorded, thread
 
 
@@ -27,6 +27,8 @@ def backward_pass(g: Any, end_node: Any) -> Any:
         return result
 
     run = Pass(end_node, end_node, _capture(sys._getframe(1)), None, thread.running)
+    if run.outer is None and not end_node.nested and isinstance(end_node.value, float):
+        nodes.losses.append(float(end_node.value))
     # An inner gradient may yet be masked: only the outermost result arrives anywhere.
     reported = (
         end_node.bad and not end_node.nested and _checking() and _arrive(explain.bad_loss, run, g)
@@ -77,6 +79,9 @@ def _run(run: Pass, g: Any) -> Any:
             run.node = node
             outgrad = outgrads.pop(node)[0]
             seen = run.gradients[node] = [outgrad]
+            if type(outgrad) is np.ndarray and node.parents and not is_builtin(node.primitive):
+                # The user's rule may write to the gradient that it is given.
+                seen[0], run.last = outgrad.copy(), (None, 0.0)
             try:
                 # The rule's result may be a generator, which does its work in this loop.
                 for parent, ingrad in zip(node.parents, node.vjp(outgrad), strict=False):
@@ -90,23 +95,33 @@ def _run(run: Pass, g: Any) -> Any:
             _measure(run, node, seen)
     finally:
         thread.running = run.outer
-        run.frame = None
+        run.frame, run.last = None, (None, 0.0)
     return outgrad
 
 
 def _measure(run: Pass, node: Recorded, seen: list[Any]) -> None:
     """Note the norms of a node's gradients, and drop those that are large and finite."""
     norms: list[float] = []
+    large = []
     try:
         for index, gradient in enumerate(seen):
-            gradient = seen[index] = unbox(gradient)
-            moved = index and (gradient is seen[0] or type(gradient) is SparseObject)
-            norms.append(norms[0] if moved else values.norm(gradient))
-        if node.parents and all(map(math.isfinite, norms)):
-            small = values.is_small(seen[0])  # a sparse gradient holds on to the one given
-            for index, gradient in enumerate(seen):
-                if not (small if type(gradient) is SparseObject else values.is_small(gradient)):
-                    seen[index] = values.NOT_KEPT
+            if type(gradient) in box_types:
+                gradient = seen[index] = unbox(gradient)
+            # A sparse gradient is the given one, put in its place.
+            if index and (gradient is seen[0] or type(gradient) is SparseObject):
+                norms.append(norms[0])
+                if 0 in large:
+                    large.append(index)
+                continue
+            # A gradient that had no other share to be added to it was measured a moment ago.
+            if gradient is not run.last[0]:
+                run.last = gradient, values.norm(gradient)
+            norms.append(run.last[1])
+            if not values.is_small(gradient):
+                large.append(index)
+        if large and node.parents and all(map(math.isfinite, norms)):
+            for index in large:
+                seen[index] = values.NOT_KEPT
     except Exception as error:
         report_fault("measuring a gradient", error)
     run.norms[node] = norms or [0.0]

@@ -178,7 +178,10 @@ def _born_in(run: Pass, node: Recorded, source: elements.Source, fed: np.ndarray
     result = values.flat(node.result())
     fed = fed[fed < result.size]
     bad = first_of(result, fed) if node.bad else None
-    element = bad if bad is not None else int(fed[0]) if fed.size else 0
+    element = 0 if bad is None else bad
+    if bad is None and fed.size:
+        given = _gradient(run, node, 0)
+        element = int(fed[np.argmax(np.abs(given[fed]))] if given.size == result.size else fed[0])
     here = Event("derivative", node, element, source.number, source, run)
     if bad is not None:
         return [*follow_value(node, element), here]

@@ -9,13 +9,17 @@ import numpy as np
 
 from ... import frames, hints, session
 from ...model import Clue, Failure, Kind, Site, Stack, Stop, describe
-from . import blame, story, untraced, values
+from . import blame, clues, story, untraced, values
 from .blame import Event
 from .graph import View, unboxed
 from .nodes import Pass
 
 FRAMEWORK = "autograd"
 _CARRY_ON = "If your loop cleans or skips such values itself, use --keep-going or gradpdb.ignore()."
+_VANISHED = (
+    "shorten the chain of steps that the gradient passes through, or let it round to zero with "
+    'np.seterr(under="ignore").'
+)
 
 
 def _failing(numbers: np.ndarray) -> np.ndarray:
@@ -36,7 +40,7 @@ def _call(run: Pass) -> Stack:
     return unboxed(frames.thaw(run.snapshot))
 
 
-def bad_loss(run: Pass, seed: Any, harmless: bool = True) -> Failure | None:
+def bad_loss(run: Pass, seed: Any) -> Failure | None:
     """The value that is being differentiated holds NaN or inf."""
     element = blame.bad_output(run, seed, _failing)
     if element is None:
@@ -44,7 +48,7 @@ def bad_loss(run: Pass, seed: Any, harmless: bool = True) -> Failure | None:
     events = blame.follow_value(run.end, element)
     output = run.end.result()
     is_loss = np.size(values.find(output, element)[1]) == 1
-    if harmless and not is_loss and all(e.what in ("literal", "data") for e in events):
+    if not is_loss and all(e.what in ("literal", "data") for e in events):
         return None  # a vector of outputs may hold masks or missing data, and have a sound Jacobian
     bad = story.word(values.number_at(output, element))
     noun = "the loss" if is_loss else "the output"
@@ -83,7 +87,7 @@ def _nonfinite(
     op = node.written().name()
     trail = [*story.stops(view, events), last]
     site = view.site(node)
-    clue = story.clue(view, events, culprit)
+    clue = clues.clue(view, events, culprit)
     remarks = [] if session.options().keep_going else [_CARRY_ON]
     match culprit.what:
         case "argument" | "data" if birth := _untraced_origin(culprit):
@@ -91,7 +95,7 @@ def _nonfinite(
             summary = f"{what}, starting in {op}, in code that autograd does not trace"
             where = story.line_of(birth.snapshot)
             trail.insert(0, Stop(op, f"{op} at {where} made it; numpy said: {birth.message}", site))
-            clue = Clue(op, result=clue.result, dtype=clue.dtype)
+            clue = Clue(op, result=clue.result, dtype=clue.dtype, losses=clue.losses)
         case "argument":
             summary = f"{what}: the argument of this call already held {story.word(culprit.number)}"
         case "data" | "literal":
@@ -177,9 +181,9 @@ def raised(run: Pass, error: Exception) -> Failure:
     own = next((frame for frame in reversed(stack) if frame.owner != "framework"), None)
     if own is not None:
         trail.append(Stop(op, f"it was raised at {own.where} in {own.function}", Site(stack)))
-    floating = isinstance(error, FloatingPointError)
-    facts = {word for word in ("underflow", "overflow") if floating and word in message}
-    clue = Clue(op, derivative=True, facts=frozenset(facts))
+    hint = hints.advise(FRAMEWORK, "backward-error", Clue(op, derivative=True))
+    if isinstance(error, FloatingPointError) and "underflow" in message:
+        hint = _VANISHED
     return Failure.build(
         FRAMEWORK,
         "backward-error",
@@ -187,7 +191,7 @@ def raised(run: Pass, error: Exception) -> Failure:
         culprit=site,
         op=op,
         trail=trail,
-        hint=hints.advise(FRAMEWORK, "backward-error", clue),
+        hint=hint,
         graph=view,
         node=view.node(node),
         call=_call(run),

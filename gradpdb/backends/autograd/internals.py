@@ -3,8 +3,11 @@
 import importlib.util
 import inspect
 import os
+from functools import lru_cache
 from types import FrameType, FunctionType, MethodType
 from typing import Any
+
+import numpy as np
 
 from ...faults import UnsupportedError
 
@@ -106,10 +109,15 @@ def op_name(primitive: Any) -> str:
     return _OP_NAMES.get(name) or name.lstrip("_")
 
 
+@lru_cache(maxsize=256)
+def _is_ours(module: object) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in _PACKAGES
+
+
 def is_builtin(primitive: Any) -> bool:
     """Whether calling it again runs none of the user's code."""
-    module = getattr(raw_function(primitive), "__module__", None)
-    return isinstance(module, str) and module.partition(".")[0] in _PACKAGES
+    function = getattr(primitive, "fun", primitive)
+    return type(function) is np.ufunc or _is_ours(getattr(function, "__module__", None))
 
 
 def is_tracing_op(frame: FrameType) -> bool:

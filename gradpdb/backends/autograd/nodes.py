@@ -4,6 +4,7 @@ import copy
 import itertools
 import sys
 import threading
+from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import FrameType
@@ -21,6 +22,8 @@ from .internals import SparseObject, VJPNode, box_types, unbox
 
 _serials = itertools.count(1)
 _active = False
+#: The last values that were differentiated, where they were numbers. Hints look for a trend.
+losses: deque[float] = deque(maxlen=8)
 
 
 class Recorded(VJPNode):
@@ -176,6 +179,8 @@ class Pass:
     gradients: dict[Recorded, list[Any]] = field(default_factory=dict)
     #: Their norms, for every node, in the order of the pass.
     norms: dict[Recorded, list[float]] = field(default_factory=dict)
+    #: The gradient that was measured last, and its norm.
+    last: tuple[Any, float] = (None, 0.0)
     #: Passes with a non-finite result that ran inside a node's backward, as `checkpoint`'s do.
     inner: dict[Recorded, list["Pass"]] = field(default_factory=dict)
 
@@ -213,6 +218,7 @@ def start(undo: ExitStack) -> None:
     # This entry stays: another thread may be tracing with our nodes when recording ends.
     internals.notrace_primitives[Recorded] = internals.notrace_primitives[VJPNode]
     untraced.listen(undo)
+    undo.callback(losses.clear)
     _activate(True)
     undo.callback(_activate, False)
 

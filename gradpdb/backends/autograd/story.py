@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...frames import Snapshot
-from ...model import Clue, Stop, blamed_frame, short_path
+from ...model import Stop, blamed_frame, short_path
 from . import elements, values
 from .blame import Event
 from .graph import View, leaf_name
@@ -53,11 +53,11 @@ def stops(view: View, events: list[Event]) -> list[Stop]:
     for before, event in zip([None, *events], events, strict=False):
         if event.run is not None:
             view.include(event.run)
-        if event.what == "derivative" and before and (mask := masked_by(view, event)):
-            what = f"{title(mask)} kept that element out of the loss, so its gradient is 0"
-            trail.append(Stop(mask.name(), what, view.site(mask)))
         sentence = _sentence(view, event, before)
         trail.append(Stop(event.node.written().name(), sentence, view.site(event.node)))
+        if mask := masked_by(view, event):
+            what = f"{title(mask)} kept that element out of the loss, so its gradient is 0"
+            trail.insert(max(len(trail) - 1, 1), Stop(mask.name(), what, view.site(mask)))
     return trail
 
 
@@ -66,11 +66,11 @@ def _sentence(view: View, event: Event, before: Event | None) -> str:
     source = event.source
     match event.what:
         case "made":
-            return f"{title(node)} {_got(event)} and gave {bad}"
+            return f"{title(node)} {_got(event)}, which gave {bad}"
         case "literal":
-            return f"{title(node)} took {bad} from {_constant(view, event)}, written on purpose"
+            return f"{title(node)} took {bad} from {constant_name(view, event)}, written on purpose"
         case "data":
-            return f"{title(node)} took {bad} from {_constant(view, event)}: bad data"
+            return f"{title(node)} took {bad} from {constant_name(view, event)}: bad data"
         case "argument":
             name = argument(node, node.result(), event.element)
             return f"{name} was already {bad} when it was passed in at {place(node)}"
@@ -122,16 +122,20 @@ def _got(event: Event) -> str:
         return f"got {word(event.source.number)}"
     if event.what == "derivative" and event.source and values.flat(result).size:
         operand = node.operands()[event.source.argnum]
-        if event.source.element < values.flat(operand).size:
+        if event.source.element < values.flat(operand).size and not isinstance(result, tuple):
             number = values.number_at(operand, event.source.element)
             value = values.number_at(result, event.element)
             if number is not None and value is not None:
                 inside = "".join(values.address(operand, event.source.element))
                 return f"got {word(number)}{inside} and gave {word(value)}"
-    return f"got finite operands{at.replace(' at ', ' for ')}"
+    return "got an empty array" if is_empty(node) else "got finite operands"
 
 
-def _constant(view: View, event: Event) -> str:
+def is_empty(node: Recorded) -> bool:
+    return any(values.flat(parent.result()).size == 0 for parent in node.parents)
+
+
+def constant_name(view: View, event: Event) -> str:
     """The variable that holds a constant operand, where one does."""
     assert event.source is not None
     operand = event.node.operands()[event.source.argnum]
@@ -159,13 +163,14 @@ def _given(event: Event, node: Recorded, element: int) -> Any:
 
 def masked_by(view: View, event: Event) -> Recorded | None:
     """The op that kept the bad element out of the loss, if one did."""
-    if event.what != "derivative" or given_at(event) != 0:
+    if event.what != "derivative" or given_at(event) != 0 or isinstance(event.node.result(), tuple):
         return None
     node, element = event.node, event.element
     for _ in range(_FARTHEST_MASK):
-        users = view.users(node)
+        # A derivative formula indexes and selects for its own reasons.
+        users = sorted(view.users(node), key=lambda user: user.derived)
         if mask := next((user for user in users if user.name() in _MASKS), None):
-            return mask
+            return None if mask.derived else mask
         if not users:
             return None
         argnum = users[0].argnums[users[0].parents.index(node)]
@@ -174,30 +179,7 @@ def masked_by(view: View, event: Event) -> Recorded | None:
             return None
         element = int(fed[0])
         if _given(event, node, element) not in (0, None):
-            return node if node.name() == "multiply" and node.constants else None
+            return (
+                node if node.name() == "multiply" and node.constants and not node.derived else None
+            )
     return None
-
-
-def clue(view: View, events: list[Event], culprit: Event) -> Clue:
-    node, written = culprit.node, culprit.node.written()
-    facts = set()
-    if any(masked_by(view, event) for event in events):
-        facts.add("masked")
-    if culprit.what in ("data", "argument"):
-        facts.add("data")
-    if culprit.what == "sum":
-        facts.add("sum")
-    numbers = operands_at(culprit) if written is node else []
-    leaf = next(values.leaves(node.result()), None)
-    return Clue(
-        op=written.name(),
-        derivative=culprit.run is not None or written is not node,
-        operands=tuple(_real(number) for number in numbers),
-        result=_real(culprit.number),
-        dtype=values.filled(leaf[1]).dtype.name if leaf else "",
-        facts=frozenset(facts),
-    )
-
-
-def _real(number: Any) -> float:
-    return float(abs(number) if isinstance(number, complex) else number)

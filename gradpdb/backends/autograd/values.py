@@ -62,12 +62,17 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
     return value
 
 
+def _square(array: np.ndarray) -> float:
+    """`vdot` is the quickest full read, and it reports no floating-point error."""
+    elements = array.ravel("K")
+    return float(np.vdot(elements, elements).real)
+
+
 def finite(value: Any) -> bool:
     if type(value) is np.ndarray:
-        # `vdot` is the quickest full read, and it reports no floating-point error.
         return (
             value.dtype.kind not in "fc"
-            or math.isfinite(np.vdot(value, value).real)
+            or math.isfinite(_square(value))
             or bool(np.isfinite(value).all())
         )
     if isinstance(value, float):
@@ -80,8 +85,9 @@ def norm(value: Any) -> float:
     if type(value) is np.ndarray:
         if value.dtype.kind not in "fc":
             return 0.0
-        square = float(np.vdot(value, value).real)
-        return math.sqrt(square) if 1e-30 < square < math.inf else _scaled_norm(value)
+        square = _square(value)
+        exact = (1e-290 if value.dtype.char in "dD" else 1e-30) < square < math.inf
+        return math.sqrt(square) if exact else _scaled_norm(value)
     if isinstance(value, float):
         return abs(float(value))
     if type(value) in box_types:
@@ -187,7 +193,7 @@ def address(value: Any, element: int) -> tuple[str, str]:
 def is_small(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.nbytes <= SMALL
-    return isinstance(value, _NUMBERS) or type(value) is SparseObject
+    return isinstance(value, _NUMBERS)
 
 
 NOT_KEPT = Absent("not kept: a large gradient that was finite")
