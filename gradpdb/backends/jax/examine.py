@@ -199,7 +199,9 @@ def _unexplained(call: Call, leaves: list[Leaf], options: Options, why: str, hin
     return Failure.build("jax", kind, summary, trail=trail, hint=hint or None, remarks=[CARRY_ON])
 
 
-def _not_rerun(call: Call, leaves: list[Leaf], options: Options, error: Exception) -> Failure | None:
+def _not_rerun(
+    call: Call, leaves: list[Leaf], options: Options, error: Exception
+) -> Failure | None:
     if any(getattr(array, "is_deleted", bool)() for _, array in call.inputs()):
         reason = "it was jitted before recording began, and its donated arguments are gone"
     elif isinstance(error, CannotRerunError):
@@ -213,7 +215,9 @@ def _not_rerun(call: Call, leaves: list[Leaf], options: Options, error: Exceptio
     return None
 
 
-def _not_repeated(call: Call, leaves: list[Leaf], replayed: list[Leaf], options: Options) -> Failure:
+def _not_repeated(
+    call: Call, leaves: list[Leaf], replayed: list[Leaf], options: Options
+) -> Failure:
     with unobserved():
         steady = call.jaxpr is not None or _repeats(leaves, call.results(call.again()), False)
         jax.effects_barrier()

@@ -1,8 +1,8 @@
 """The model's `Graph` over a tape. A node is one execution of one call in the user's code."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,10 @@ def name_of(place: Place) -> str:
 
 
 class TapeGraph:
-    def __init__(self, tape: Tape, call: Stack, leaves: dict[Value, str]) -> None:
+    def __init__(self, tape: Tape, call: Stack, name_input: Callable[[Value], str | None]) -> None:
         self._tape = tape
         self._call = call
-        self._leaves = leaves
+        self._name_input = cache(name_input)
         self._nodes: dict[Place | Value, Node] = {}
         self._keys: list[Place | Value] = []
         #: For the nodes of the trail, the batch element that their variables are shown for.
@@ -38,7 +38,7 @@ class TapeGraph:
             number = len(self._keys)
             self._keys.append(key)
             if isinstance(key, Value):
-                self._nodes[key] = Node(number, "argument", leaf=self._leaves[key])
+                self._nodes[key] = Node(number, "argument", leaf=self._name_input(key))
             else:
                 self._nodes[key] = Node(number, name_of(key))
         return self._nodes[key]
@@ -80,7 +80,7 @@ class TapeGraph:
                 continue
             seen.add(value)
             if value.op is None:
-                if value in self._leaves:
+                if self._name_input(value):
                     makers[value] = None
             elif (owner := _owner(value.op)) is None:
                 waiting += value.op.inputs[::-1]
@@ -120,10 +120,12 @@ class TapeGraph:
         ops = [op for op in self._ops.get(self._keys[node.id], ()) if op.where.transposed]
         read = dict.fromkeys(value for op in ops for value in op.inputs)
         written = dict.fromkeys(value for op in ops for value in op.outputs)
-        outside = [value for value in read if value not in written and not value.literal]
+        outside = [value for value in read if value not in written]
         given = [value for value in outside if self._is_gradient(value)]
+        # At the root, the gradient that the pass starts from may have come from outside.
+        given = given or [value for value in outside if value.op is None][:1]
         computed = [value for value in written if value not in read]
-        return computed, given, [value for value in outside if value not in given]
+        return computed, given, [v for v in outside if v not in given and not v.literal]
 
     def _is_gradient(self, value: Value) -> bool:
         op = value.op

@@ -25,7 +25,11 @@ _CALLS = {
     **dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
     "custom_vmap_call": "call",
 }
-STEPPED_INTO = frozenset({*_CALLS, "scan", "while", "cond", "shard_map", "custom_linear_solve"})
+#: Our own call, which adds no turn to the path.
+PASTED = "gradpdb_pasted"
+STEPPED_INTO = frozenset(
+    {*_CALLS, PASTED, "scan", "while", "cond", "shard_map", "custom_linear_solve"}
+)
 #: The program has seen their effects once already.
 SKIPPED = frozenset({"debug_callback", "debug_print", "inspect_sharding"})
 _UNCHANGING = frozenset(
@@ -164,6 +168,8 @@ class Interpreter:
     def _step_into(
         self, name: str, params: dict[str, Any], inputs: list[Value], where: Where, shard: Any
     ) -> _Steps:
+        if name == PASTED:
+            return (yield from self._jaxpr(params["jaxpr"], inputs, where, shard))
         if name == "scan":
             return (yield from self._scan(params, inputs, where, shard))
         if name == "while":
@@ -191,7 +197,9 @@ class Interpreter:
         data = _moved(move, *(value.data for value in inputs))
         return self.tape.add(name, inputs, where, move, data, moves=True)[0]
 
-    def _scan(self, params: dict[str, Any], inputs: list[Value], where: Where, shard: Any) -> _Steps:
+    def _scan(
+        self, params: dict[str, Any], inputs: list[Value], where: Where, shard: Any
+    ) -> _Steps:
         jaxpr, fixed, carried = params["jaxpr"], params["num_consts"], params["num_carry"]
         consts, carry, rows = inputs[:fixed], inputs[fixed:][:carried], inputs[fixed + carried :]
         steps = range(params["length"])

@@ -4,6 +4,7 @@ That also covers the ones made before recording began, and `pmap`, which is buil
 """
 
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable
@@ -125,9 +126,26 @@ def install(undo: ExitStack) -> None:
 
     patch(undo, private.pjit, "make_jit", make_undonated)
     patch(undo, private.pjit, "_run_python_pjit", run_slow_call)
-    if private.post_hook.get_global() is None:  # else `jax_debug_nans` is on, and raises first
+    _set_hook()
+    undo.callback(_remove_hook)
+    # The hook is that of `jax_debug_nans`, which JAX's own functions switch off for a moment.
+    for setting, name in itertools.product(private.DEBUG_SETTINGS, private.SETTING_HOOKS):
+        update = getattr(setting, name)
+        setattr(setting, name, functools.partial(_then_set_hook, update))
+        undo.callback(setattr, setting, name, update)
+
+
+def _set_hook() -> None:
+    """While `jax_debug_nans` is on, it keeps the hook: it raises first in any case."""
+    if private.post_hook.get_global() is None:
         private.post_hook.set_global(_after_fast_call)
-        undo.callback(_remove_hook)
+    if private.post_hook.get_local() is None and private.post_hook.get_global() is _after_fast_call:
+        private.post_hook.set_local(private.UNSET)
+
+
+def _then_set_hook(update: Callable[[Any], None], value: Any) -> None:
+    update(value)
+    _set_hook()
 
 
 def _remove_hook() -> None:

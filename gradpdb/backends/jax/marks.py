@@ -18,7 +18,7 @@ from . import private
 from .notes import freeze, note_p
 from .tape import Mark, Scope, Shot
 
-_PLUMBING = {"cache_miss", "reraise_with_filtered_traceback", "wrapper", "wrapped", "__call__"}
+_PLUMBING = {"cache_miss", "reraise_with_filtered_traceback", "wrapper", "wrapped"}
 
 
 def call_program(function: Callable[[], Any]) -> Any:
@@ -49,8 +49,11 @@ def _name(codes: list[CodeType], primitive: str, params: dict[str, Any]) -> str:
             and not code.co_filename.endswith("array_methods.py")
             and name not in _PLUMBING
             and name[0] not in "_<"
+            and (name.startswith(("take", "put")) or not code.co_filename.endswith("indexing.py"))
         ):
             return name
+    if primitive in ("custom_jvp_call", "custom_vjp_call"):
+        return str(params["subfuns"][0].debug_info.func_name)
     return str(params["name"]).lstrip("_") if primitive == "jit" else primitive
 
 
@@ -91,7 +94,9 @@ def _read(traceback: Any) -> Mark:
         elif not shots:
             inside.append(code)
     scipy = any(code.co_filename.startswith(private.SCIPY_DIRECTORY) for code in inside)
-    return Mark(None, tuple(reversed(shots)), Scope(jitted=True), _name(inside, "", {}), (), (), scipy)
+    return Mark(
+        None, tuple(reversed(shots)), Scope(jitted=True), _name(inside, "", {}), (), (), scipy
+    )
 
 
 class Marker(Marks):
@@ -166,16 +171,18 @@ class Marker(Marks):
                 callee = frame
             frame = frame.f_back
         shots = tuple(each.shot for each in reversed(seen))
-        scope = self._scopes.get(frame) or self._open(frame, shots[0])
+        scope = self._scopes.get(frame) or self._open(frame, callee, shots[0])
         mark = Mark(primitive, shots, scope, nesting=tuple(reversed(nesting)))
         return mark, [each.tracers for each in seen]
 
-    def _open(self, boundary: FrameType, entry: Shot) -> Scope:
+    def _open(self, boundary: FrameType, outermost: Any, entry: Shot) -> Scope:
         scope = self._scopes[boundary] = Scope(entry=entry)
-        frame: Any = boundary
+        frame = outermost.f_back
         is_rule = False
         while frame.f_code is not _ROOT and _hidden(frame):
-            scope.jitted |= frame.f_code is private.JIT_TRACING
+            if frame.f_code.co_name in private.RULES:
+                scope.rule = scope.rule or frame.f_code.co_name[-3:]
+            scope.jitted |= frame.f_code is private.JIT_TRACING and not is_rule
             is_rule |= id(frame.f_code) in _REPLAYING
             frame = frame.f_back
         running = self.of(private.source_context.context.traceback) if is_rule else None

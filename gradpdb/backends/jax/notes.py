@@ -33,8 +33,8 @@ def _linearize(is_vjp: bool, nonzeros: Any, primal: Any, **params: Any) -> Any:
     return note_p.bind(primal, **params), [], (), lambda residuals, tangent: []
 
 
-def _batch(axis_data: Any, values: Any, axes: Any, **params: Any) -> Any:
-    return note_p.bind(*values, key=params["key"], axes=(*axes, *params["axes"])), []
+def _batch(axis_data: Any, values: Any, batched: Any, *, key: Any, axes: Any) -> Any:
+    return note_p.bind(*values, key=key, axes=(*batched, *axes)), []
 
 
 private.jvp_rules[note_p] = _jvp

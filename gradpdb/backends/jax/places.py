@@ -56,6 +56,9 @@ def spot_of(tape: Tape, element: Element, via: Element | None = None) -> Spot:
                 index = tuple(rest)
         elif (maker := current.value.op) and (maker.moves or maker.place == place):
             queue.extend(readings(current))
+    numbers = tuple(number for number in batch if number is not None)
+    if index == element.index and index[: len(numbers)] == numbers:
+        index = index[len(numbers) :]  # batching rules put new axes first
     return Spot(tuple(batch), index)
 
 

@@ -66,6 +66,11 @@ SCIPY_DIRECTORY = OP_DIRECTORIES[2]
 api = _owner("api", "vjp", "VJP.fun")
 pjit = _owner("pjit", "make_jit", "_run_python_pjit")
 post_hook = _find("api", "_post_hook_state")
+UNSET = _find("config", "config_ext.unset")
+#: The settings that overwrite `post_hook`, and the attributes that hold the functions which do so.
+DEBUG_SETTINGS = _find("config", "debug_nans"), _find("config", "debug_infs")
+SETTING_HOOKS = "_update_global_hook", "_update_thread_local_hook"
+_owner("config", *(f"debug_nans.{name}" for name in SETTING_HOOKS))
 rebuild_jit = _find("pjit", "_cpp_pjit")
 is_top_level = _find("core", "trace_state_clean")
 jaxlib = _find("lib", "jaxlib")
@@ -131,6 +136,9 @@ REPLAYING = frozenset(
         _code("interpreters.ad", "backward_pass3"),
     }
 )
+#: Frames that call the user's own derivative rules.
+RULES = ("_flatten_jvp", "_flatten_fwd", "_flatten_bwd")
+_owner("custom_derivatives", *RULES)
 JIT_TRACING = _code("pjit", "_trace_for_jit")
 #: Frames that each add a number to a position.
 NESTING = {

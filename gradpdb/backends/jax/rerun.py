@@ -15,6 +15,7 @@ import numpy as np
 from ...patching import patch
 from . import private
 from .interpreter import (
+    PASTED,
     SKIPPED,
     STEPPED_INTO,
     Interpreter,
@@ -32,6 +33,10 @@ from .tape import Tape, Value, Where
 Detail = Literal["cached", "python", "traced"]
 
 _one_at_a_time = threading.RLock()
+
+_pasted_p = private.Primitive(PASTED)
+_pasted_p.multiple_results = True
+_pasted_p.def_abstract_eval(lambda *avals, jaxpr: jaxpr.out_avals)
 
 
 class Run(NamedTuple):
@@ -150,8 +155,7 @@ class _Stepper(private.EvalTrace):  # type: ignore[name-defined,misc]
 
         self._meshes.append(params["mesh"])
         closed = jax.make_jaxpr(staged)(*args)
-        with private.set_current_trace(self):
-            return trees[0].update(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *args))
+        return trees[0].update(self.process_primitive(_pasted_p, args, {"jaxpr": closed}))
 
 
 def _note_results(undo: ExitStack, stepper: _Stepper, traced: bool) -> None:

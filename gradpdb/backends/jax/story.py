@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,15 +25,15 @@ from .places import (
 )
 from .rerun import Run
 from .tape import Op, Value
-from .walk import ELEMENTWISE, Element, operands, readings
+from .walk import ELEMENTWISE, Element, operands, readings, trace
 
 CARRY_ON = "If the program deals with this itself, use --keep-going or gradpdb.ignore()."
 _MOST_FOLLOWED = 50
 
 
 def graph_of(run: Run, call: Call, stack: Stack) -> TapeGraph:
-    arrays = [(label, leaf) for label, leaf in call.inputs() if hasattr(leaf, "dtype")]
-    return TapeGraph(run.tape, stack, {run.value_of(leaf): label for label, leaf in arrays})
+    inputs = list(call.inputs())
+    return TapeGraph(run.tape, stack, lambda value: None if value.literal else _name(value, inputs))
 
 
 def tell(finding: Finding, run: Run, call: Call, stack: Stack) -> Failure:
@@ -88,6 +89,15 @@ class _Scene:
     def exponent(self) -> int:
         return int(self.primal.evaluate.args[1]["y"])  # type: ignore[attr-defined]
 
+    def facts(self) -> Iterator[str]:
+        """What the hints want to know of the forward op."""
+        if self.name in ("mean", "average") and self.operands and self.operands[-1].number == 0:
+            yield "empty"
+        if self.primal.name in ("eigh", "svd") and self.op is not self.primal:
+            values = min(self.primal.outputs, key=lambda value: len(value.shape)).numbers
+            if np.any(np.diff(values) == 0):
+                yield "repeated-values"
+
     def stop(self, what: str) -> Stop:
         return Stop(self.name, what, self.site)
 
@@ -131,7 +141,7 @@ class _Story:
         site = Site(birth.stack) if birth else self._entrance(source.value)
         self.trail.append(Stop("data", f"{held} before any op of this call touched it", site))
         self._consequences(source)
-        clue = Clue("data", result=_real(source.number), facts=frozenset({"bad data"}))
+        clue = Clue("data", result=_real(source.number), facts=frozenset({"data"}))
         return self._build(f"starting in bad data: {held}", site, "data", clue)
 
     def _misuse(self, written: bool) -> Element | None:
@@ -159,6 +169,15 @@ class _Story:
         return self.backward and not op.primal and op.name in ("mul", "div", "dot_general")
 
     def _made_here(self) -> Failure:
+        forward = primal_element(self.run.tape, self.way[0])
+        if (
+            self.backward
+            and forward
+            and forward != self.way[0]
+            and forward.is_made
+            and len(trace(forward)) == 1
+        ):
+            self.way = [forward, *self.way]  # the op failed too, which is the plainer story
         scene = self.scene(self.way[0])
         element, op = scene.element, scene.op
         derivative = op.where.differentiated and not (
@@ -167,6 +186,7 @@ class _Story:
         bad = _number(element.number)
         if op.name == "add_any":
             parts = " + ".join(_number(each.number) for each in operands(op, element.index))
+            self.facts.add("sum")
             what = f"{scene} added its share to a sum of gradients: {parts} gave {bad}"
         elif derivative and scene.got():
             what = f"{scene.got()}; its gradient there is {bad}"
@@ -180,7 +200,7 @@ class _Story:
 
     def _shows_forward(self, op: Op) -> bool:
         """A custom rule's ops look like forward ops, but their results never reach a variable."""
-        if op.where.mark and op.where.mark.shots:
+        if op.where.transposed or (op.where.mark and op.where.mark.shots):
             return True
         ops = (each for each in self.run.tape.ops[op.time :] if not each.where.transposed)
         outputs = (value for each in ops if each.place == op.place for value in each.outputs)
@@ -193,7 +213,7 @@ class _Story:
         if derivative:
             what = f"the gradient of {scene} uses that {before}, and is {_number(element.number)}"
         elif element.is_nan and not self.way[0].is_nan:
-            self.facts.add("literal inf")
+            self.facts.add("masked-row" if "softmax" in scene.name else "literal")
             what = f"{scene.got()} and gave NaN" if scene.got() else f"{scene} turned it into NaN"
         else:
             what = f"{scene} took that {before} into the loss"
@@ -201,6 +221,7 @@ class _Story:
 
     def _blame(self, scene: _Scene, what: str, derivative: bool) -> Failure:
         self.trail += self._loop(scene)
+        step = len(self.trail)
         self.trail.append(scene.stop(what))
         self._consequences(scene.element)
         numbers = [_real(each.number) for each in scene.operands]
@@ -208,12 +229,21 @@ class _Story:
         dtype = str(scene.element.value.data.dtype)
         name = scene.name.replace("arc", "a", 1) if scene.name.startswith("arc") else scene.name
         result = _real(scene.element.number)
-        clue = Clue(name, derivative, tuple(numbers), result, dtype, facts=frozenset(self.facts))
-        cause = f"starting in {'the derivative of ' * derivative}{scene.name}"
+        facts = frozenset({*self.facts, *scene.facts()})
+        clue = Clue(name, derivative, tuple(numbers), result, dtype, facts=facts)
+        site, op = scene.site, scene.name
+        users = [user for rule, user in pairwise(callers(scene.place)) if rule.mark.scope.rule]
+        if self.backward and users:  # a rule is no forward line: the line that used it is
+            place, derivative = users[-1], True
+            self.graph.batches.setdefault(place, scene.spot.batch)
+            site = Site(self.graph.stack_at(place, scene.spot.batch), self.graph.node(place))
+            op = name_of(place)
+            self.trail[step] = scene.stop(f"in the derivative rule of {op}, {what}")
+        cause = f"starting in {'the derivative of ' * derivative}{op}"
         if scene.position:
             cause += ", at " + ", ".join(f"{word} {number}" for word, number in scene.position)
         position = [number for _, number in scene.position] or None
-        return self._build(cause, scene.site, scene.name, clue, position)
+        return self._build(cause, site, op, clue, position)
 
     def _loop(self, scene: _Scene) -> Iterator[Stop]:
         """The iteration of the innermost loop, with its carry."""
@@ -238,8 +268,8 @@ class _Story:
         if self.backward and (masking := _mask(rest)):
             self.facts.add("masked")
             mask = _Scene(self, masking)
-            what = f"{mask} left that element out of the loss, but its zero gradient times "
-            self.trail.append(mask.stop(what + f"{_sort(start)} is NaN"))
+            what = f"{mask} left that element out of the loss, but not out of the gradient: "
+            self.trail.append(mask.stop(what + "0 times inf or NaN is NaN"))
         elif not start.is_nan and (turned := next((e for e in rest if e.is_nan), None)):
             scene = self.scene(turned)
             who = f"the gradient of {scene}" if turned.is_cotangent else str(scene)
@@ -304,14 +334,18 @@ class _Story:
                     candidates += labelled(name, tree) if len(tree) < 100 else []
                 else:
                     candidates.append((name, tree))
-        same = [name for name, array in candidates if array is value.source]
-        return next(iter(same), None) or next((n for n, a in candidates if _is(value, a)), None)
+        return _name(value, candidates)
+
+
+def _name(value: Value, candidates: list[tuple[str, Any]]) -> str | None:
+    same = next((name for name, array in candidates if array is value.source), None)
+    return same or next((name for name, array in candidates if _is(value, array)), None)
 
 
 def _is(value: Value, array: Any) -> bool:
     """By content: JAX copies a numpy array on the way in, and may narrow its dtype."""
-    host = floats(array)
-    if host is None or host.shape != value.shape or host.dtype.kind != value.numbers.dtype.kind:
+    host = floats(array) if getattr(array, "shape", ()) == value.shape else None
+    if host is None or floats(value.data) is None or host.dtype.kind != value.numbers.dtype.kind:
         return False
     with np.errstate(all="ignore"):
         return np.array_equal(host.astype(value.numbers.dtype), value.numbers, equal_nan=True)

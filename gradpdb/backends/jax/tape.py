@@ -36,6 +36,8 @@ class Scope:
     caller: "Mark | None" = None
     #: A jitted function's trace serves later calls too, so its caller comes from the path.
     jitted: bool = False
+    #: For a `custom_jvp` or `custom_vjp` rule, which of them.
+    rule: str | None = None
     #: Its outermost frame at its first op, when the arguments were not yet rebound.
     entry: Shot | None = None
 
@@ -182,7 +184,9 @@ class Tape:
         moves: bool = False,
     ) -> Sequence[Value]:
         op = Op(name, inputs, where, evaluate, moves, len(self.ops), primal=False)
-        if not where.transposed and not moves:
+        # A hand-written backward function is forward code, though the transposition calls it.
+        place = op.place if where.transposed else None
+        if not moves and (not where.transposed or (place and place.mark.scope.rule == "bwd")):
             named = where.mark is None or where.mark.primitive in (name, None)
             op.primal = named and self.primals.setdefault((where.mark, where.path), op) is op
         op.outputs = [Value(result, op) for result in results]

@@ -34,7 +34,9 @@ def _derivative(transform: Callable[..., Any]) -> Callable[..., Any]:
     with_value = transform.__name__ == "value_and_grad"
     by_argument = transform.__name__.endswith("grad")
 
-    def transformed(fun: Any, argnums: Any = 0, has_aux: bool = False, *rest: Any, **more: Any) -> Any:
+    def transformed(
+        fun: Any, argnums: Any = 0, has_aux: bool = False, *rest: Any, **more: Any
+    ) -> Any:
         real = transform(fun, argnums, has_aux, *rest, **more)
 
         def counted(output: Any) -> tuple[Any, Any]:

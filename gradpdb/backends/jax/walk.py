@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...frames.code import info_of
 from .arrays import floats
 from .tape import Index, Op, Tape, Value
 
@@ -97,20 +98,37 @@ def _made(op: Op) -> Sequence[Any]:
     given = [_given(value) for value in op.inputs]
     if all(mask is None for mask in given):
         echoed = op.where.echoing
-        return [echoed is None or echoed.made is not None] * len(op.outputs)
+        made = (echoed is None or echoed.made is not None) and not _asks_for_filling(op)
+        return [made] * len(op.outputs)
     if op.moves:
-        return op.evaluate(*(np.zeros(v.shape, bool) if v.made is None else v.made for v in op.inputs))
-    nans = [m if m is None else m & np.isnan(v.numbers) for v, m in zip(op.inputs, given, strict=True)]
+        return op.evaluate(
+            *(np.zeros(v.shape, bool) if v.made is None else v.made for v in op.inputs)
+        )
+    nans = [
+        m if m is None else m & np.isnan(v.numbers) for v, m in zip(op.inputs, given, strict=True)
+    ]
     if op.name in _FACTORINGS:
         return [not any(np.any(mask) for mask in nans)] * len(op.outputs)
-    made = []
-    for output, but_nans, but_all in zip(op.outputs, _probe(op, nans), _probe(op, given), strict=True):
+    results = []
+    for output, but_nans, but_all in zip(
+        op.outputs, _probe(op, nans), _probe(op, given), strict=True
+    ):
         numbers = None if output.bad is None else output.numbers
-        made.append(
+        results.append(
             numbers is not None
             and np.where(np.isnan(numbers), np.isnan(but_nans), np.isinf(but_all))
         )
-    return made
+    return results
+
+
+def _asks_for_filling(op: Op) -> bool:
+    """An index out of range gives NaN by default too: only the source tells that it was wanted."""
+    if op.name != "gather" or (place := op.place) is None:
+        return False
+    shot = place.mark.shots[-1]
+    info = info_of(shot.code, shot.globals)
+    span = info.span(shot.lasti)
+    return bool(span and "fill" in "".join(info.source()[span.line - 1 : span.end_line]))
 
 
 def _given(value: Value) -> np.ndarray | None:

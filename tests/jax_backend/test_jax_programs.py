@@ -1,0 +1,89 @@
+"""Flax, Optax and the examples, through the runner, the prompt and a dump."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn
+from flax import nnx
+from support import EXAMPLES, assert_blames, diagnosis_of, failure_of, python, report_of
+
+X = np.array([[1.0, 2], [0, 0], [3, 1]], np.float32)
+
+
+def test_the_scan_example_at_the_prompt_and_from_a_dump(tmp_path):
+    dump, page = tmp_path / "failure.dump", tmp_path / "graph.html"
+    commands = ["-c", "p velocity.tolist()", "-c", "up", "-c", "p pushes.shape", "-c", "saved"]
+    options = ["--dump", dump, *commands, "-c", f"graph {page}"]
+    run, report = report_of(EXAMPLES / "jax_scan.py", tmp_path, *options)
+    assert run.returncode == 1, run.stderr
+    culprit = report["culprit"]
+    assert (report["framework"], report["kind"]) == ("jax", "backward-nonfinite")
+    assert (culprit["function"], culprit["op"], culprit["position"]) == ("advance", "sqrt", [2, 6])
+    assert "began with velocity = [1.0, 0.0], push = [-1.0, 0.0]" in run.stderr
+    assert "[0.0, 0.0]" in run.stdout and "(10, 2)" in run.stdout and "residual0" in run.stdout
+    assert "sqrt" in page.read_text()
+    reopened = python("-m", "gradpdb", "--open", dump, *commands)
+    assert "[0.0, 0.0]" in reopened.stdout and "(10, 2)" in reopened.stdout
+
+
+def test_the_flax_example_with_a_donated_state(tmp_path):
+    commands = ["-c", "p float(abs(hidden[5]).max()), hidden.shape", "-c", "p step"]
+    run, report = report_of(EXAMPLES / "jax_flax.py", tmp_path, *commands)
+    assert run.returncode == 1, run.stderr
+    culprit = report["culprit"]
+    assert (report["kind"], culprit["op"]) == ("backward-nonfinite", "norm")
+    assert culprit["file"].endswith("jax_flax.py") and culprit["function"] == "__call__"
+    assert run.stdout.splitlines()[-1].endswith("3") and "(0.0, (8, 16))" in run.stdout
+
+
+def test_an_nnx_step():
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.layer = nnx.Linear(2, 4, use_bias=False, rngs=rngs)
+            self.dropout = nnx.Dropout(0.1, rngs=rngs)
+
+        def __call__(self, x):
+            hidden = self.dropout(self.layer(x))
+            return jnp.sqrt(jnp.sum(hidden**2, -1))  # culprit
+
+    @nnx.jit
+    def step(net, optimizer):
+        loss, grads = nnx.value_and_grad(lambda net: net(X).mean())(net)
+        optimizer.update(net, grads)
+        return loss
+
+    net = Net(nnx.Rngs(0))
+    optimizer = nnx.Optimizer(net, optax.sgd(0.1), wrt=nnx.Param)
+    failure = failure_of(lambda: step(net, optimizer))
+    assert_blames(failure.diagnosis, "backward-nonfinite")
+    seen = failure.culprit.stack[-1].locals
+    np.testing.assert_array_equal(seen["self"].layer.kernel[...], net.layer.kernel[...])
+
+
+def test_a_lifted_scan():
+    class Cell(nn.Module):
+        @nn.compact
+        def __call__(self, carry, x):
+            hidden = nn.Dense(2, use_bias=False)(x)
+            direction = hidden / jnp.linalg.norm(hidden)  # culprit
+            return carry + direction, None
+
+    model = nn.scan(Cell, variable_broadcast="params", split_rngs={"params": False})()
+    params = model.init(jax.random.key(0), jnp.zeros(2), X)
+    loss = jax.jit(jax.value_and_grad(lambda p: model.apply(p, jnp.zeros(2), X)[0].sum()))
+    diagnosis = diagnosis_of(lambda: loss(params))
+    assert_blames(diagnosis, "forward-nonfinite")
+    assert diagnosis.culprit.position == [1]
+
+
+def test_a_line_in_a_library_comes_with_the_nearest_line_of_the_users():
+    optimizer = optax.adam(0.1, eps=0.0)
+
+    @jax.jit
+    def step(w, state):
+        return optimizer.update(jax.grad(lambda w: (w * X[1]).sum())(w), state)
+
+    diagnosis = diagnosis_of(lambda: step(X[0], optimizer.init(X[0])))
+    assert "optax" in diagnosis.culprit.file and diagnosis.culprit.op == "div"
+    assert "the nearest line of your own code is" in diagnosis.summary

@@ -1,0 +1,295 @@
+"""What is checked and when, what the stand-ins keep of JAX, and what is said without a culprit."""
+
+import copy
+import gc
+import inspect
+import pickle
+import threading
+import weakref
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import grad as early_grad
+from jax import jvp as early_jvp
+from support import assert_blames, diagnosis_of, failure_of, line_at, python, write
+
+import gradpdb
+from gradpdb.backends.jax import private
+
+X = np.array([1.0, 4.0, 0.0, 9.0], np.float32)
+BACKWARD, FORWARD = "backward-nonfinite", "forward-nonfinite"
+
+
+def root(x):
+    return jnp.sqrt(x).sum()  # culprit
+
+
+def double(x):
+    return 2 * x
+
+
+def raises():
+    return pytest.raises(gradpdb.NonFiniteGradientError)
+
+
+def test_functions_and_names_from_before_recording_are_checked():
+    jitted, gradient, mapped = jax.jit(root), jax.grad(root), jax.pmap(root)
+    jitted(X), mapped(X)
+    assert_blames(diagnosis_of(lambda: jitted(-X)), FORWARD)
+    assert_blames(diagnosis_of(lambda: mapped(-X)), FORWARD)
+    assert_blames(diagnosis_of(lambda: gradient(X)), BACKWARD)
+    assert_blames(diagnosis_of(lambda: early_grad(root)(X)), BACKWARD)
+    assert_blames(diagnosis_of(lambda: early_jvp(root, (X,), (X + 1,))), BACKWARD)
+
+
+def test_calls_are_still_checked_after_jax_toggles_debug_nans():
+    jitted = jax.jit(root)
+    with gradpdb.record():
+        jitted(X)
+        with jax.debug_nans(False):
+            jitted(X)
+        jax.config.update("jax_debug_nans", False)
+        with raises():
+            jitted(-X)
+
+
+def test_another_thread_is_checked():
+    jitted, caught = jax.jit(root), []
+
+    def work():
+        jitted(X)
+        with raises() as error:
+            jitted(-X)
+        caught.append(error.value)
+
+    with gradpdb.record():
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    assert_blames(gradpdb.diagnose(caught[0]), FORWARD)
+
+
+def test_switching_off_leaves_nothing_and_stand_ins_go_inert():
+    def everything():
+        owners = jax, jax.lax, private.api, private.pjit, private.ad, private.Primitive
+        hooks = [getattr(s, n) for s in private.DEBUG_SETTINGS for n in private.SETTING_HOOKS]
+        return [dict(vars(owner)) for owner in owners], hooks, private.post_hook.value, early_grad
+
+    before = everything()
+    with gradpdb.record():
+        gradient, step = jax.grad(root), jax.jit(double, donate_argnums=0)
+        pullback = jax.vjp(root, X)[1]
+        with raises():
+            gradient(X)
+    assert everything() == before
+    assert np.isinf(gradient(X)).any() and np.isinf(pullback(1.0)[0]).any()
+    step(donated := jnp.ones(4))
+    assert donated.is_deleted()
+
+
+@pytest.mark.parametrize("donate", [(), ("x",)])
+def test_jitted_functions_keep_their_interface(donate):
+    with gradpdb.record():
+
+        class Scaler:
+            @partial(jax.jit, static_argnums=0, static_argnames="times", donate_argnames=donate)
+            def scale(self, x, times=2):
+                """Scales."""
+                return x * len(range(times))
+
+        @jax.jit(donate_argnames=donate)
+        def decorated(x):
+            return x + 1
+
+        assert Scaler().scale(X, times=3)[1] == 12 and Scaler.scale.__doc__ == "Scales."
+        assert isinstance(decorated, private.PjitFunction) and decorated.__name__ == "decorated"
+        assert list(inspect.signature(decorated).parameters) == ["x"]
+        assert decorated.lower(X).compile()(X)[0] == 2
+        assert decorated.lower(X).donate_argnums == ((0,) if donate else ())
+        assert decorated.trace(X).jaxpr.eqns and decorated.eval_shape(X).shape == (4,)
+        decorated.clear_cache()
+        assert copy.deepcopy(jax.jit(double, donate_argnames=donate))(2) == 4  # as cloudpickle does
+        assert pickle.loads(pickle.dumps(jax.grad)) is jax.grad
+        assert jax.pmap(double, donate_argnums=0).lower(X).compile()(X)[1] == 8
+
+
+def test_a_pullback_stays_a_pytree():
+    with gradpdb.record():
+        pullback = jax.vjp(root, X + 1)[1]
+        assert type(pullback) is private.api.VJP and pullback.jaxpr.eqns
+        np.testing.assert_allclose(jax.jit(lambda f: f(1.0))(pullback), pullback(1.0), rtol=1e-6)
+        assert jax.vmap(pullback)(jnp.ones(3))[0].shape == (3, 4)
+
+
+def test_a_healthy_call_holds_nothing():
+    with gradpdb.record():
+        x = jnp.ones(4)
+        reference = weakref.ref(x)
+        jax.jit(root)(x), jax.grad(root)(x), jax.vjp(root, x)[1](1.0)
+        del x
+        gc.collect()
+        assert reference() is None
+
+
+@pytest.mark.parametrize(
+    ("check", "nan", "inf"), [("nan", True, False), ("inf", False, True), ("none", False, False)]
+)
+@pytest.mark.parametrize("compile", [jax.jit, lambda f: f])
+def test_check_chooses_what_counts(check, nan, inf, compile):
+    def fails(x):
+        try:
+            with gradpdb.record(check=check):
+                compile(jax.grad(root))(x)
+        except gradpdb.NonFiniteGradientError:
+            return True
+        return False
+
+    assert (fails(-X - 1), fails(X)) == (nan, inf)
+
+
+def test_a_predicate_sees_each_node():
+    def steep(x):
+        y = jnp.sin(x)
+        z = y * 1e6  # culprit
+        return z.sum()
+
+    def explodes(node, grad_in, grad_out):
+        return abs(grad_in[0]).max() > 1e3 * abs(grad_out[0]).max()
+
+    assert_blames(diagnosis_of(lambda: jax.jit(jax.grad(steep))(X), check=explodes), "filter")
+    with gradpdb.record(check=explodes):
+        jax.grad(root)(X + 1)
+
+
+def test_ignore():
+    with gradpdb.record(), gradpdb.ignore():
+        assert np.isnan(jax.jit(root)(-X)) and np.isinf(jax.grad(root)(X)).any()
+
+
+@pytest.mark.parametrize("compile", [jax.jit, lambda f: f])
+def test_keep_going_reports_the_line_once(compile, capfd):
+    with gradpdb.record(keep_going=True):
+        step, w = compile(lambda w: w - jax.grad(root)(w)), X
+        for _ in range(4):
+            w = step(w)
+    assert np.isnan(w).any()
+    assert capfd.readouterr().err.count("gradpdb:") == 1
+
+
+def test_says_when_the_unoptimised_run_is_finite():
+    a = np.random.default_rng(0).uniform(1, 2, 64).astype(np.float32)
+    jitted = jax.jit(lambda a, b: jnp.sqrt(a * a - b))
+    if not np.isnan(jitted(a, a * a)).any():
+        pytest.skip("this processor does not fuse the multiplication and the subtraction")
+    diagnosis = diagnosis_of(lambda: jitted(a, a * a))
+    assert diagnosis.culprit is None and "the unoptimised run is finite" in diagnosis.summary
+
+
+def test_a_global_changed_since_compilation_does_not_hide_the_line():
+    shift = [-5.0]
+
+    @jax.jit
+    def f(x):
+        return jnp.log(x + shift[0])  # culprit
+
+    f(X + 9)
+    shift[0] = 5.0
+    diagnosis = diagnosis_of(lambda: f(X))
+    assert_blames(diagnosis, FORWARD)
+    assert diagnosis.culprit.locals == {} and "No variables" in diagnosis.remarks[-1]
+
+
+def test_an_impure_function_is_not_called_finite():
+    batches = iter([X, *[X + 1] * 9])
+    diagnosis = diagnosis_of(lambda: jax.grad(lambda w: root(w * next(batches)))(1.0))
+    assert diagnosis.culprit is None
+    assert "another result" in diagnosis.summary and "is finite" not in diagnosis.summary
+
+
+def test_refs_are_not_written_twice():
+    calls = jax.new_ref(0)
+
+    @jax.jit
+    def f(x):
+        calls[...] += 1
+        return root(x)
+
+    diagnosis = diagnosis_of(lambda: jax.grad(f)(X))
+    assert diagnosis.culprit is None and "refs" in diagnosis.summary
+    assert calls[...] == 1
+
+
+def test_says_when_arguments_were_donated_before_recording(capfd):
+    jitted = jax.jit(lambda x: jnp.log(x), donate_argnums=0)
+    with gradpdb.record():
+        jitted(jnp.asarray(-X) + 0)
+    assert "donated arguments are gone" in capfd.readouterr().err
+
+
+def test_the_trail_and_the_graph():
+    def f(w, x):
+        shifted = w - x
+        length = jnp.sqrt(shifted)  # culprit
+        return jnp.sum(3 * length)
+
+    failure = failure_of(lambda: jax.jit(jax.grad(f))(jnp.array([2.0, 5, 0, 10]), X))
+    assert "got 0.0 at [2]; its gradient there is inf" in failure.diagnosis.trail[0].what
+    assert "epsilon" in failure.diagnosis.hint
+    graph, node = failure.graph, failure.node
+    (sub,), (mul,) = graph.inputs(node), graph.outputs(node)
+    assert (sub.name, node.name, mul.name) == ("sub", "sqrt", "mul")
+    assert [leaf.leaf for leaf in graph.inputs(sub)] == ["w", "x"]
+    assert [root.name for root in graph.roots()] == ["sum"]
+    assert "# culprit" in line_at(graph.stack(node)[-1])
+    assert "length" not in graph.stack(node)[-1].locals and "length" in graph.stack(mul)[-1].locals
+    grads = graph.grads(node)
+    np.testing.assert_array_equal(grads.grad_out, [[3, 3, 3, 3]])
+    np.testing.assert_array_equal(grads.grad_in, [[1.5, 1.5, np.inf, 1.5]])
+    np.testing.assert_array_equal(list(graph.saved(node).values()), [[0.5, 0.5, np.inf, 0.5]])
+    assert graph.gradient_size(mul) == 6
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.map(f, x[None])[0]]
+)
+def test_callers_show_the_call_that_failed_and_not_the_one_that_was_traced(wrap):
+    def model(x):
+        block, total = wrap(root), 0
+        for layer in range(3):
+            shifted = x + 1 - layer
+            total += block(shifted)
+        return total
+
+    stack = failure_of(lambda: jax.jit(jax.value_and_grad(model))(0.5)).culprit.stack
+    (caller,) = [frame for frame in stack if frame.function == "model"]
+    assert (caller.locals["layer"], caller.locals["shifted"]) == (2, -0.5)
+    assert stack[-1].locals["x"] == -0.5
+
+
+def test_bad_data_is_named():
+    batch = {"x": X, "y": np.where(X > 0, X, np.nan)}
+    diagnosis = diagnosis_of(lambda: jax.grad(lambda w, batch: root(w * batch["y"]))(1.0, batch))
+    assert "bad data: batch['y'] held NaN at [2]" in diagnosis.summary
+
+
+def test_a_moved_private_name_leaves_the_program_unrecorded(tmp_path):
+    script = """
+        import sys
+        sys.modules["torch"] = None
+        import jax, gradpdb
+        hook = jax._src.api._post_hook_state
+        del jax._src.api._post_hook_state
+        with gradpdb.record():
+            print(jax.grad(jax.numpy.sqrt)(0.0))
+        jax._src.api._post_hook_state = hook
+        with gradpdb.record():
+            jax.grad(jax.numpy.sqrt)(0.0)
+    """
+    run = python(write(tmp_path, script))
+    assert run.stdout == "inf\n"
+    assert "_post_hook_state, so this program runs unrecorded" in run.stderr
+    assert f"supports JAX {private.SUPPORTED}" in run.stderr
+    assert "NonFiniteGradientError: a gradient became inf" in run.stderr
