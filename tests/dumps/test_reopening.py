@@ -142,6 +142,20 @@ def test_torch_failures(path):
     assert sizes[0] > 4
 
 
+def test_a_jax_failure(path):
+    jax = pytest.importorskip("jax")
+
+    def loss(x):
+        def step(carry, t):
+            return carry + jax.numpy.sqrt((x - t) ** 2), None
+
+        return jax.lax.scan(step, 0.0, jax.numpy.arange(4.0))[0]
+
+    failure = failure_of(lambda: jax.grad(loss)(2.0))
+    assert assert_round_trip(failure, path) > 1
+    assert dump.load(path).diagnosis.culprit.position == [2]
+
+
 def test_the_edge_of_a_large_graph_says_so(path):
     autograd = pytest.importorskip("autograd")
 

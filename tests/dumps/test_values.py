@@ -136,7 +136,7 @@ def test_the_culprits_arrays_get_room_first(path):
     step = failure.sites[0].stack[0].locals
     kept = failure.culprit.values["operand"], inner["own"], inner["small"], step["fits"]
     assert [each[-1] for each in kept] == [50, 30, 1, 10]
-    assert isinstance(step["step"], Absent)
+    assert isinstance(step["step"], Absent) and step["step"].shape == (20 * 2**18,)
     assert repr(outer["early"]) == (
         "<float32[10485760], over the dump's size limit: "
         "1 NaN, 0 inf, the first at [5], finite values from 40 to 40>"

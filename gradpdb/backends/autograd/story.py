@@ -11,7 +11,7 @@ from .blame import Event
 from .graph import View, leaf_name
 from .nodes import Recorded
 
-_MASKS = {"where", "index", "maximum", "minimum", "fmax", "fmin", "clip", "nan_to_num"}
+_MASKS = {"where", "maximum", "minimum", "fmax", "fmin", "clip", "nan_to_num"}
 _FARTHEST_MASK = 200
 
 
@@ -161,6 +161,12 @@ def _given(event: Event, node: Recorded, element: int) -> Any:
     return given[element].item() if element < len(given) else None
 
 
+def _can_mask(node: Recorded) -> bool:
+    if node.name() == "index":
+        return values.flat(node.result()).size < values.flat(node.parents[0].result()).size
+    return node.name() in _MASKS
+
+
 def masked_by(view: View, event: Event) -> Recorded | None:
     """The op that kept the bad element out of the loss, if one did."""
     if event.what != "derivative" or given_at(event) != 0 or isinstance(event.node.result(), tuple):
@@ -169,7 +175,7 @@ def masked_by(view: View, event: Event) -> Recorded | None:
     for _ in range(_FARTHEST_MASK):
         # A derivative formula indexes and selects for its own reasons.
         users = sorted(view.users(node), key=lambda user: user.derived)
-        if mask := next((user for user in users if user.name() in _MASKS), None):
+        if mask := next((user for user in users if _can_mask(user)), None):
             return None if mask.derived else mask
         if not users:
             return None

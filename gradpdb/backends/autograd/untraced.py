@@ -171,13 +171,21 @@ def _statements(frame: FrameType, lasti: int) -> Iterator[_Statement]:
     for end, (each, following) in enumerate(pairwise([*instructions, None]), 1):
         assert each is not None
         name = each.opname
-        goes_on = following and name.startswith("STORE_") and following.opname.startswith("STORE_")
+        # After unpacking, and after an inlined comprehension has put its variable back.
+        goes_on = following and name.startswith("STORE_") and _same_statement(each, following)
         if following is None or (name.startswith(_ENDS) and not goes_on):
             part, start = instructions[start:end], end
             if part[0].offset > lasti and lasti < frame.f_lasti < each.offset:
                 return
             if each.offset >= lasti or following is None:
                 yield _statement(part, lasti)
+
+
+def _same_statement(store: dis.Instruction, following: dis.Instruction) -> bool:
+    if following.opname.startswith("STORE_"):
+        return True
+    lines = [each.positions and each.positions.lineno for each in (store, following)]
+    return following.opname == "RETURN_VALUE" and lines[0] == lines[1]
 
 
 def _statement(instructions: list[dis.Instruction], lasti: int) -> _Statement:

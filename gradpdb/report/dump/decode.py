@@ -86,7 +86,10 @@ def _named(base: type, name: str, fields: tuple[str, ...] = ()) -> Any:
 
 def array_of(entry: Record, tensors: dict[str, np.ndarray], sums: dict[str, int]) -> Any:
     if not entry.has("tensor"):
-        return Absent(entry.text("summary"))
+        summary = Absent(entry.text("summary"))
+        shape = tuple(typed(each, int, "a shape") for each in entry.get("shape", list))
+        vars(summary).update(shape=shape, dtype=entry.text("dtype"))  # so that `p x.shape` works
+        return summary
     name = entry.get("tensor", str)
     if name not in tensors:
         raise Damaged("an array has no data")
