@@ -41,6 +41,8 @@ def write(
         raise ValueError(f"cannot draw {os.fspath(path)!r}: end the name in .html, .svg or .dot")
     if graph is None and failure is not None:
         graph = failure.graph
+    if failure is not None and failure.graph is not graph:
+        failure = None  # its node ids mean nothing in this graph
     content = render(graph, node, failure).encode()
     with atomic(path) as file:
         file.write(content)

@@ -2,20 +2,18 @@
 
 import json
 from collections import Counter
-from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
 from ...faults import contained
 from ...model import Culprit, Frame, Graph, Node, Site, Stack
-from ..secrets import clean_locals, clean_text
+from ..secrets import Cleaner, is_secret_name
 from . import words
+from .excerpts import Sources
 from .scene import Box
 from .survey import Survey
 from .values import Reader
 
-_CONTEXT_LINES = 3
-_LINE_CHARS = 400
 _MOST_FRAMES = 24
 _MOST_VALUES = 60
 _MOST_CONTENTS = 10
@@ -26,10 +24,13 @@ Data = dict[str, Any]
 class Details:
     """Entries refer to frames and values by their index in `shared`, where each stands once."""
 
-    def __init__(self, graph: Graph | None) -> None:
+    def __init__(self, graph: Graph | None, cleaner: Cleaner) -> None:
         self._graph = graph
+        self._cleaner = cleaner
+        self.sources = Sources(cleaner)
         self._reader = Reader()
         self._indexes: dict[str, int] = {}
+        self._excerpts: dict[object, int] = {}
         self.entries: list[Data] = []
         self.shared: list[object] = []
 
@@ -40,10 +41,7 @@ class Details:
         if site is not None:
             with contained("reading values for the picture"):
                 entry |= self._stack(site.stack)
-                entry["groups"] = []
-                for heading, values in self._groups(site).items():
-                    if values:
-                        entry["groups"].append([heading, self._values(values, {}, evidence)])
+                entry["groups"] = self._groups(site, evidence)
         return len(self.entries) - 1
 
     def of_culprit(self, culprit: Culprit) -> int:
@@ -72,12 +70,15 @@ class Details:
             self.entries[index]["contents"] = _contents(box, survey)
         return index
 
-    def _groups(self, site: Site) -> dict[str, dict[str, Any]]:
-        groups = {"At this op": site.values}
+    def _groups(self, site: Site, evidence: bool) -> list[Any]:
+        own = self._values(site.values, {}, evidence)
+        grads, saved = [], []
         if self._graph is not None and site.node is not None:
-            groups["Gradients"] = _gradients(self._graph, site.node)
-            groups["Saved for backward"] = self._graph.saved(site.node)
-        return groups
+            grads = self._values(_gradients(self._graph, site.node), {}, evidence)
+            saved = self._values(self._graph.saved(site.node), {}, evidence)
+        own = [row for row in own if row not in grads + saved]
+        groups = {"At this op": own, "Gradients": grads, "Saved for backward": saved}
+        return [[heading, rows] for heading, rows in groups.items() if rows]
 
     def _stack(self, stack: Stack) -> Data:
         frames = [frame for frame in stack if frame.owner != "framework"]
@@ -91,15 +92,25 @@ class Details:
         return {
             "where": words.one_line(frame.where),
             "function": words.one_line(frame.function),
-            "source": self._share(_excerpt(frame)),
             "locals": self._share(self._values(frame.locals, frame.notes, evidence=False)),
+            "source": self._source(frame),
         }
+
+    def _source(self, frame: Frame) -> int:
+        place = id(frame.source), frame.line, frame.span
+        if place not in self._excerpts:
+            self._excerpts[place] = self._share(self.sources.excerpt(frame))
+        return self._excerpts[place]
 
     def _values(self, values: dict[str, Any], notes: dict[str, str], evidence: bool) -> list[Any]:
         """Rows of name, value index and note. Modules, functions and such come last."""
         ordered = sorted(values.items(), key=lambda pair: _is_code(pair[1]))
         rows = []
-        for name, value in clean_locals(dict(islice(ordered, _MOST_VALUES))).items():
+        for name, value in ordered:  # first the named secrets, which may stand under other names
+            if is_secret_name(name):
+                self._cleaner.value(value, secret=True)
+        for name, value in ordered[:_MOST_VALUES]:
+            value = self._cleaner.value(value, is_secret_name(name))
             described = self._reader.describe(value, evidence=evidence)
             rows.append([words.one_line(name), self._share(described), notes.get(name, "")])
         if len(values) > _MOST_VALUES:
@@ -132,35 +143,3 @@ def _contents(box: Box, survey: Survey) -> list[list[str]]:
     if len(kinds) > _MOST_CONTENTS:
         rows.append(["", f"{len(kinds) - _MOST_CONTENTS:,} more", ""])
     return rows
-
-
-def _excerpt(frame: Frame) -> list[list[Any]]:
-    """Rows of line number, whether it is the frame's line, and its text in three parts."""
-    if not 0 < frame.line <= len(frame.source):
-        return []
-    first = max(frame.line - _CONTEXT_LINES, 1)
-    lines = [line.rstrip() for line in frame.source[first - 1 : frame.line + _CONTEXT_LINES]]
-    indent = min((len(line) - len(line.lstrip()) for line in lines if line), default=0)
-    rows = []
-    for number, line in enumerate(lines, first):
-        cleaned = clean_text(line)
-        # The columns of the running sub-expression say nothing about a line that was changed.
-        start, end = _running(frame, number, line) if cleaned == line else (0, 0)
-        start, end = max(start, indent), max(end, indent)
-        cut = cleaned[:_LINE_CHARS] + ("..." if len(cleaned) > _LINE_CHARS else "")
-        parts = (cut[indent:start], cut[start:end], cut[end:])
-        texts = [words.one_line(part.replace("\t", "    ")) for part in parts]
-        rows.append([number, number == frame.line, *texts])
-    return rows
-
-
-def _running(frame: Frame, number: int, line: str) -> tuple[int, int]:
-    span = frame.span
-    if span is None or not span.line <= number <= span.end_line:
-        return 0, 0
-
-    def index(column: int) -> int:
-        return len(line.encode(errors="replace")[:column].decode(errors="ignore"))
-
-    start = index(span.column) if number == span.line else len(line) - len(line.lstrip())
-    return start, index(span.end_column) if number == span.end_line else len(line)

@@ -19,7 +19,11 @@ def render_dot(graph: Graph | None, node: Node | None, failure: Failure | None) 
         looks += ["peripheries=2"] * box.is_fold + [_MARKED] * bool(box.on_path or box.roles)
         lines.append(f"n{number} [{' '.join(looks)}]")
     for arrow in scene.arrows:
-        looks = ["style=dotted"] * arrow.birth + [_MARKED] * arrow.on_path
+        looks = (
+            ["style=dotted"] * arrow.birth
+            + ["style=dashed"] * arrow.returns
+            + [_MARKED] * arrow.on_path
+        )
         lines.append(f"n{arrow.source} -> n{arrow.target} [{' '.join(looks)}]".removesuffix(" []"))
     if scene.left_out:
         lines.append(f'label="{scene.left_out:,} arrows are left out"')

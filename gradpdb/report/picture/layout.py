@@ -5,9 +5,11 @@ Graphviz is given numbers only. It never sees a name, and needs no font.
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 from rich.cells import cell_len
 
+from . import walks
 from .scene import Arrow, Box, Scene
 
 LINE_HEIGHT = 15
@@ -39,8 +41,6 @@ class PlacedArrow:
     #: SVG path data.
     line: str
     head: str
-    #: It runs up the page, to the next iteration of a loop.
-    returns: bool
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,11 @@ def lay_out(scene: Scene) -> Drawing:
             x, y = point(graph.get_node(number).attr["pos"])
             boxes.append(PlacedBox(box, round(x - w / 2), round(y - h / 2), w, h))
         arrows = []
-        for arrow in scene.arrows:
-            route = graph.get_edge(arrow.source, arrow.target).attr["pos"]
+        for number, arrow in enumerate(scene.arrows):
+            route = graph.get_edge(*_downwards(arrow), key=str(number)).attr["pos"]
             tip, *curve = map(point, route.split())
-            returns = boxes[arrow.target].y < boxes[arrow.source].y
-            arrows.append(PlacedArrow(arrow, _curve(curve), _head(curve[-1], tip), returns))
+            head = _head(curve[0 if route.startswith("s") else -1], tip)
+            arrows.append(PlacedArrow(arrow, _curve(curve), head))
     except (ValueError, OSError, AttributeError) as error:
         raise LayoutError(f"the graph is not drawn, because Graphviz failed ({error})") from error
     finally:
@@ -95,14 +95,38 @@ def _size(box: Box) -> tuple[int, int]:
 def _source(scene: Scene, sizes: list[tuple[int, int]]) -> str:
     lines = [
         # The limits bound the time spent on a tangled graph.
-        "digraph { nodesep=0.3 ranksep=0.36 nslimit=8 mclimit=0.7",
+        "digraph { nodesep=0.3 ranksep=0.36 nslimit=40 mclimit=0.7",
         'node [shape=box fixedsize=true label=""] edge [arrowsize=0.7]',
     ]
+    spine = _spine(scene)
     for number, (width, height) in enumerate(sizes):
         inches = f"width={width / _POINTS_PER_INCH:.3f} height={height / _POINTS_PER_INCH:.3f}"
         lines.append(f"{number} [{inches}]")
-    lines += [f"{a.source} -> {a.target} [weight={4 if a.on_path else 1}]" for a in scene.arrows]
+    for number, arrow in enumerate(scene.arrows):
+        upper, lower = _downwards(arrow)
+        weight = 16 if (upper, lower) in spine else 4 if arrow.on_path else 1
+        looks = "dir=back" if arrow.returns else f"weight={weight}"
+        lines.append(f"{upper} -> {lower} [key={number} {looks}]")
     return "\n".join([*lines, "}"])
+
+
+def _spine(scene: Scene) -> set[tuple[int, int]]:
+    """The longest chain through the culprit, which Graphviz is asked to keep straight."""
+    above: dict[int, list[int]] = {number: [] for number in range(len(scene.boxes))}
+    below: dict[int, list[int]] = {number: [] for number in above}
+    for arrow in scene.arrows:
+        if not arrow.returns:
+            above[arrow.target].append(arrow.source)
+            below[arrow.source].append(arrow.target)
+    centre = next(
+        (at for at, box in enumerate(scene.boxes) if "culprit" in box.roles), len(above) - 1
+    )
+    return set(pairwise(walks.longest(centre, above)[::-1] + walks.longest(centre, below)[1:]))
+
+
+def _downwards(arrow: Arrow) -> tuple[int, int]:
+    """Left to itself, Graphviz would cut a loop anywhere, and not where an iteration ends."""
+    return (arrow.target, arrow.source) if arrow.returns else (arrow.source, arrow.target)
 
 
 def _curve(points: list[Point]) -> str:

@@ -42,8 +42,8 @@ def _cells(graph: Graph, what: Node | str, roles: dict[int, list[str]]) -> tuple
     if isinstance(what, str):
         return what, ""
     level = sum(1 for _ in ancestry(graph, what)) - 1
-    tags = ", ".join(roles.get(what.id, []) + [f"level {level}"] * bool(level))
-    note = [words.place(graph.origin(what)), tags and f"[{tags}]"]
+    tags = ", ".join(roles.get(what.id, []) + [words.level_name(level)] * bool(level))
+    note = ["" if what.leaf else words.place(graph.origin(what)), tags and f"[{tags}]"]
     return words.one_line(what.label), words.one_line("  ".join(filter(None, note)))
 
 

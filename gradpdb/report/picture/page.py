@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from ...faults import contained
 from ...model import Diagnosis, Failure, Graph, Node, Site, blamed_frame, short_path
-from ..secrets import clean_diagnosis, clean_text
+from ..secrets import Cleaner
 from . import layout, palette, plot, words
 from .details import Details
 from .scene import Director, NoGraphError, Scene, direct
@@ -47,8 +47,9 @@ def render_svg(graph: Graph | None, node: Node | None, failure: Failure | None) 
 
 
 def render_page(graph: Graph | None, node: Node | None, failure: Failure | None) -> str:
-    details = Details(failure.graph if failure else graph)
-    diagnosis = clean_diagnosis(failure.diagnosis) if failure else None
+    cleaner = Cleaner()
+    details = Details(graph, cleaner)
+    diagnosis = cleaner.diagnosis(failure.diagnosis) if failure else None
     places = _places(failure, diagnosis, details) if failure and diagnosis else {}
     picture = _Picture()
     with contained("drawing the graph"):
@@ -56,9 +57,8 @@ def render_page(graph: Graph | None, node: Node | None, failure: Failure | None)
             _draw(direct(graph, node, failure), details, picture)
         except NoGraphError:
             picture.problem = "there is no graph to draw for this failure"
-    first = _link(picture, details, failure if failure and failure.graph is graph else None, places)
-    here = next((e for view in picture.views[:1] for e in _entries_of(view, node)), None)
-    start = next((e for e in (here, places.get("culprit"), first) if e is not None), 0)
+    first = _link(picture, details, places)
+    start = places.get("here", places.get("culprit", first))
     data = {"entries": details.entries, "shared": details.shared, "start": start}
     script = _read("page.js")
     centre = node.label if node else "its root"
@@ -67,7 +67,7 @@ def render_page(graph: Graph | None, node: Node | None, failure: Failure | None)
         "page.html",
         diagnosis=diagnosis,
         heading=diagnosis.summary if diagnosis else f"the graph around {centre}",
-        line=words.clip(clean_text(blamed.text), 100) if blamed else "",
+        line=words.clip(details.sources.line(blamed), 100) if blamed else "",
         places=places,
         picture=picture,
         data=Markup(_escaped_json(data)),
@@ -121,23 +121,18 @@ def _draw(director: Director, details: Details, picture: _Picture) -> None:
             add(box.title, inside)
 
 
-def _entries_of(view: _View, node: Node | None) -> list[int]:
-    pairs = zip(view.scene.boxes, view.entries, strict=True)
-    return [entry for box, entry in pairs if node is not None and node.id in box.members]
-
-
-def _link(
-    picture: _Picture, details: Details, failure: Failure | None, places: dict[str, int]
-) -> int | None:
+def _link(picture: _Picture, details: Details, places: dict[str, int]) -> int:
     """Tie each step to its box. Returns the details of the first box that has a role."""
     if not picture.views:
-        return None
+        return 0
     overview = picture.views[0]
-    for name, site in _sites(failure).items() if failure else ():
-        for entry in _entries_of(overview, site.node if site else None):
-            details.entries[places[name]]["box"] = entry
-    pairs = zip(overview.scene.boxes, overview.entries, strict=True)
-    return next((entry for box, entry in pairs if box.roles), overview.entries[-1])
+    named = [
+        pair for pair in zip(overview.scene.boxes, overview.entries, strict=True) if pair[0].roles
+    ]
+    for box, entry in named:
+        for role in box.roles:
+            details.entries[places.setdefault(role, entry)]["box"] = entry
+    return named[0][1] if named else overview.entries[-1]
 
 
 def _escaped_json(data: object) -> str:
@@ -167,6 +162,7 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         palette=palette,
         count=words.count,
+        level_name=words.level_name,
         short_path=short_path,
         line_height=layout.LINE_HEIGHT,
         plot_size=(plot.WIDTH, plot.HEIGHT),

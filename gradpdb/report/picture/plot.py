@@ -78,7 +78,8 @@ def plot(survey: Survey) -> Plot | None:
         caption += f"; not finite at {bad:,}"
     if zeros := sum(size == 0 for _, size in points):
         caption += f"; zero at {zeros:,}"
-    steep = high - low >= _STEEP_DECADES
+    drift = math.log10(finite[-1]) - math.log10(finite[0])
+    steep = max(abs(drift), (high - low) / 2) >= _STEEP_DECADES
     name = words.clip(survey.nodes[centre].label, 60)
     return Plot(columns, round(width, 2), _line(columns), ticks, centre_x, name, caption, steep)
 

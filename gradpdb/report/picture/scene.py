@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from ...model import Failure, Graph, Node, short_path
-from . import words
+from ...model import Failure, Graph, Node
+from . import walks, words
 from .folding import Boxes, fold, pattern, unfold
 from .survey import Survey
 
@@ -32,7 +32,7 @@ class Box:
 
     @property
     def tags(self) -> str:
-        level = [f"level {self.level}"] if self.level else []
+        level = [words.level_name(self.level)] if self.level else []
         return words.clip(", ".join([*self.roles, *level]), _WIDEST)
 
 
@@ -45,6 +45,8 @@ class Arrow:
     on_path: bool
     #: The source's backward made the target.
     birth: bool
+    #: It closes a cycle: it leads to the next iteration of a loop.
+    returns: bool
 
 
 @dataclass
@@ -59,12 +61,12 @@ class Director:
     """Makes the scene of a whole graph, and those of the insides of its folds."""
 
     def __init__(self, graph: Graph, node: Node | None, failure: Failure | None) -> None:
-        if failure is not None and failure.graph is not graph:
-            failure = None  # its node ids mean nothing in this graph
         self.survey = survey = Survey(graph, node, failure)
         self._roles = words.roles(failure)
         if node is not None and "culprit" not in self._roles.get(node.id, ()):
             self._roles.setdefault(node.id, []).insert(0, "here")
+        if failure is not None and survey.symptom is not None:
+            self._roles[survey.symptom] = [f"step {len(failure.diagnosis.trail)}"]
         self._on_path = {key for link in survey.path for key in link}
         self._rank = {key: rank for rank, key in enumerate(survey.order)}
 
@@ -83,8 +85,13 @@ class Director:
 
         path, births = between(self.survey.path), between(set(self.survey.births))
         flows = {(source, box) for box, sources in boxes.inputs.items() for source in sources}
+        loop_of = {b: loop[0] for loop in walks.cycles(boxes.inputs, boxes.outputs) for b in loop}
+
+        def returns(a: int, b: int) -> bool:
+            return loop_of.get(a, a) == loop_of.get(b, b) and index[a] > index[b]
+
         arrows = [
-            Arrow(index[a], index[b], (a, b) in path, (a, b) not in flows)
+            Arrow(index[a], index[b], (a, b) in path, (a, b) not in flows, returns(a, b))
             for a, b in sorted(flows | births, key=lambda link: (index[link[1]], index[link[0]]))
         ]
         left_out = max(len(arrows) - _MOST_ARROWS, 0)
@@ -137,7 +144,7 @@ def _fold_label(survey: Survey, members: list[int]) -> tuple[str, list[str]]:
     where = _shared_lines({origin for _, origin, _ in kinds if origin})
     module = _shared_path({node.module or "" for node in ops})
     if len(kinds) == 1:
-        return f"{ops[0].name} ×{len(ops):,}", [where, module]
+        return ops[0].name + (f" ×{len(ops):,}" if len(ops) > 1 else ""), [where, module]
     if module:
         return module, [total, where]
     # An op may stand twice on a line, and an iteration may be cut short: take the usual count.
@@ -152,7 +159,7 @@ def _shared_lines(origins: set[tuple[str, int]]) -> str:
     if len(files) != 1:
         return words.count(len(files), "file") if files else ""
     first, last = min(line for _, line in origins), max(line for _, line in origins)
-    return f"{short_path(files.pop())}:{first}" + (f"–{last}" if last > first else "")
+    return words.place((files.pop(), first)) + (f"–{last}" if last > first else "")
 
 
 def _shared_path(paths: set[str]) -> str:

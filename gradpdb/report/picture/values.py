@@ -46,7 +46,7 @@ def _inspect(value: Value | None) -> dict[str, Any]:
         found["facts"] = ", ".join(_number(item) for item in data.ravel().tolist())
     elif value.low is not None:
         low, high = _number(value.low), _number(value.high)
-        which = "the finite ones " if value.nans or value.infs else ""
+        which = "the rest: " if value.nans or value.infs else ""
         found["facts"] = which + (f"all {low}" if value.low == value.high else f"{low} to {high}")
     if value.nans or value.infs:
         counts = [f"{n:,} {name}" for n, name in ((value.nans, "NaN"), (value.infs, "inf")) if n]

@@ -1,8 +1,10 @@
 """The wording that every form of the picture shares."""
 
+import os
+
 from rich.cells import cell_len, set_cell_size
 
-from ...model import Failure, Node, short_path
+from ...model import Failure, Node
 
 
 def printable(text: str) -> str:
@@ -31,7 +33,16 @@ def count(number: int, noun: str) -> str:
 
 
 def place(origin: tuple[str, int] | None) -> str:
-    return f"{short_path(origin[0])}:{origin[1]}" if origin else ""
+    """Without the folder: a label has little room, and the details give the whole path."""
+    return f"{os.path.basename(origin[0])}:{origin[1]}" if origin else ""
+
+
+def level_name(level: int) -> str:
+    """Not a bare number: the prompt counts levels the other way, from the failing node."""
+    if level == 0:
+        return "forward"
+    ending = {1: "st", 2: "nd", 3: "rd"}.get(level % 10 if level // 10 != 1 else 0, "th")
+    return f"{level}{ending} derivative"
 
 
 def roles(failure: Failure | None) -> dict[int, list[str]]:

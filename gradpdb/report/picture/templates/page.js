@@ -55,9 +55,9 @@ function valueTable(rows) {
       "td",
       "",
       make("span", alarm && "bad", text),
+      bad && make("div", "bad", bad),
       facts && make("span", "soft", facts),
       note && make("div", "note", note),
-      bad && make("div", "bad", bad),
       map && badMap(map, bad),
     );
     return tableRow(name, cell);
@@ -99,7 +99,7 @@ function stackParts({ stack = [], outer }) {
   });
   buttons[0].onclick();
   const rest = outer && make("p", "soft", `${outer} outer frames are not shown.`);
-  return [make("div", "", code, make("h3", "", "Stack, innermost first"), ...buttons, rest), locals];
+  return [make("div", "", code, make("h3", "", "Stack, innermost first"), make("div", "frames", ...buttons, rest)), locals];
 }
 
 function contents(rows) {
@@ -177,7 +177,10 @@ function showView(next) {
 }
 
 function openFold(entry) {
-  if (entry.opens) visit(views[entry.opens].querySelector(".box"), { centre: true });
+  if (!entry.opens) return;
+  showView(views[entry.opens]);
+  const higher = (a, b) => (centreOf(b)[1] < centreOf(a)[1] ? b : a);
+  visit(all(".box", view).reduce(higher), { centre: true });
 }
 
 function closeFold() {
@@ -250,7 +253,11 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
 });
 
-if (view) makeTabStop(view.querySelector(".box"));
-fitWidth();
+if (view) {
+  const first = view.querySelector(".named") ?? all(".box", view).at(-1);
+  fitWidth();
+  makeTabStop(first);
+  centreOn(first);
+}
 if (entries.length) select(start, { centre: true });
 else byId("details").parentElement.hidden = true;
