@@ -16,6 +16,7 @@ from .api import (
     post_mortem,
     record,
     set_trace,
+    watch,
 )
 from .model import NonFiniteGradientError
 
@@ -31,6 +32,7 @@ __all__ = [
     "post_mortem",
     "record",
     "set_trace",
+    "watch",
 ]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -126,6 +127,26 @@ def disable() -> None:
     """Undo the latest `enable()`. With none to undo, do nothing."""
     if session.enabled:
         session.enabled.pop().close(sys.exception())
+
+
+def watch(
+    model: Any,
+    optimizer: Any = None,
+    on_failure: str = "raise",
+    *,
+    save: str | os.PathLike[str] | None = None,
+) -> Any:
+    """Decorate a PyTorch training step: check it cheaply, and record it only if it fails.
+
+    `model` and `optimizer` may be lists. `on_failure` is "raise", "prompt", or "skip", which
+    reports the batch, undoes it and returns None. `save` names a file for the bad step, which
+    the decorated step's `retry(path)` runs again.
+
+    Given a Transformers or Lightning `Trainer` alone, this watches its steps and returns it.
+    """
+    from .integrations.watching import watch
+
+    return watch(model, optimizer, on_failure, save)
 
 
 def ignore() -> AbstractContextManager[None]:

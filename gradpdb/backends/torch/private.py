@@ -3,9 +3,9 @@
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import CodeType
-from typing import Any
+from contextlib import contextmanager, suppress
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 import torch.fx.traceback
@@ -33,7 +33,7 @@ for _owner, _name in (FORMAT_STACK, RUN_BACKWARD, JIT_TRACE):
     need(_name, _owner)
 
 ENGINE_CODE: CodeType = need("autograd.graph._engine_run_backward").__code__
-MODULE_CALL_CODE: CodeType = need("nn.Module._call_impl").__code__
+MODULE_CALL_CODE: CodeType = need("nn.Module._wrapped_call_impl").__code__
 DispatchMode: Any = need("utils._python_dispatch.TorchDispatchMode")
 OpOverload = need("_ops.OpOverload")
 AccumulateGrad = need("_C._functions.AccumulateGrad")
@@ -49,6 +49,8 @@ dispatch_keys = need("_C._dispatch_keys")
 set_key_excluded = need("_C._dispatch_tls_set_dispatch_key_excluded")
 exclude_keys = need("_C._ExcludeDispatchKeyGuard")
 no_torch_function = need("_C.DisableTorchFunction")
+has_function_mode = need("_C._is_torch_function_mode_enabled")
+in_transform = need("_C._are_functorch_transforms_active")
 mode_count = need("_C._len_torch_dispatch_stack")
 foreach_norm = need("_foreach_norm")
 is_wrapped = need("_C._functorch.is_functorch_wrapped_tensor")
@@ -59,6 +61,7 @@ _KeySet = need("_C.DispatchKeySet")
 _mode_at = need("_C._get_dispatch_stack_at")
 _push_mode = need("_C._push_on_torch_dispatch_stack")
 _pop_mode = need("_C._pop_torch_dispatch_stack")
+_has_storage = need("_C._has_storage")
 _use_count = need("_C._storage_Use_Count")
 _eval_frame = need("_C._dynamo.eval_frame")
 _Action = need("_FrameAction", _eval_frame)
@@ -113,6 +116,19 @@ def is_dense(tensor: torch.Tensor) -> bool:
     if found is None:
         found = _is_dense[keys.raw_repr()] = not any(map(keys.has, _ODD))
     return found
+
+
+def is_dense_on_cpu(tensor: torch.Tensor) -> bool:
+    """A quicker test than `is_dense`, for a tensor that is no subclass. Empty ones fail it."""
+    try:
+        return tensor.is_cpu and _has_storage(tensor) and not tensor.is_nested and tensor.data_ptr() > 0
+    except RuntimeError:  # a transform's wrapper
+        return False
+
+
+def hooks_registered() -> int:
+    """How many hooks of any sort this process has registered."""
+    return torch.utils.hooks.RemovableHandle.next_id
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -189,8 +205,7 @@ def is_compiling() -> bool:
     """Whether torch is tracing with tensors that have no values, or compiling the backward."""
     if len(_user_modes()) < mode_count():
         return True
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(getattr(module, "compiled_autograd_enabled", False))
+    return has_compiled_autograd()
 
 
 def undo_anomaly_wording(error: BaseException) -> None:
@@ -300,3 +315,149 @@ class Saved:
         """The saved scalar operands, such as an exponent."""
         wanted = [name for name in self._other_names if name in ("other", "exponent", "self")]
         return {name: getattr(self.node, f"_saved_{name}") for name in wanted}
+
+
+# Watch mode.
+foreach_clone = need("_foreach_clone")
+#: `(tensors, flag, one)`: sets the flag if any is not finite. Versions stay as they are.
+flag_nonfinite = need("_amp_foreach_non_finite_check_and_unscale_")
+_optim = sys.modules[torch.optim.Optimizer.__module__]
+#: Not through `register_…`: each new key would make a compiled step compile again.
+BEFORE_UPDATE: dict[Any, Any] = need("_global_optimizer_pre_hooks", _optim)
+AFTER_UPDATE: dict[Any, Any] = need("_global_optimizer_post_hooks", _optim)
+
+
+def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """A module's own children, parameters and buffers, from its `vars`."""
+    return attributes["_modules"], attributes["_parameters"], attributes["_buffers"]
+
+
+def scaler_state(scaler: Any) -> tuple[list[torch.Tensor], dict[int, dict[str, Any]]]:
+    """All that a `GradScaler` changes: its tensors, and how far it got with each optimizer."""
+    return [scaler._scale, scaler._growth_tracker], scaler._per_optimizer_states
+
+
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def has_checked(stage: dict[str, Any]) -> bool:
+    """Whether a scaler has looked at any gradient of the optimizer that this stage is for."""
+    return bool(stage["found_inf_per_device"])
+
+
+# torch.compile
+
+DYNAMO = "torch._dynamo.eval_frame"
+#: A compiled function calls the first on entry, and the second to switch dynamo on and then off.
+REGION_HOOKS = ("_is_skip_guard_eval_unsafe_stance", "_maybe_set_eval_frame")
+run_backward = need("autograd.graph._engine_run_backward")
+#: Sets what compiles new frames in this thread, and returns what did before.
+set_compiler = need("set_eval_frame", _eval_frame)
+_set_versions = need("_C._autograd._unsafe_set_version_counter")
+_USES_DYNAMO_ITSELF = ("torch._higher_order_ops", "torch.nn.attention")
+_GENERATED = ("<eval_with_key>", "torchinductor_", "/torch/_inductor/", "/torch/_functorch/_aot")
+
+
+class CompiledCall(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    by_inductor: bool
+
+
+def is_compiled_call(code: CodeType | None) -> bool:
+    return code is not None and code.co_qualname == "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
+
+
+def compiled_call(frame: FrameType) -> CompiledCall | None:
+    """None unless this frame is the program calling a function that will run compiled."""
+    if not is_compiled_call(frame.f_code) or frame.f_globals["_stance"].stance == "force_eager":
+        return None
+    caller = frame.f_back.f_globals.get("__name__", "") if frame.f_back else ""
+    names = frame.f_locals
+    function, context = names["fn"], names["self"]
+    if context.export or caller.startswith(_USES_DYNAMO_ITSELF):
+        return None
+    while getattr(getattr(function, "__code__", None), "co_qualname", "") == "wrap_inline.<locals>.inner":
+        function = function.__wrapped__
+    return CompiledCall(function, names["args"], names["kwargs"], bool(context.compiler_config))
+
+
+def compiled_result(frame: FrameType) -> tuple[bool, Any]:
+    """Whether the call in this frame has returned, and what."""
+    names = frame.f_locals
+    return "result" in names, names.get("result")
+
+
+def under(compiler: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with dynamo compiling the Python code that it reaches."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before = set_compiler(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_compiler(before)
+
+    return call
+
+
+def is_from_compiler(error: BaseException, files: list[str]) -> bool:
+    """Whether dynamo raised this while tracing an op, or generated code did."""
+    traced = sys.modules["torch._dynamo.exc"].TorchRuntimeError
+    return isinstance(error, traced) or any(mark in file for file in files for mark in _GENERATED)
+
+
+def draws_like_eager() -> bool:
+    return bool(getattr(sys.modules.get("torch._inductor.config"), "fallback_random", False))
+
+
+def has_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    _set_versions((tensor,), (number,))
+
+
+def hook_table(leaf: torch.Tensor) -> Any:
+    return leaf._backward_hooks
+
+
+# torch.distributed
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def rank_in(boxed_group: Any) -> int:
+    return int(torch.distributed.ProcessGroup.unbox(boxed_group).rank())
+
+
+def collectives_so_far() -> int:
+    total = 0
+    for group in list(torch.distributed.distributed_c10d._world.pg_map):
+        with suppress(RuntimeError):  # a backend that does not count
+            total += group._get_sequence_number_for_group()
+    return total
+
+
+def sharded_parameters() -> dict[int, Any]:
+    """FSDP2's sharded parameters, by the id of the whole one that the graph uses."""
+    module = sys.modules.get("torch.distributed._composable_state")
+    states = {each() for each in module._module_state_mapping.values()} if module else ()
+    groups = [group for state in states for group in getattr(state, "_fsdp_param_groups", ())]
+    return {
+        id(each._unsharded_param): each.sharded_param
+        for group in groups
+        for each in group.fsdp_params
+        if hasattr(each, "_unsharded_param")
+    }
+
+
+def is_sharded(value: object) -> bool:
+    names = {cls.__name__ for cls in type(value).__mro__}
+    return not names.isdisjoint(("DTensor", "FSDPModule", "FullyShardedDataParallel"))

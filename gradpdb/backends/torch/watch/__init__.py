@@ -1,0 +1,10 @@
+"""Watch mode: check each training step cheaply, and record only a step that failed, run again.
+
+Importing this switches nothing on.
+"""
+
+from .decorator import decorator
+from .moment import Step
+from .watcher import Reactions, Watcher
+
+__all__ = ["Reactions", "Step", "Watcher", "decorator"]

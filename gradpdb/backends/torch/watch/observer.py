@@ -1,0 +1,180 @@
+"""Follow one run of a step, and halt it before a bad gradient is used."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+
+from .... import frames, session
+from ....faults import contained
+from ....model import Stack
+from ....options import Options
+from .. import private
+from ..tensors import quiet
+from .check import Finding, check
+from .hooks import Arguments
+from .moment import parameters_of
+from .undo import Undo
+
+
+class Halt(BaseException):
+    """Unwinds the step. It is no `Exception`, so that the step's own handlers let it pass."""
+
+
+@dataclass
+class Update:
+    """One call of an optimizer's `step`."""
+
+    optimizer: Any
+    #: Whether it may have changed weights yet.
+    wrote: bool = False
+    #: The number of backward passes made when it returned.
+    ended: int | None = None
+
+
+class ScalerState:
+    def __init__(self, scaler: GradScaler) -> None:
+        self.scaler = scaler
+        tensors, stages = private.scaler_state(scaler)
+        with quiet():
+            self._values = [each.clone() for each in tensors]
+        self._stages = {key: dict(stage) for key, stage in stages.items()}
+        self.scale = self._values[0]
+
+    def restore(self) -> None:
+        tensors, stages = private.scaler_state(self.scaler)
+        for tensor, value in zip(tensors, self._values, strict=True):
+            tensor.copy_(value)
+        stages.clear()
+        stages.update({key: dict(stage) for key, stage in self._stages.items()})
+
+
+@dataclass
+class Observer:
+    """A `hooks.Listener`. Nothing is read from a device until the gradients are about to be used."""
+
+    parameters: list[Tensor]
+    options: Options
+    #: With no optimizer to stop at, check after each backward call.
+    at_once: bool = False
+    #: Whether all ranks run this step, and must halt together.
+    together: bool = False
+    undo: Undo | None = None
+    #: For a saved step: the scale that its `GradScaler` had.
+    scale: float | None = None
+
+    passes: int = 0
+    updates: list[Update] = field(default_factory=list)
+    scalers: list[ScalerState] = field(default_factory=list)
+    #: The last exception that came out of a backward call.
+    error: Exception | None = None
+    finding: Finding | None = None
+    #: Where the step was when that was found; empty if it had returned.
+    stack: Stack = ()
+
+    _losses: list[Tensor] = field(default_factory=list)
+    _results: list[tuple[Any, Any]] = field(default_factory=list)
+    _unchecked: bool = False
+    _excused: bool = False
+    #: The ids of the parameters whose gradients have been checked since the last backward call.
+    _checked: set[int] = field(default_factory=set)
+
+    def backward(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
+        if self.undo is not None:
+            with contained("keeping the gradients"):
+                self.undo.before_backward(self.updates, settings["accumulates"])
+        self.passes += 1
+        try:
+            results = run()
+        except Exception as error:
+            self.error = error
+            raise
+        if session.ignoring():
+            self._excused |= settings["accumulates"]
+            return results
+        with contained("noting a backward call"), quiet():
+            self._unchecked, self._checked = True, set()
+            scalars = [each for each in roots if isinstance(each, Tensor) and each.numel() == 1]
+            self._losses += [each.detach() for each in scalars]
+            if self.at_once and not settings["accumulates"]:
+                self._results += zip(settings["inputs"], results, strict=True)
+        if self.at_once:
+            self.gate()
+        return results
+
+    def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Arguments | None:
+        closure = closure_in(args[1:], kwargs)
+        if closure is None or self._unchecked:
+            self.gate(optimizer)
+        update = Update(optimizer)
+        self.updates.append(update)
+        if self.undo is not None:
+            with contained("keeping the weights"):
+                self.undo.before_update(optimizer)
+        if closure is None:
+            return None
+
+        def checked_closure(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            self.gate(optimizer)
+            update.wrote = True
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": checked_closure}
+        return (args[0], checked_closure, *args[2:]), kwargs
+
+    def after_update(self, optimizer: Any) -> None:
+        for update in self.updates:
+            if update.optimizer is optimizer and update.ended is None:
+                update.wrote, update.ended = True, self.passes
+
+    def scaled(self, scaler: GradScaler) -> None:
+        scale = private.scale_of(scaler)
+        if scale is not None and all(each.scaler is not scaler for each in self.scalers):
+            with contained("noting a GradScaler"):
+                if self.scale is not None:
+                    scale.data.fill_(self.scale)
+                self.scalers.append(ScalerState(scaler))
+
+    def before_scaled_update(self, optimizer: Any) -> None:
+        self.gate(optimizer)
+
+    def gate(self, optimizer: Any = None) -> None:
+        """Let the step go on only if all is finite."""
+        if self.finding is None and self.look(optimizer) is not None:
+            with contained("noting where a step stopped"):
+                self.stack = frames.stack_of_frame(sys._getframe())
+        if self.finding is not None:
+            raise Halt
+
+    def look(self, optimizer: Any = None) -> Finding | None:
+        """Check what has not been checked: the step's gradients, and this optimizer's."""
+        with contained("checking a step"), private.no_torch_function():
+            owners = {id(each): each for each in self.parameters} if self._unchecked else {}
+            if optimizer is not None:
+                extra = parameters_of(optimizer)
+                owners |= {id(each): each for each in extra if id(each) not in self._checked}
+            losses, results, excused = self._losses, self._results, self._excused
+            self._losses, self._results, self._unchecked, self._excused = [], [], False, False
+            self._checked.update(owners)
+            if (owners or losses or results) and not excused and not session.ignoring():
+                leaves = [each for each in owners.values() if each.is_leaf]
+                self.finding = check(
+                    losses,
+                    [*leaves, *(owner for owner, _ in results)],
+                    [*(each.grad for each in leaves), *(result for _, result in results)],
+                    self.scalers[-1].scale if self.scalers else None,
+                    self.options,
+                    self.together,
+                )
+        return self.finding
+
+
+def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    closure = kwargs.get("closure", args[0] if args else None)
+    return closure if callable(closure) and not isinstance(closure, torch.nn.Module) else None

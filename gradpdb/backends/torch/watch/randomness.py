@@ -1,0 +1,43 @@
+"""The states of random number generators: the global ones, and any that a step can reach."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def global_generators(devices: Iterable[torch.device]) -> dict[str, Any]:
+    """A device stands for its default generator."""
+    found = {"torch": torch.default_generator, "random": random, "numpy": np.random}
+    return found | {str(each): each for each in devices if each.type not in ("cpu", "meta")}
+
+
+def state_of(generator: Any) -> Any:
+    """None for one that has no state to read."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, torch.device):
+        read = getattr(getattr(torch, generator.type, None), "get_rng_state", None)
+        return read and read(generator)
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if state is None:
+        return
+    if isinstance(generator, torch.device):
+        getattr(torch, generator.type).set_rng_state(state, generator)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif generator is random or isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -1,0 +1,94 @@
+"""What skipping a batch needs beyond a replay: the gradients and the weights from before it."""
+
+import copy
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+
+from ....patching import patch
+from .. import private
+from ..tensors import floats, quiet
+from .moment import parameters_of
+
+
+class Undo:
+    def __init__(self, parameters: list[Tensor], midway: set[int], first: bool) -> None:
+        self._parameters = parameters
+        #: The ids of optimizers whose update has been followed by more backward calls. Copying
+        #: the weights is dear, so it is done only for those, and in the first step.
+        self._midway, self._first = midway, first
+        self._gradients: list[tuple[Tensor, Tensor]] | None = None
+        self._updates: dict[int, tuple[Any, list[Tensor], dict[Any, Any]]] = {}
+        self._had_gradient = [each for each in parameters if each.grad is not None]
+
+    def before_backward(self, updates: Iterable[Any], accumulates: bool) -> None:
+        self._midway.update(id(each.optimizer) for each in updates if each.wrote)
+        if accumulates and self._gradients is None:
+            # By now the step has zeroed what it does not mean to add to.
+            kept = [(each, each.grad) for each in self._had_gradient]
+            self._gradients = [(p, grad.detach().clone()) for p, grad in kept if grad is not None]
+
+    def before_update(self, optimizer: Any) -> None:
+        key = id(optimizer)
+        needed = self._first or key in self._midway or isinstance(optimizer, torch.optim.LBFGS)
+        if needed and key not in self._updates:
+            weights = [each.detach().clone() for each in parameters_of(optimizer)]
+            state = {owner: _copied(value) for owner, value in optimizer.state.items()}
+            self._updates[key] = (optimizer, weights, state)
+
+    def covers(self, optimizer: Any) -> bool:
+        return id(optimizer) in self._updates
+
+    def apply(self) -> None:
+        with torch.no_grad():
+            for optimizer, weights, state in self._updates.values():
+                for parameter, old in zip(parameters_of(optimizer), weights, strict=False):
+                    parameter.copy_(old)
+                optimizer.state.clear()
+                optimizer.state.update(state)
+        if self._gradients is None:
+            return
+        for parameter in self._parameters:
+            parameter.grad = None
+        # On a gradient of zeros, an optimizer with momentum would still move.
+        if any(_is_nonzero(gradient) for _, gradient in self._gradients):
+            for parameter, gradient in self._gradients:
+                parameter.grad = gradient
+
+
+def excuse_scaler(undo: ExitStack, scaler: GradScaler) -> None:
+    """After a skip the caller may step with no gradients at all, which a scaler refuses."""
+    step, update = scaler.step, scaler.update
+
+    def step_if_any(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(each.grad is not None for each in parameters_of(optimizer)):
+            return step(optimizer, *args, **kwargs)
+        return None
+
+    def update_if_any(new_scale: Any = None) -> None:
+        undo.close()
+        stages = private.scaler_state(scaler)[1]
+        if new_scale is not None or any(map(private.has_checked, stages.values())):
+            update(new_scale)
+        stages.clear()
+
+    patch(undo, scaler, "step", step_if_any)
+    patch(undo, scaler, "update", update_if_any)
+
+
+def _is_nonzero(gradient: Tensor) -> bool:
+    with quiet():
+        values = floats(gradient)
+        return values is not None and bool(values.any())
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return list(map(_copied, value)) if type(value) is list else copy.copy(value)

@@ -1,0 +1,65 @@
+"""Watch mode for the `Trainer` of `lightning.pytorch` and of `pytorch_lightning`.
+
+No callback can run a step again, so this stands around the loops' own units of work. Every name
+of Lightning's that is not public is in this module.
+"""
+
+import operator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from ..backends.torch.watch import Step, Watcher
+from ..faults import say_once
+from ..patching import patch
+
+
+def attach(trainer: Any, watcher: Watcher) -> None:
+    try:
+        loop = operator.attrgetter("fit_loop.epoch_loop")(trainer)
+        automatic, manual = loop.automatic_optimization, loop.manual_optimization
+        make_closure, advance = type(automatic)._make_closure, type(manual).advance
+        progress = manual.optim_step_progress
+    except AttributeError as error:
+        say_once(f"this Lightning cannot be watched, so training goes on unwatched: {error}")
+        return
+    watcher.during_replay = partial(_silence_logging, trainer)
+    # Objects, not closures: Lightning pickles the trainer to spawn its ranks.
+    automatic._make_closure = partial(_watched_closure, watcher, make_closure, automatic)
+    manual.advance = partial(_watched_advance, watcher, advance, manual, progress)
+
+
+def _step(trainer: Any, function: Any, batch: Any, state: list[Any]) -> Step:
+    # The strategy's model is the LightningModule, or its wrapper for several ranks.
+    return Step(function, (batch,), {}, [trainer.strategy.model], trainer.optimizers, state=state)
+
+
+def _watched_closure(
+    watcher: Watcher, make_closure: Any, loop: Any, kwargs: Any, *args: Any, **named: Any
+) -> Any:
+    """The closure is `training_step`, `zero_grad` and `backward`; the optimizer calls it."""
+    closure = make_closure(loop, kwargs, *args, **named)
+    run = partial(type(closure).closure, closure)
+    batch = next(iter(kwargs.values()), None)
+
+    def watched() -> Any:
+        # To Lightning, a skipped batch is one whose `training_step` returned None.
+        skipped = loop.output_result_cls.from_training_step_output(None)
+        return watcher.call(_step(loop.trainer, lambda batch: run(), batch, []), skipped)
+
+    # A second closure object, so that neither is in a cycle that would hold the batch.
+    outer = make_closure(loop, kwargs, *args, **named)
+    outer.closure = watched
+    return outer
+
+
+def _watched_advance(watcher: Watcher, advance: Any, loop: Any, progress: Any, kwargs: Any) -> None:
+    """Under manual optimization, `training_step` does everything itself."""
+    batch = next(iter(kwargs.values()), None)
+    counters = [progress.total, progress.current]
+    watcher.call(_step(loop.trainer, lambda batch: advance(loop, kwargs), batch, counters))
+
+
+def _silence_logging(trainer: Any, undo: ExitStack) -> None:
+    for name in ("log", "log_dict"):
+        patch(undo, trainer.lightning_module, name, lambda *args, **kwargs: None)
