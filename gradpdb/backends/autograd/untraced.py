@@ -10,12 +10,12 @@ import re
 import sys
 import threading
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,13 +166,12 @@ def _follow(birth: Birth, frame: FrameType, lasti: int) -> bool:
 
 def _statements(frame: FrameType, lasti: int) -> Iterator[_Statement]:
     """From the bytecode: the statement at `lasti`, and those after it that may have run."""
-    instructions = list(dis.get_instructions(frame.f_code))
+    instructions = list(_instructions(frame.f_code))
     start = 0
     for end, (each, following) in enumerate(pairwise([*instructions, None]), 1):
         assert each is not None
         name = each.opname
-        # After unpacking, and after an inlined comprehension has put its variable back.
-        goes_on = following and name.startswith("STORE_") and _same_statement(each, following)
+        goes_on = following and name.startswith("STORE_") and following.opname.startswith("STORE_")
         if following is None or (name.startswith(_ENDS) and not goes_on):
             part, start = instructions[start:end], end
             if part[0].offset > lasti and lasti < frame.f_lasti < each.offset:
@@ -181,11 +180,22 @@ def _statements(frame: FrameType, lasti: int) -> Iterator[_Statement]:
                 yield _statement(part, lasti)
 
 
-def _same_statement(store: dis.Instruction, following: dis.Instruction) -> bool:
-    if following.opname.startswith("STORE_"):
-        return True
-    lines = [each.positions and each.positions.lineno for each in (store, following)]
-    return following.opname == "RETURN_VALUE" and lines[0] == lines[1]
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Without the bookkeeping of inlined comprehensions, which would pass for statements."""
+    stores_to_skip: Counter[str] = Counter()
+    previous = ""
+    for each in dis.get_instructions(code):
+        name, given = each.opname, each.argval
+        first = given[0] if name.startswith("STORE_FAST_") else given
+        if name == "LOAD_FAST_AND_CLEAR":
+            stores_to_skip[given] = 2  # one in the loop, one that puts the old value back
+        elif name.startswith("STORE_FAST") and stores_to_skip[first] > 0:
+            stores_to_skip.subtract(given if name == "STORE_FAST_STORE_FAST" else [first])
+            if name == "STORE_FAST_LOAD_FAST":
+                yield each._replace(opname="LOAD_FAST", argval=given[1])
+        elif (previous, name) != ("END_FOR", "POP_TOP"):
+            yield each
+        previous = name
 
 
 def _statement(instructions: list[dis.Instruction], lasti: int) -> _Statement:
