@@ -6,7 +6,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from . import prompt as prompts
-from . import session
+from . import ranks, session
 from .faults import contained
 from .model import Failure
 from .options import Options
@@ -32,10 +32,16 @@ def failed_in_scope(error: BaseException, prompt: bool) -> None:
         splice(error, failure)
     if not prompt or was_debugged(failure):
         return
+    stop_at(failure, error)
+
+
+def stop_at(failure: Failure, error: BaseException | None) -> None:
+    """Show a failure and offer the prompt. Of several ranks, one has it and the others wait."""
     _debugged.add(failure)
-    with contained("opening the prompt"):
-        _show(failure)
-        if prompts.has_input():
+    with contained("opening the prompt"), ranks.Meeting(failure) as meeting:
+        with ranks.turn():
+            _show(failure)
+        if meeting.has_prompt(failure.born_on is None and prompts.has_input()):
             prompts.open_failure(failure, error=error, debugger=default_debugger)
 
 

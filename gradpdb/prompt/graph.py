@@ -38,12 +38,20 @@ class GraphLayer(PythonLayer):
         return self.tour.failure
 
     def _node(self) -> tuple[Graph, Node]:
-        place = self.tour.place
-        if place.graph is not None and place.node is not None:
-            return place.graph, place.node
-        if self.tour.main_chain():
-            raise CommandError("there is no node here: `levels` and `trail` list some to go to")
-        raise CommandError("there is no node here: `goto TENSOR` enters the one that made a tensor")
+        place = self.tour.subject()
+        if place.graph is None or place.node is None:
+            raise CommandError("there is no node here: `goto TENSOR` enters the one that made it")
+        if place is not self.tour.place:
+            self.say(f"No node is here. The one that failed is {made_at(place.graph, place.node)}.")
+        return place.graph, place.node
+
+    def _level(self, offset: int, at_the_end: str) -> None:
+        node = self.tour.place.node
+        if node is None:
+            raise CommandError("there is no node here: `levels` lists those to go to")
+        if (place := self.tour.level(offset)) is None:
+            raise CommandError(at_the_end.format(node.label))
+        self.enter(place, along_chain=True)
 
     def _number(
         self,
@@ -126,19 +134,13 @@ class GraphLayer(PythonLayer):
         """parent
         Go one backward level older: to the node whose backward made this one.
         """
-        _, node = self._node()
-        if (place := self.tour.level(-1)) is None:
-            raise CommandError(f"Oldest level: {node.label} has no parent")
-        self.enter(place, along_chain=True)
+        self._level(-1, "Oldest level: {} has no parent")
 
     def do_child(self, arg: str) -> None:
         """child
         Go one backward level newer, along the chain to the failing node.
         """
-        _, node = self._node()
-        if (place := self.tour.level(+1)) is None:
-            raise CommandError(f"Newest level: the chain ends at {node.label}")
-        self.enter(place, along_chain=True)
+        self._level(+1, "Newest level: the chain ends at {}")
 
     def do_levels(self, arg: str) -> None:
         """levels
@@ -189,11 +191,12 @@ class GraphLayer(PythonLayer):
         """
         graph, node = self._node()
         facts = {"inputs": graph.inputs(node), "outputs": graph.outputs(node)}
-        self.say(self.tour.describe_level(graph, node, self.tour.chain))
+        chain = self.tour.chain or self.tour.main_chain()
+        self.say(self.tour.describe_level(graph, node, chain))
         if (frame := blamed_frame(graph.stack(node))) and frame.text:
             self.say(f"  line     {frame.text[:200]}")
-        if len(self.tour.chain) > 1:
-            self.say(f"  level    {self.tour.chain.index(node) + 1} of {len(self.tour.chain)}")
+        if len(chain) > 1:
+            self.say(f"  level    {chain.index(node) + 1} of {len(chain)}")
         for name, nodes in facts.items():
             labels = ", ".join(each.label for each in nodes[:4]) or "none"
             self.say(f"  {name:<8} {labels}" + (f", ... ({len(nodes)})" if nodes[4:] else ""))

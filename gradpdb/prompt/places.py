@@ -160,6 +160,13 @@ class Tour:
             self._places[key] = place_of(Site(stack, node, target.values), graph)
         return self._places[key]
 
+    def subject(self) -> Place:
+        """Whose node the commands describe: this place's, or if it has none, the failing one."""
+        failure = self.failure
+        if self.place.node is None and failure and failure.graph and failure.node:
+            return self.at(Site((), failure.node), failure.graph)
+        return self.place
+
     def is_at(self, target: Site | Place | None) -> bool:
         """Whether the prompt stands at this entry of a list."""
         if not isinstance(target, Site):

@@ -58,10 +58,14 @@ def _leave_console(status: object = None) -> NoReturn:
 
 class PythonLayer(StackLayer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.dollars = namespace.Dollars(lambda name: dollar(self.tour.place, name))
+        self.dollars = namespace.Dollars(self._dollar)
         #: Whether somebody is there to interrupt a `repr` that hangs.
         self.attended = True
         super().__init__(*args, **kwargs)
+
+    def _dollar(self, name: str) -> Any:
+        here = self.tour.place
+        return dollar(here if name == "saved" and here.values else self.tour.subject(), name)
 
     def set_convenience_variable(self, frame: Any, name: str, value: Any) -> None:
         self.dollars[name] = value  # pdb would keep it in the program's globals

@@ -174,7 +174,7 @@ class RunningLayer(GraphLayer):
     def do_break_node(self, arg: str) -> None:
         """break_node [[FILE:]LINE | NAME [, CONDITION] | clear [N]]
         Stop when the backward pass has run a node that this line made, or a node of this name.
-        NAME is SqrtBackward0 or sqrt, a module's path, or a leaf. CONDITION sees the forward
+        NAME is SqrtBackward0, sqrt, or the path of a module. CONDITION sees the forward
         frame and the $ variables. With no argument, list the node breakpoints.
         """
         if not arg:

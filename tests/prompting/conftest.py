@@ -18,7 +18,8 @@ from gradpdb import prompt
 ESCAPES = re.compile(r"\x1b(?:\[[\d;?]*[ -/]*[@-~]|[=>])")
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
 BASICS = ("autograd==1.9.1", "rich")
-WAIT = 25
+#: Seconds. Only a test that is failing waits this long.
+WAIT = 120
 
 
 def replies(output, commands, errors=""):

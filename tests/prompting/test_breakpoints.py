@@ -64,10 +64,11 @@ def test_stepping_and_node_breakpoints(piped, tmp_path):
         ("break_node", "hits: 1"),
         ("break_node clear 7", "no node breakpoint 7"),
         ("break_node clear", "Deleted node breakpoint 1"),
-        ("break_node 0.bias", "Node breakpoint 2"),
-        ("c", "-- leaf model.0.bias"),
-        ("break_node exp if nothing", "Node breakpoint 3"),
+        ("break_node model.0", "Node breakpoint 2"),
+        ("c", "in model.0 at script.py:9"),
+        ("break_node clear 2", "Deleted node breakpoint 2"),
         ("next", '-> print("grad"'),
+        ("break_node exp if nothing", "Node breakpoint 3"),
         ("c", "the condition raised NameError"),
     ]
     run = piped(script, commands=[*(typed for typed, _ in talk), "q"], env=HOOK)
@@ -166,6 +167,26 @@ def test_stepping_off_the_end_stays_out_of_the_runner(piped, tmp_path):
     run = piped("-m", "gradpdb", script, commands=["step"] * 8)
     assert set(re.findall(r"> \S*?([\w.]+)\(\d+\)", run.out)) == {"script.py"}
     assert (run.status, run.err) == (0, "")
+
+
+def test_pdbs_other_commands(piped, tmp_path):
+    script = write(
+        tmp_path,
+        """
+        def count(n):
+            breakpoint()
+            for i in range(n):
+                n += 10
+            return n
+
+        print("got", count(3))
+        """,
+    )
+    commands = ["break 4, i == 1", "commands", "p n * 1000", "end", "c", "display n", "n", "retval"]
+    commands += ["debug print(n + 500)", "c", "jump 5", "c"]
+    run = piped(script, commands=commands, env=HOOK)
+    expected = ["Breakpoint 1", "13000", "display n: 23  [old: 13]", "Not yet", "523", "got 23"]
+    assert re.search("(?s)" + ".*".join(map(re.escape, expected)), run.out), run.out + run.err
 
 
 def test_threads_take_turns(piped, tmp_path):

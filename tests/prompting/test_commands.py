@@ -1,7 +1,9 @@
 """The commands at a failure. HIPS autograd makes the graphs: the prompt knows no framework."""
 
 import dataclasses
+import io
 import linecache
+import pdb
 import pickle
 import re
 import sys
@@ -14,7 +16,7 @@ from support import ROOT, failure_of
 
 from gradpdb import prompt
 from gradpdb.model import Absent, Failure, Frame, Site, Stop
-from gradpdb.prompt.loop import COMMANDS
+from gradpdb.prompt.loop import COMMANDS, Prompt
 from gradpdb.report import dump
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -159,8 +161,6 @@ def test_leaving_keeps_anothers_tracer_and_the_line_cache(failure, command, caps
 
 
 def test_interact_and_statements_of_several_lines(failure, capsys, monkeypatch):
-    import io
-
     typed = "for i in grads:\n    print(i * 111)\n\ninteract\n[power * g for g in grads]\n1/0\n"
     monkeypatch.setattr(sys, "stdin", io.StringIO(typed + "$saved['ans'][1]\nexit()\np 'back'\n"))
     prompt.open_failure(failure, debugger="pdb")
@@ -234,6 +234,15 @@ def test_with_no_culprit_it_opens_at_the_backward_call(failure, talk):
     assert levels.startswith("> 1. the backward call")
 
 
+def test_a_line_with_no_node_falls_back_on_the_failing_one(failure, talk):
+    elsewhere = dataclasses.replace(failure, culprit=Site(failure.call))
+    *described, dollar, parent = talk(elsewhere, "node", "grads", "saved", "p $node", "parent")[1:]
+    assert all(
+        each.startswith("No node is here. The one that failed is sqrt") for each in described
+    )
+    assert "inf at [1]" in described[1] and "sqrt" in dollar and "`levels`" in parent
+
+
 def test_a_failure_from_another_process_has_only_its_diagnosis(failure, talk):
     opening, why, goto, _, listing, value = talk(
         pickle.loads(pickle.dumps(failure)), "why", "goto 1", "where", "ll", "p 1 + 1"
@@ -256,7 +265,7 @@ def test_notes_and_evidence_at_a_site_with_no_node(talk):
     assert "(big is <freed float32[9]; raise --budget>)" in absent
     assert "self   float64[2]  1 NaN, 0 inf" in saved and "nan at [1]" in saved
     assert (alpha, assigned) == ("2", "1")
-    assert dataclasses.asdict(failure.diagnosis)["culprit"]["locals"]["h"] == "float64[2]"
+    assert frame.locals["h"].shape == (2,)  # the evidence itself is as it was
 
 
 def test_help_and_the_reference_cover_every_command(failure, talk):
@@ -267,10 +276,6 @@ def test_help_and_the_reference_cover_every_command(failure, talk):
         (ROOT / "docs" / "prompt.md").read_text().partition("## Commands")[2].partition("\n## ")[0]
     )
     assert re.findall(r"^\| `(.+?)` \|", table, re.M) == usages
-
-    import pdb
-
-    from gradpdb.prompt.loop import Prompt
 
     added = {name[3:] for name in set(dir(Prompt)) - set(dir(pdb.Pdb)) if name.startswith("do_")}
     assert added == set(COMMANDS)

@@ -189,3 +189,66 @@ def test_a_caught_failure_is_freed_at_once(each_python, piped, tmp_path):
     )
     run = piped(script, python=each_python)
     assert run.out == "None\n", run.err
+
+
+def test_snapshots_of_plain_frames(each_python, piped, tmp_path):
+    """What `gradpdb.frames` promises of `f_locals`, which changed in 3.12 and again in 3.13."""
+    script = write(
+        tmp_path,
+        """
+        import asyncio, sys, weakref
+        from gradpdb import frames
+
+        def take():
+            return frames.store.capture(sys._getframe(1))
+
+        def seen(snapshot, *names):
+            frame = frames.thaw(snapshot)[-1]
+            print(*({**frame.globals, **frame.locals}.get(name) for name in names))
+
+        class Thing:
+            pass
+
+        def function():
+            k = 1
+            def rebind():
+                nonlocal k
+                k += 1
+            first = take()
+            rebind()
+            inside = [take() for i in range(3)]
+            mine = locals()
+            take()
+            print("k" in mine)
+            seen(first, "k"), seen(inside[1], "k", "i")
+
+        def deletes():
+            thing = Thing()
+            alive, snapshot = weakref.ref(thing), take()
+            del thing
+            print(alive())
+
+        def generator():
+            for n in range(3):
+                yield take()
+
+        async def coroutine(c):
+            await asyncio.sleep(0)
+            return take()
+
+        outer = "module"
+        at_top = [take() for j in range(3)]
+        outer = "later"
+        seen(at_top[1], "outer", "j")
+        function(), deletes()
+        seen(list(generator())[1], "n")
+        seen(asyncio.run(coroutine(5)), "c")
+
+        class Body:
+            member = 6
+            snapshot = take()
+        seen(Body.snapshot, "member")
+        """,
+    )
+    run = piped(script, python=each_python)
+    assert run.out.splitlines() == ["module 1", "True", "1", "2 1", "None", "1", "5", "6"], run.err
