@@ -1,7 +1,7 @@
 """Hold large objects strongly up to a total size, and weakly beyond it."""
 
 import weakref
-from collections import deque
+from collections import OrderedDict
 from contextlib import suppress
 from typing import Any
 
@@ -28,19 +28,23 @@ class Budget:
     def __init__(self, limit: int = 0) -> None:
         self.limit = limit
         self._used = 0
-        self._queue: deque[tuple[weakref.ref[Kept], int]] = deque()
-        self._known: weakref.WeakValueDictionary[int, Kept] = weakref.WeakValueDictionary()
+        self._tidy_at = 1024
+        #: By the id of the object, oldest first, with its size.
+        self._held: OrderedDict[int, tuple[weakref.ref[Kept], int]] = OrderedDict()
 
     def keep(self, value: Any, size: int) -> Kept:
-        kept = self._known.get(id(value))
-        if kept is not None and kept.weak() is value:
-            return kept
-        kept = self._known[id(value)] = Kept(value)
+        known = self._held.get(id(value))
+        if known is not None:
+            if (kept := known[0]()) is not None:
+                return kept
+            self._used -= self._held.pop(id(value), (None, 0))[1]
+        kept = Kept(value)
         if size <= self.limit:
             kept.strong = value
-            self._queue.append((weakref.ref(kept), size))
+            self._held[id(value)] = (weakref.ref(kept), size)
             self._used += size
-            self._shrink()
+            if self._used > self.limit or len(self._held) > self._tidy_at:
+                self._shrink()
         return kept
 
     def resize(self, limit: int) -> None:
@@ -49,15 +53,17 @@ class Budget:
 
     def forget(self) -> None:
         """Stop counting. What is held stays so until its snapshots go."""
-        self._queue.clear()
-        self._known.clear()
+        self._held.clear()
         self._used = 0
 
     def _shrink(self) -> None:
-        queue = self._queue
-        with suppress(IndexError):  # another thread emptied the queue
-            while queue and (self._used > self.limit or queue[0][0]() is None):
-                reference, size = queue.popleft()
+        if len(self._held) > self._tidy_at:  # under a huge budget, the dead would pile up
+            self._held = OrderedDict(pair for pair in list(self._held.items()) if pair[1][0]())
+            self._used = sum(size for _, size in list(self._held.values()))
+            self._tidy_at = max(1024, 2 * len(self._held))
+        with suppress(KeyError):  # another thread emptied it
+            while self._used > self.limit:
+                reference, size = self._held.popitem(last=False)[1]
                 self._used -= size
                 if (kept := reference()) is not None:
                     kept.strong = None

@@ -90,6 +90,9 @@ class Call:
         self.names: tuple[str, ...] = ()
         self.values: list[Any] = []
 
+    def forget(self) -> None:
+        self.names, self.values, self.lasti = (), [], -1
+
     def read(self, frame: FrameType) -> None:
         """Take the frame's variables, reusing what has not changed since the last time."""
         variables = read_locals(frame, self.info)

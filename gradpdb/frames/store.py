@@ -5,6 +5,8 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -12,7 +14,7 @@ from ..faults import contained
 from ..model import Absent
 from . import held
 from .code import CodeInfo, info_of, known
-from .snapshot import Call, Snapshot, read_locals
+from .snapshot import Call, Snapshot
 
 #: Snapshots keep their arrays and objects through this many backward passes.
 KEPT_PASSES = 3
@@ -34,6 +36,10 @@ class _Thread:
         self.frames: list[FrameType] = []
         self.snapshots: list[Snapshot] = []
         self.busy = False
+        #: What its outermost frame counts as having been called from.
+        self.base: Snapshot | None = None
+        #: Whether any frame so far had names that its callees can rebind.
+        self.volatile = False
 
     def __del__(self) -> None:
         # The thread is gone. A frame that a node can reach would keep that node alive for ever.
@@ -46,7 +52,10 @@ class _Thread:
         for snapshot in self.snapshots[depth:]:
             if (call := snapshot.call) is not None and call.frame is not None:
                 frame, call.frame = call.frame, None
-                call.read(frame)  # for `live`: the call as it ended
+                if call.info.owner == "user":
+                    call.read(frame)  # for `live`: the call as it ended
+                else:
+                    call.forget()
         del self.frames[depth:], self.snapshots[depth:]
 
     def shared(self, frame: FrameType | None) -> tuple[int, list[tuple[FrameType, CodeInfo]]]:
@@ -79,6 +88,11 @@ class Store:
         thread = getattr(self._local, "thread", None) or self._new_thread()
         if thread.busy:
             return None  # a finalizer or a signal handler ran inside a capture
+        if thread.frames and thread.frames[-1] is frame:
+            # One call of the framework's often makes several nodes, and the program stands still.
+            last = thread.snapshots[-1]
+            if last.info.hidden and last.lasti == frame.f_lasti and not last.info.resumable:
+                return last
         thread.busy = True
         try:
             return self._capture(thread, frame)
@@ -93,16 +107,15 @@ class Store:
         # The innermost shared frame has moved on. Those outside it have not, unless it can
         # rebind their names.
         start = max(depth - 1, 0)
-        for index in range(start):
-            if snapshots[index].info.volatile:
-                start = index
-                break
-        caller = snapshots[start - 1] if start else None
+        if thread.volatile:
+            start = next((n for n in range(start) if snapshots[n].info.volatile), start)
+        caller = snapshots[start - 1] if start else thread.base
         for index in range(start, depth):
             last = snapshots[index]
             caller = snapshots[index] = self._take(frames[index], last.info, caller, last.call)
         for frame, info in reversed(fresh):
             caller = self._take(frame, info, caller, None)
+            thread.volatile |= info.volatile
             frames.append(frame)
             snapshots.append(caller)
         return caller
@@ -113,7 +126,7 @@ class Store:
         if info.hidden:
             if not info.is_module_call:
                 return Snapshot(info, frame.f_lasti, caller)
-            module = weakref.ref(read_locals(frame, info)["self"])
+            module = weakref.ref(frame.f_locals["self"])
             return Snapshot(info, frame.f_lasti, caller, None, (), (module,))
         call = call or Call(frame, info)
         call.read(frame)
@@ -143,6 +156,17 @@ class Store:
             thread = getattr(self._local, "thread", None)
             # The frames that are still running are shared with snapshots yet to be taken.
             self._young += _age(self._old.popleft(), thread.snapshots if thread else [])
+
+    @contextmanager
+    def beneath(self, base: Snapshot | None) -> Iterator[None]:
+        """For running a call again: inside, stacks that end at a root go on with `base`."""
+        usual, thread = getattr(self._local, "thread", None), self._new_thread()
+        thread.base = base
+        try:
+            yield
+        finally:
+            thread.cut(0)
+            self._local.thread = usual
 
     def release(self, frame: FrameType | None) -> None:
         """Let go of this thread's frames that are not running below `frame`."""
@@ -197,7 +221,7 @@ def _age(generation: list["weakref.ref[Any]"], spared: list[Snapshot]) -> list["
         snapshot.values = [_AGED if issubclass(type(v), held.Held) else v for v in snapshot.values]
         call = snapshot.call
         if call.frame is None:
-            call.names, call.values, call.lasti = (), [], -1
+            call.forget()
     return left
 
 

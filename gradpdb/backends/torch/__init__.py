@@ -11,7 +11,20 @@ import torch
 from ... import frames
 from ...model import Failure, Graph, Node, register_array
 from ...patching import patch
-from . import births, checks, engine, history, optimizers, private, sameness, storages, tokens
+from . import (
+    births,
+    checks,
+    compiled,
+    engine,
+    history,
+    optimizers,
+    private,
+    ranks,
+    regions,
+    sameness,
+    storages,
+    tokens,
+)
 from .forward import recorder
 from .graph import TorchGraph
 from .holding import hold_tensor
@@ -30,7 +43,7 @@ def install(undo: ExitStack) -> None:
     checks.configure()
     for module in (storages, history, checks, births):
         undo.callback(module.clear)
-    for part in (tokens, engine, optimizers, sameness):
+    for part in (tokens, engine, optimizers, sameness, regions, ranks):
         part.install(undo)
     recorder.active = True
     undo.callback(setattr, recorder, "active", False)
@@ -64,7 +77,8 @@ def _watch_new_threads(undo: ExitStack) -> None:
 
 
 def explain(error: BaseException) -> Failure | None:
-    return None  # every failure of torch's passes through a backward call
+    compiled.add_eager_frames(error)
+    return ranks.explain(error)  # every other failure passes through a backward call
 
 
 def running() -> tuple[Graph, Node] | None:
@@ -72,6 +86,8 @@ def running() -> tuple[Graph, Node] | None:
     if real is None:
         return None
     run = tokens.current_pass()
+    if run is not None:
+        run.wake()  # whoever asks may go on to step from node to node
     graph = run.graph() if run is not None else TorchGraph([real])
     return graph, graph.node(real)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from . import checks, history, private, storages, taint
+from . import checks, collectives, history, private, storages, taint
 from .passes import Pass
 from .taint import Geometry, Part
 from .tensors import all_kinds_of, floats
@@ -43,11 +43,14 @@ def check_gradients(run: Pass, results: Any) -> None:
         leaves = [each for each in run.inputs if isinstance(each, Tensor)] or leaves
         pairs = [(leaf, leaf.grad) for leaf in leaves if leaf.is_leaf or leaf.retains_grad]
     dense = [(target, floats(grad)) for target, grad in pairs]
+    if run.accumulates:
+        dense += collectives.shards_of([leaf for leaf, grad in pairs if grad is None])
     tensors = [tensor for _, tensor in dense if tensor is not None]
     checks.when_read(tensors, partial(_gradients, run, dense))
 
 
 def _seed(run: Pass, edge: Any, tensor: Tensor, norms: list[float]) -> None:
+    run.flow.is_alert |= not norms[0] < 1e18
     if norms[0] - norms[0] and all_kinds_of(tensor):
         run.flow.seed(edge, tensor)
 
@@ -64,6 +67,10 @@ def _roots(run: Pass, roots: list[tuple[Any, Tensor]], norms: list[float]) -> No
             for link in [link for part in parts for link in part.link.chain()]:
                 if link.snapshot is not None:  # the pass is about to free what autograd holds
                     run.evidence.append(link.snapshot.lasting(large=True))
+
+
+def is_masked(run: Pass, root: Arrival) -> bool:
+    return bool(root.parts) and all(_is_mask(run, root.tensor, link) for link, _ in root.parts)
 
 
 def _is_mask(run: Pass, root: Tensor, link: taint.Link) -> bool:

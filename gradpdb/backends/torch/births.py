@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import frames
 from ...frames import Snapshot
-from . import history, ops, private, storages, taint, tokens
+from . import collectives, history, ops, private, storages, taint, tokens
 from .checks import Operand
 from .taint import Link, Part, Passage, Source, What
 from .tensors import (
@@ -76,20 +76,12 @@ class Event:
             self.operands.append(operand)
         return operand
 
-    def _written(self, written: list[Tensor]) -> list[Operand]:
-        keys = {id(tensor.untyped_storage()) for tensor in written}
-        return [operand for operand in self.operands if operand.record.key in keys]
-
-    def keep_old_values(self, written: list[Tensor]) -> None:
-        """Before a write on the CPU."""
-        for operand in self._written(written):
-            operand.value = operand.value.clone()
-
-    def forget_old_values(self, written: list[Tensor]) -> None:
-        """After a write on the CPU whose targets were finite before."""
-        for operand in self._written(written):
-            if any(operand.value is tensor for tensor in written):
-                operand.value, operand.finite = None, True
+    def restore_old_values(self, old: list[tuple[Tensor, Tensor | None]]) -> None:
+        """After a write on the CPU: each target with its copy, or None if it was finite."""
+        for tensor, copy in old:
+            for operand in self.operands:
+                if operand.value is tensor:
+                    operand.value, operand.finite = copy, copy is None
 
     def add_result(self, tensor: Tensor) -> None:
         self.results.append(Operand("result", tensor, self._deferred))
@@ -179,12 +171,15 @@ class Event:
         name, token = self.makers.get(position, ("", None))
 
         def found() -> Link:
+            if (received := collectives.link_for(operand.record())) is not None:
+                return received
             if token is not None and token.snapshot is not None:
                 serials = range(token.serial, token.serial + 1)
-                return Link("opaque", name, token.snapshot.lasting(), 0, serials=serials)
+                snapshot = token.snapshot.lasting()
+                return Link("opaque", name, snapshot, 0, serials=serials, region=token.region)
             tensor = operand.get()
             link = self._link("literal" if _is_mask(tensor) else "found", 0)
-            link.values = {operand.name: operand.kept()}
+            link.values, link.memory = {operand.name: operand.kept()}, operand.record
             return link
 
         return found

@@ -15,10 +15,10 @@ from torch import Tensor
 from ... import frames
 from ...faults import contained
 from ...model import Absent
-from . import private, storages
+from . import history, private, storages
 from .holding import HeldTensor, evidence
 from .taint import Geometry
-from .tensors import kinds_of, quiet
+from .tensors import FLOATS, PLAIN_TYPES, kinds_of, quiet
 
 #: With no backward call to do it, read after this many checks.
 _MOST_WAITING = 20_000
@@ -37,6 +37,21 @@ def configure() -> None:
 
 def is_deferred(tensor: Tensor) -> bool:
     return forced or not tensor.is_cpu
+
+
+def is_surely_finite(tensor: Tensor) -> bool:
+    """The quick test, for a plain tensor inside the dispatch mode or under `quiet`."""
+    if type(tensor) not in PLAIN_TYPES:
+        return False
+    dtype = tensor.dtype
+    if dtype not in FLOATS:
+        return True
+    if dtype is torch.float16:
+        history.saw_half = True
+    if forced or not private.is_dense_on_cpu(tensor):
+        return False
+    total = tensor.sum().item()
+    return not total - total  # NaN, unless the sum is finite
 
 
 def later(numbers: Sequence[Tensor], then: Callable[[list[float]], None]) -> None:

@@ -65,8 +65,26 @@ class Flow:
         self.events: weakref.WeakValueDictionary[Any, Link] = weakref.WeakValueDictionary()
         #: The storages of bad gradients that a nested pass gave to a node of this one.
         self.handed_on: set[int] = set()
+        #: Whether any gradient so far may have been bad or very large.
+        self.is_alert = False
         #: The history of the newest bad gradient.
         self.latest: Link | None = None
+
+    def is_calm(self, node: Any, grad_in: tuple[Any, ...]) -> bool:
+        """The quick test after a node has run: plain gradients on the CPU, of ordinary size."""
+        if self.is_alert or checks.forced:
+            return False
+        total = 0.0
+        for grad in grad_in:
+            if grad is not None:
+                if type(grad) is not Tensor or not private.is_dense_on_cpu(grad):
+                    return False
+                limit = _LARGE.get(grad.dtype)
+                if limit is None or not (size := _norm(grad).item()) < limit:
+                    return False
+                total = math.hypot(total, size)
+        self.sizes[node] = total
+        return True
 
     def observe(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
         """After a node has run. Call it under `quiet`."""
@@ -89,12 +107,14 @@ class Flow:
             if self.shares:
                 self._consumed(node)
             return
+        self.is_alert = True
         if checks.waiting:
             checks.flush()
         event = self._event(node, grad_in, grad_out, deferred=False)
         self._settle(event, [number.item() for number in self._measure(event)], can_rerun=True)
 
     def _defer(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        self.is_alert = True
         event = self._event(node, grad_in, grad_out, deferred=True)
         checks.later(self._measure(event), partial(self._settle, event, can_rerun=False))
 

@@ -17,8 +17,8 @@ class Entry(NamedTuple):
 
     op: str
     #: Ids of its tensors, with the bits above, and its Python floats.
-    inputs: list[Any]
-    outputs: list[int]
+    inputs: tuple[Any, ...]
+    outputs: tuple[int, ...]
     #: The number of nodes made so far.
     serial: int
     passes: int
@@ -30,6 +30,8 @@ class Entry(NamedTuple):
 
 
 class Write(NamedTuple):
+    """One write in place. The log holds plain tuples of this shape."""
+
     op: str
     serial: int
     passes: int
@@ -47,13 +49,15 @@ class Spoiled(NamedTuple):
 
 
 tape: deque[tuple[Any, ...]] = deque(maxlen=32_768)
-writes: deque[Write] = deque(maxlen=32_768)
+writes: deque[tuple[Any, ...]] = deque(maxlen=32_768)
 spoiled: deque[Spoiled] = deque(maxlen=1024)
 losses: deque[float] = deque(maxlen=8)
 #: The number of nodes made before each of the last backward calls.
 calls: deque[int] = deque(maxlen=_WRITE_PASSES)
 #: How many backward passes in a row have kept their graph.
 kept_graphs = 0
+#: Whether any op has given float16, where casting or summing an ordinary gradient can overflow.
+saw_half = False
 
 
 def end_of_pass() -> None:
@@ -70,6 +74,10 @@ def end_of_pass() -> None:
 
 def entries() -> list[Entry]:
     return [Entry(*entry) for entry in list(tape)]
+
+
+def writes_to(key: int) -> list[Write]:
+    return [Write(*write) for write in list(writes) if key in write[4]]
 
 
 def small_constants(serial: int, below: float) -> list[float]:

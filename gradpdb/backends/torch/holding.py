@@ -99,31 +99,31 @@ class _Odd(frames.Held):
 def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.Held:
     if type(tensor) not in PLAIN_TYPES:
         with private.no_torch_function():
-            return _hold(tensor, previous)
-    return _hold(tensor, previous)
+            return previous if _is_current(tensor, previous) else _hold_odd(tensor, previous)  # type: ignore[no-any-return]
+    if _is_current(tensor, previous):
+        return previous  # type: ignore[no-any-return]
+    if private.is_dense_on_cpu(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+        return HeldTensor(tensor)
+    return _hold_odd(tensor, previous)
 
 
-def _hold(tensor: Tensor, previous: Any) -> frames.Held:
-    if type(previous) is HeldTensor and previous.original() is tensor:
-        storage = tensor.untyped_storage()
-        if (
-            storage is (previous.storage if previous.kept is None else previous.kept.weak())
-            and (previous.version < 0 or previous.version == private.version(tensor))
-            and (
-                previous.moment == storages.clock
-                or not storages.written_after(storage, previous.moment)
-            )
-        ):
-            return previous
-    if not private.is_dense(tensor):
-        while private.is_wrapped(tensor):  # a wrapper is unusable once its transform has ended
-            tensor = private.unwrap_once(tensor)
-        if not private.is_dense(tensor):
-            same = type(previous) is _Odd and previous.original() is tensor
-            return previous if same else _Odd(tensor)  # type: ignore[no-any-return]
-    if tensor.is_conj() or tensor.is_neg():
-        return _Odd(tensor)
-    return HeldTensor(tensor)
+def _is_current(tensor: Tensor, held: Any) -> bool:
+    if type(held) is not HeldTensor or held.original() is not tensor:
+        return False
+    storage = tensor.untyped_storage()  # assigning to `.data` changes it
+    if storage is not (held.storage if held.kept is None else held.kept.weak()):
+        return False
+    if held.moment != storages.clock and storages.written_after(storage, held.moment):
+        return False
+    return held.version < 0 or held.version == private.version(tensor)
+
+
+def _hold_odd(tensor: Tensor, previous: Any) -> frames.Held:
+    while private.is_wrapped(tensor):  # a wrapper is unusable once its transform has ended
+        tensor = private.unwrap_once(tensor)
+    if private.is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+        return HeldTensor(tensor)
+    return previous if type(previous) is _Odd and previous.original() is tensor else _Odd(tensor)
 
 
 def evidence(value: object) -> Any:

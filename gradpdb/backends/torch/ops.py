@@ -33,6 +33,11 @@ SELECTS = _names("""
 MOVES = RESHAPES | SELECTS
 #: They leave the infinities of a mask as they are.
 CARRY_MASKS = MOVES | _names("add sub mul div to_copy log_softmax maximum minimum")
+#: Their derivatives copy or drop gradients, and cannot spoil one of ordinary size.
+TAME = _names("""
+    view unsafe_view reshape_alias clone alias squeeze unsqueeze t transpose permute expand select
+    slice split split_with_sizes unbind cat stack neg relu add sub sum masked_fill where
+""")
 #: They never read the old content of the tensor that they write.
 OVERWRITES = _names("""
     copy fill zero set normal uniform bernoulli random exponential cauchy geometric log_normal
@@ -44,6 +49,7 @@ SHAPE_ONLY = UNINITIALISED | _names("""
 """)
 #: Data enters torch through these.
 ENTRIES = _names("lift_fresh set")
+_BOUNDED = _names("relu tanh sigmoid hardtanh abs neg")
 _LAYOUT_ONLY = _names("resize resize_as record_stream")
 
 
@@ -83,10 +89,15 @@ class Op:
         is_view = self.known and (func.is_view or self.name == "unsafe_view")
         changes_layout = torch.Tag.inplace_view in tags or self.name in _LAYOUT_ONLY
         #: Collectives finish later, in another thread: their results cannot be read yet.
-        is_collective = "c10d" in namespace
+        self.is_collective = is_collective = "c10d" in namespace
         self.is_checked = self.is_entry or not (is_view or changes_layout or is_collective)
         #: Whether what it writes depends on what was there.
         self.updates = self.is_checked and self.name not in OVERWRITES and not self.outs
+        self.keeps_finite = self.name in _BOUNDED
+        #: It gives one new tensor or view, and nothing more need be noted of it.
+        self.is_usual = self.plain_result and not (
+            self.writes or self.is_entry or self.is_detach or self.is_item or is_collective
+        )
         self.is_simple = is_view or self.is_pointwise
         self.can_rerun = namespace == "aten" and torch.Tag.nondeterministic_seeded not in tags
 

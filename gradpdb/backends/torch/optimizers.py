@@ -17,9 +17,8 @@ from torch import Tensor
 from ... import session
 from ...faults import contained
 from ...frames import Snapshot
-from ...patching import patch
-from . import checks, private, storages, taint, tokens
-from .forward import log_write, recorder
+from . import checks, collectives, private, regions, storages, taint, tokens, writes
+from .forward import recorder
 from .holding import evidence
 from .taint import Geometry, Link, Part
 from .tensors import element, floats, kinds_of, quiet
@@ -44,7 +43,7 @@ def install(undo: ExitStack) -> None:
     for name in NAMES:
         module = sys.modules.get(f"torch.optim.{name}")
         if module is not None and hasattr(module, name):
-            patch(undo, module, name, _as_one_op(getattr(module, name)))
+            regions.patch_outside(undo, module, name, _as_one_op(getattr(module, name)))
 
 
 def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
@@ -57,7 +56,7 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
             snapshot = tokens.capture()
             dense = zip(map(floats, params), map(floats, grads), strict=False)
             pairs = [(param, grad) for param, grad in dense if param is not None]
-            log_write(STEP, [param for param, _ in pairs], snapshot)
+            writes.log(STEP, [param for param, _ in pairs], snapshot)
         with private.without_mode(recorder):
             update(params, grads, *args, **settings)
         with contained("checking an optimizer's step"), quiet():
@@ -85,6 +84,9 @@ def _settle(
             link.incoming = element(grad, link.index, param.shape)
             if (earlier := storages.taint_of(grad)) is not None and kinds_of(grad):
                 link.what, link.previous = "stored", taint.either(earlier.links)
+            elif kinds_of(grad) and (received := collectives.link_for(grad.untyped_storage())):
+                received.kinds = kinds_of(grad)
+                link.what, link.previous = "stored", received
         if param.dtype is torch.float16 and isinstance(eps, float) and 0 < eps < 6e-8:
             link.facts.add("tiny-epsilon")
         storage = param.untyped_storage()

@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import frames, session
 from ...faults import contained, report_fault
 from ...model import Gradients
-from . import private, tokens
+from . import checks, history, ops, private, tokens
 from .forward import recorder
 from .gradients import Edge, Flow
 from .graph import TorchGraph
@@ -25,7 +25,26 @@ _ANOMALY_WARNING = re.compile(r"\s*(Error detected in|Previous calculation was i
 _HIDE_WARNING: Any = ("ignore", _ANOMALY_WARNING, UserWarning, None, 0)
 
 
+_tame: dict[type, bool] = {}
+
+
+def _is_tame(node: Any) -> bool:
+    tame = _tame.get(type(node))
+    if tame is None:
+        if (
+            isinstance(node, private.PythonNode)
+            or type(node).__name__ != node.name().rpartition(":")[2]
+        ):
+            return False  # many kinds of node share this type
+        tame = type(node) is private.AccumulateGrad or ops.forward_name(node.name()) in ops.TAME
+        _tame[type(node)] = tame
+    return tame
+
+
 class Pass:
+    #: How many hooks had been registered when the last pass ended.
+    _hooks_seen = -1
+
     def __init__(
         self,
         roots: Sequence[Any],
@@ -63,7 +82,14 @@ class Pass:
         self.bad_roots: list[Any] = []
         self.bad_gradients: list[Any] = []
         self.evidence: list[frames.Snapshot] = []
+        #: The history that the diagnosis tells, and the link in it that is to blame.
+        self.told: Any = None
+        self.blamed: Any = None
         self._undo = ExitStack()
+        self._handles: list[Any] = []
+        self._sleeping: list[Any] = []
+        self._hooks_before = -1
+        self._bare = False
         self._graph: TorchGraph | None = None
 
     def _walk(self) -> None:
@@ -102,24 +128,54 @@ class Pass:
         tokens.passes.append(self)
         undo.callback(tokens.passes.remove, self)
         undo.enter_context(private.without_mode(recorder))
-        handles: list[Any] = []
-        undo.callback(self._unhook, handles)
+        undo.callback(self._unhook)
         # A node with no token would make torch warn that it has no forward trace.
         for node in self._unrecorded:
             node.metadata["traceback_"] = tokens.new_token(None, None, 0)
-        after = self._after
+        # Gradients can be read directly unless something would see that, or record it.
+        self._bare = not (
+            self.makes_graph
+            or private.mode_count()
+            or private.has_function_mode()
+            or private.in_transform()
+        )
+        self._hooks_before = private.hooks_registered()
+        others_hooked = self._hooks_before != Pass._hooks_seen
+        sleeping, hook, handles = self._sleeping, self._hook, self._handles
         for node in self.nodes:
-            if type(node) is not private.AccumulateGrad or self._predicate is not None:
-                handles.append(node.register_hook(partial(after, node)))
+            if _is_tame(node) or not self.follows:
+                sleeping.append(node)
+            else:
+                handles.append(node.register_hook(hook))
             if isinstance(node, private.PythonNode):
                 handles.append(node.register_prehook(partial(self._before_python, node)))
+        # A tame node matters after all if a hook may spoil its gradient, if a cast to float16 may
+        # overflow, or if nothing will be known of any gradient until the pass has ended.
+        wary = others_hooked or history.saw_half or checks.waiting or self.flow.is_alert
+        if self._predicate or session.node_listener or (self.follows and (wary or self.is_nested)):
+            self.wake()
+
+    def wake(self) -> None:
+        """Hook the nodes that were left alone while all gradients were ordinary."""
+        sleeping, self._sleeping = self._sleeping, []
+        for node in sleeping:
+            if type(node) is not private.AccumulateGrad or self._predicate is not None:
+                self._handles.append(node.register_hook(self._hook))
+
+    def add_hooks(self, handles: list[Any]) -> None:
+        """Those of other parts of gradpdb, to be removed with its own."""
+        self._handles += handles
 
     def stop(self) -> None:
         self._undo.close()
 
-    def _unhook(self, handles: list[Any]) -> None:
-        for handle in handles:
+    def _unhook(self) -> None:
+        for handle in self._handles:
             handle.remove()
+        self._handles, self._sleeping = [], []
+        if self.is_nested or (self.keeps_graph and self._hooks_before != Pass._hooks_seen):
+            return  # those hooks may be on a graph that is yet to be used
+        Pass._hooks_seen = private.hooks_registered()
         for node in self._unrecorded:
             node.metadata.pop("traceback_", None)
 
@@ -131,13 +187,17 @@ class Pass:
                 # It runs forward ops again. The engine resets the modes after each node.
                 private.add_mode(recorder)
 
-    def _after(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
-        if self.flow.grads:
-            self.flow.grads.pop(node, None)
+    def _hook(self, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        node, flow = private.current_node(), self.flow
+        if flow.grads:
+            flow.grads.pop(node, None)
         if self.follows:
             try:
-                with quiet():
-                    self.flow.observe(node, grad_in, grad_out)
+                if not (self._bare and flow.is_calm(node, grad_in)):
+                    with quiet():
+                        flow.observe(node, grad_in, grad_out)
+                    if self._sleeping and flow.is_alert:
+                        self.wake()
             except Exception as error:
                 report_fault("checking a gradient", error)
         if self._predicate and self._predicate(node, grad_in, grad_out) and self.fired is None:
@@ -190,3 +250,7 @@ class Pass:
             token = node.metadata.get("traceback_")
             if type(token) is Token and token.freed is None:
                 token.freed = mark
+
+
+private.hide_from_dynamo(Pass._before_python)
+private.hide_from_dynamo(Pass._hook)

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import takewhile
+from types import FrameType
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ serial = 0
 believed = (False, True)
 #: The backward passes in progress, in all threads, oldest first.
 passes: list[Any] = []
+#: By thread, the call of a compiled function that it is in.
+regions: dict[int, Any] = {}
 
 
 def current_pass() -> Any:
@@ -41,7 +44,7 @@ def current_pass() -> Any:
 class Token(list[str]):
     """To anyone who reads it, the usual lines of text. It never refers to a tensor's graph."""
 
-    __slots__ = ("call", "freed", "scale", "serial", "snapshot")
+    __slots__ = ("call", "freed", "region", "scale", "serial", "snapshot")
 
     snapshot: Snapshot | None
     serial: int
@@ -51,6 +54,8 @@ class Token(list[str]):
     freed: "tuple[Snapshot | None, int] | None"
     #: For the product that `GradScaler.scale` made: the scale.
     scale: Any
+    #: For a node of compiled code: the `regions.Region` that made it.
+    region: Any
 
     def _fill(self) -> None:
         if self.snapshot is not None and not list.__len__(self):
@@ -95,10 +100,13 @@ for _name in ("copy", "count", "index"):
     setattr(Token, _name, _filling(_name))
 
 
+private.hide_from_dynamo(Token.__iter__)
+
+
 def new_token(snapshot: Snapshot | None, call: Snapshot | None, number: int) -> Token:
     token = Token()
     token.snapshot, token.call, token.serial = snapshot, call, number
-    token.freed = token.scale = None
+    token.freed = token.scale = token.region = None
     return token
 
 
@@ -136,8 +144,14 @@ def own_snapshot(node: Any) -> Snapshot | None:
 
 def capture(depth: int = 1) -> Snapshot | None:
     """The stack above the caller, which is a frame of gradpdb's."""
+    return _capture(sys._getframe(depth).f_back)
+
+
+def _capture(frame: FrameType | None) -> Snapshot | None:
+    if not private.has_function_mode():
+        return frames.store.capture(frame)
     with private.no_torch_function():
-        return frames.store.capture(sys._getframe(depth).f_back)
+        return frames.store.capture(frame)
 
 
 def install(undo: ExitStack) -> None:
@@ -148,6 +162,11 @@ def install(undo: ExitStack) -> None:
         global serial
         if private.is_preserving_meta():  # torch.compile is tracing, and wants its own answer
             return original()  # type: ignore[no-any-return]
+        if regions and (region := regions.get(threading.get_ident())) is not None:
+            serial += 1
+            token = new_token(region.call, None, serial)
+            token.region = region
+            return token
         snapshot = call = None
         try:
             if not session.pauses and not private.is_tracing():
@@ -157,8 +176,7 @@ def install(undo: ExitStack) -> None:
                 if frame is None or frame.f_code is private.ENGINE_CODE:
                     snapshot = call
                 else:
-                    with private.no_torch_function():
-                        snapshot = frames.store.capture(frame)
+                    snapshot = _capture(frame)
         except Exception as error:
             report_fault("recording a node", error)
         serial += 1

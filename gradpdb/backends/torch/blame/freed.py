@@ -14,17 +14,20 @@ from .common import call_stop, failure, made, node_stop, site_of, where
 
 def explain(run: Pass) -> Failure:
     token = tokens.token_of(run.failed)
-    if token is None or token.freed is None:
+    mark = token.freed if token is not None else None
+    if token is None and not history.calls and any(map(_serial, run.nodes)):
+        mark = (None, 0)  # it was made and freed before recording began, as in a replayed step
+    if mark is None:
         summary = (
             "backward ran through a graph that was already freed, by a call that was not recorded"
         )
         trail = [node_stop(run, run.failed, f"{made(run.failed)} had lost what it saved")]
         return failure(run, "freed-graph", summary, trail, None)
-    call, last = token.freed
+    call, last = mark
     freeing = Stop(
         "backward", f"the backward call at {where(call)} freed that graph", site_of(call)
     )
-    old = _old_graph(run, token.freed)
+    old = _old_graph(run, mark)
     uses = [
         (_serial(user), -_serial(node), user, node)
         for node in old

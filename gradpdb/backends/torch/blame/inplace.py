@@ -62,9 +62,7 @@ def _suspects(node: Any, version: int) -> list[Tensor]:
 def _first_write(tensor: Tensor, version: int, serial: int) -> Write | None:
     """The write, made after the node, that took the tensor away from that version."""
     key = id(tensor.untyped_storage())
-    writes = [
-        w for w in list(history.writes) if w.serial >= serial and w.targets.get(key) == version
-    ]
+    writes = [w for w in history.writes_to(key) if w.serial >= serial and w.targets[key] == version]
     # Several can claim one version, because `.data` shares the memory and counts by itself: its
     # writes raise no error.
     counted = [w for w in writes if not (w.snapshot and ".data" in w.snapshot.text())]

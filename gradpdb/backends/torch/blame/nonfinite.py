@@ -32,6 +32,7 @@ def bad_gradients(run: Pass, arrivals: list[Arrival]) -> Failure:
     reached = [each for each in arrivals if any(_same_fault(p.link, first) for p in each.parts)]
     reached = reached or arrivals
     names = []
+    reached = list({id(each.target): each for each in reached}.values())
     for arrival in reached[:3]:
         edge = run.edge_of(arrival.target)
         name = graph.name_of(arrival.target, edge and edge[0])
@@ -83,7 +84,7 @@ def _culprit(last: Link) -> Link | None:
         return first("turned", "derivative") or first("used") or birth
     if birth.what == "data" and first("derivative"):
         return first("used") or birth  # the loss left it out, so it is this use that is wrong
-    if birth.what == "unknown" or "unsure" in birth.facts:
+    if birth.what in ("unknown", "received") or "unsure" in birth.facts:
         return None
     return birth
 
@@ -97,6 +98,7 @@ def _tell(run: Pass, kind: Kind, headline: str, links: list[Link], end: Stop) ->
         return failure(run, kind, summary, [end], None, remarks=remarks)
     last = min(links, key=_precedence)
     culprit = _culprit(last)
+    run.told, run.blamed = last, culprit
     chain = last.chain()
     if chain[0].what == "either":
         options = [culprit] if culprit else [_culprit(o) or o for o in chain[0].options[:4]]
@@ -171,6 +173,10 @@ def _sentence(link: Link, op: str, higher: bool) -> str:
             return f"{op} gave uninitialised memory, which held {bad}"
         case "opaque":
             return f"{op} gave {bad}{at}, in code that gradpdb cannot see into"
+        case "received" if link.previous is not None:
+            return f"{op} passed that {bad} on to every rank"
+        case "received":
+            return f"{op} communicated with other ranks, and gave {bad}{at}"
         case "optimizer":
             given = (
                 ""

@@ -1,0 +1,75 @@
+"""What must be noted before an op writes in place."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ... import frames
+from . import births, checks, history, ops, private, storages, tokens
+from .births import Event
+from .tensors import PLAIN_TYPES, quiet
+
+#: After these, memory may be written to where no op shows it.
+_UNSURE = ops.UNINITIALISED | {"detach", "backward", "grad", "lift_fresh", "set_"}
+
+
+class Before:
+    __slots__ = ("bases", "event", "old", "stays_finite", "tainted")
+
+    def __init__(self) -> None:
+        #: The tensors that the targets are views of.
+        self.bases: list[Tensor] = []
+        #: For a deferred check: the operands, as they are before the write.
+        self.event: Event | None = None
+        #: Each target whose values matter, with a copy; None for one that is large and finite.
+        self.old: list[tuple[Tensor, Tensor | None]] = []
+        self.stays_finite = False
+        self.tainted = False
+
+
+def before(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Before | None:
+    written = births.written_by(op, args, kwargs)
+    if len(written) == 1 and type(written[0]) in PLAIN_TYPES:
+        return _before(op, args, kwargs, written)
+    with quiet():
+        return _before(op, args, kwargs, written)
+
+
+def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Before | None:
+    written = [tensor for tensor in written if private.is_dense(tensor)]
+    if not written or op.is_entry:
+        return None
+    noted = Before()
+    deferred = op.is_checked and checks.is_deferred(written[0])
+    if deferred:
+        with quiet():
+            noted.event = Event(op, args, kwargs, deferred=True)
+    last = history.tape[-1] if history.tape else ("", (), ())
+    for tensor in written:
+        if (base := private.base_of(tensor)) is not tensor:
+            noted.bases.append(base)
+        tainted = op.is_checked and storages.taint_of(tensor) is not None
+        noted.tainted |= tainted
+        if deferred or not op.updates:
+            continue
+        # The old values are gone afterwards. Bad ones show that the op made nothing, and small
+        # ones explain what it made. What the last op gave has just been checked.
+        fresh = not tainted and base is tensor and id(tensor) in last[2] and last[0] not in _UNSURE
+        noted.stays_finite = fresh and op.keeps_finite
+        if not noted.stays_finite:
+            copied = tensor.nbytes <= frames.SMALL or not (fresh or checks.is_surely_finite(tensor))
+            noted.old.append((tensor, tensor.clone() if copied else None))
+    log(op.label, written, tokens.capture(3))
+    return noted
+
+
+def log(label: str, written: list[Tensor], snapshot: frames.Snapshot | None) -> None:
+    targets = {}
+    for tensor in written:
+        storage = tensor.untyped_storage()
+        record = storages.note_write(storage)
+        if record.waiting:
+            with quiet():
+                checks.before_write(record)
+        targets[id(storage)] = private.version(tensor)
+    history.writes.append((label, tokens.serial, frames.store.passes, snapshot, targets))
