@@ -216,7 +216,7 @@ function zoom(scaleFrom) {
 
 const zoomIn = () => zoom((old) => old * 1.25);
 const zoomOut = () => zoom((old) => old / 1.25);
-const fitWidth = () => zoom((_, width) => Math.max(0.8, Math.min(1, (view.clientWidth - 2) / width)));
+const fitWidth = () => zoom((_, width) => Math.max(0.7, Math.min(1, (view.clientWidth - 2) / width)));
 const fitAll = () =>
   zoom((_, width, height) => {
     const room = parseFloat(getComputedStyle(view).maxHeight) - 4;
