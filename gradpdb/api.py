@@ -6,11 +6,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from . import session
+from . import ranks, session
 from .model import Diagnosis, Failure, Level, levels_of
 from .options import DEFAULT_BUDGET, Options, Predicate, parse_size
 
@@ -21,6 +21,12 @@ def _show(failure: Failure) -> None:
     from .report.text import show
 
     show(failure)
+
+
+def _show_in_turn(failure: Failure) -> None:
+    from .entry import stop_at
+
+    stop_at(failure, None)
 
 
 def _options(check: str | Predicate, budget: int | str | None, keep_going: bool) -> Options:
@@ -34,10 +40,13 @@ class _Recording:
     def __init__(self, options: Options, prompt: bool) -> None:
         self._options = options
         self._prompt = prompt
-        self._scopes: dict[int, list[session.Scope]] = {}
+        self._scopes: dict[int, list[tuple[session.Scope, ExitStack]]] = {}
 
     def __enter__(self) -> None:
-        self._scopes.setdefault(threading.get_ident(), []).append(session.Scope(self._options))
+        opened = session.Scope(self._options), ExitStack()
+        self._scopes.setdefault(threading.get_ident(), []).append(opened)
+        if self._prompt:
+            ranks.listen(opened[1], _show_in_turn)
 
     def __exit__(
         self,
@@ -46,7 +55,7 @@ class _Recording:
         traceback: TracebackType | None,
     ) -> None:
         scopes = self._scopes[threading.get_ident()]
-        scope = scopes.pop()
+        scope, undo = scopes.pop()
         if not scopes:
             del self._scopes[threading.get_ident()]
         try:
@@ -55,6 +64,7 @@ class _Recording:
 
                 failed_in_scope(error, self._prompt)
         finally:
+            undo.close()
             scope.close(error)
 
     def __call__(self, function: _Function) -> _Function:

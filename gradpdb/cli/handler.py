@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from .. import entry, prompt, session
+from .. import entry, prompt, ranks, session
 from ..faults import contained, say
 from ..model import Failure
 from ..patching import patch
@@ -33,21 +33,30 @@ class Handler:
 
         The files hold the first failure that stopped something, or else the first of all.
         """
-        with self._lock, self._apart():
+        if ranks.is_told(failure):
+            return
+        with ranks.Meeting(None if going_on else failure) as meeting, self._lock, self._apart():
             first, self.failed = not self.failed, True
             seen = entry.was_debugged(failure)  # by a `debug` block in the program
-            if not seen:
-                _show(failure)
-            if first or not (going_on or self._files_are_final):
-                self._files_are_final = not going_on
-                for output in self._outputs:
-                    output.write(failure)
-            self._open_prompt(failure, error, not (going_on or seen) and self._interactive())
+            with ranks.turn():
+                if not seen:
+                    _show(failure)
+                if first or not (going_on or self._files_are_final):
+                    self._files_are_final = not going_on
+                    for output in self._outputs:
+                        output.write(failure)
+                if going_on and failure.born_on is None:
+                    self._open_prompt(failure, error, False)
+            interactive = not seen and self._interactive()
+            if not going_on and meeting.has_prompt(interactive or bool(self._arguments.commands)):
+                self._open_prompt(failure, error, interactive)
 
     def ordinary_error(self, error: BaseException) -> None:
         """An exception that has nothing to do with autodiff gets the ordinary post-mortem."""
-        with self._lock, self._apart():
-            self._open_prompt(None, error, self._interactive())
+        with ranks.Meeting(None) as meeting, self._lock, self._apart():
+            interactive = self._interactive()
+            if meeting.has_prompt(interactive or bool(self._arguments.commands)):
+                self._open_prompt(None, error, interactive)
 
     def finish(self) -> None:
         with self._lock:  # a daemon thread may still be at the prompt

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from .. import ranks
 from ..faults import contained, say
 from ..model import Failure
 from .arguments import Arguments, UsageError
@@ -45,8 +46,16 @@ class Output:
     path: str
     writer: Callable[[Failure, str], None]
     written: bool = False
+    is_per_rank: bool = False
+
+    def _name_for_rank(self) -> None:
+        """Late, since a process may learn only from its program that it is one of several."""
+        if not self.is_per_rank and (path := ranks.own_file(self.path)) != self.path:
+            self.name = os.path.join(os.path.dirname(self.name), os.path.basename(path))
+            self.path, self.is_per_rank = path, True
 
     def write(self, failure: Failure) -> None:
+        self._name_for_rank()
         with contained(f"writing the {self.what}"):
             try:
                 self.writer(failure, self.path)
@@ -58,6 +67,7 @@ class Output:
 
     def settle(self) -> None:
         """The run is over. A file that it did not write must not pass for its result."""
+        self._name_for_rank()
         if self.written or not os.path.isfile(self.path):
             return
         with suppress(OSError):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from .. import entry, prompt, session
+from .. import entry, prompt, ranks, session
 from ..faults import contained, say
 from ..model import Failure, NonFiniteGradientError
 from ..options import Options
@@ -19,6 +19,7 @@ from .handler import Handler
 from .namesakes import Namesakes
 from .program import Program
 from .sources import pin_imports
+from .watching import watch
 
 
 def run(arguments: Arguments) -> int:
@@ -32,11 +33,15 @@ def run(arguments: Arguments) -> int:
         with contained("starting to record"):
             kept = partial(handler.failure, going_on=True)
             options = Options(arguments.check, arguments.budget, arguments.keep_going, kept)
-            undo.callback(session.Scope(options).close)
+            if arguments.watch:
+                watch(undo, options)
+            else:
+                undo.callback(session.Scope(options).close)
             on_thread = partial(_thread_ended, handler, process, threading.excepthook)
             patch(undo, threading, "excepthook", on_thread)
             patch(undo, sys, "breakpointhook", _breakpoint(namesakes))
             patch(undo, entry, "default_debugger", arguments.debugger)
+            ranks.listen(undo, handler.failure)
             pin_imports(undo)
             namesakes.make_way()
 
@@ -52,6 +57,7 @@ def run(arguments: Arguments) -> int:
         status = 0 if ending is None else _ended(ending, None if forked else handler)
         if not forked:
             _wait_for_threads()
+            ranks.finish(wait=handler.failed and ending is None)
             with contained("looking for earlier reports"):
                 handler.finish()
 
@@ -116,8 +122,9 @@ def _ended(error: BaseException, handler: Handler | None) -> int:
     # Our own exception's traceback would only repeat the diagnosis.
     plain = sys.excepthook is sys.__excepthook__
     status = 1
-    if not (failure and plain and isinstance(error, NonFiniteGradientError)):
-        with tracebacks.as_raised(error, keep_notes=failure is None):
+    repeats = isinstance(error, NonFiniteGradientError) or ranks.is_told(failure)
+    if not (failure and plain and repeats):
+        with ranks.turn(), tracebacks.as_raised(error, keep_notes=failure is None):
             status = _call_excepthook(error)
     if handler and failure:
         _hand_over(handler, failure, error)

@@ -38,6 +38,8 @@ class Failure:
     call: Stack = ()
     #: For an exception in a backward function or hook: its frames, the raising one last.
     raised: Stack = ()
+    #: In a job of several ranks: the other rank whose diagnosis has the cause.
+    born_on: int | None = None
 
     @classmethod
     def build(

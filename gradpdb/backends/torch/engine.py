@@ -9,21 +9,41 @@ from typing import Any
 import torch
 
 from ... import frames, session
-from ...faults import contained
+from ...faults import contained, say_once
 from ...model import Failure
 from ...patching import patch
-from . import arrivals, blame, checks, history, private, storages, tokens
+from . import (
+    arrivals,
+    blame,
+    checks,
+    collectives,
+    compiled,
+    history,
+    private,
+    ranks,
+    regions,
+    storages,
+    tokens,
+)
 from .passes import Pass
 from .tensors import INF, NAN, quiet
 
 
 def install(undo: ExitStack) -> None:
     patch(undo, *private.RUN_BACKWARD, _recorded(getattr(*private.RUN_BACKWARD)))
-    patch(undo, torch.amp.GradScaler, "scale", _marking(torch.amp.GradScaler.scale))
+    scaler = torch.amp.GradScaler
+    regions.patch_outside(undo, scaler, "scale", _marking(scaler.scale))
 
 
 def _recorded(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     def recorded_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if (compiler := private.set_compiler(None)) is not None:  # dynamo must not trace gradpdb
+            try:
+                return _recorded(private.under(compiler, run_backward))(roots, *args, **kwargs)
+            finally:
+                private.set_compiler(compiler)
+        if private.has_compiled_autograd():
+            say_once("compiled autograd runs its backward passes unrecorded and unchecked.")
         run = None
         if session.recording() and not session.pauses and not private.is_compiling():
             with contained("preparing a backward pass"):
@@ -57,6 +77,9 @@ def _prepare(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
         if run.bad_roots:
             run.follows = False
     run.start()
+    with contained("watching compiled code and collectives"):
+        run.add_hooks(regions.watch(run.nodes))
+        ranks.begin(run)
     return run
 
 
@@ -68,7 +91,9 @@ def _raised(run: Pass, error: BaseException) -> None:
         with contained("explaining an error"):
             checks.flush()
             with quiet():
-                failure = None if session.is_attached(error) else blame.raised(run, error)
+                explained = session.is_attached(error) or collectives.is_broken(error)
+                failure = None if explained else blame.raised(run, error)
+            failure = failure and ranks.raised(compiled.trace_error(run, failure))
             if failure is not None:
                 session.attach(error, failure)
     with contained("ending a backward pass"):
@@ -88,7 +113,11 @@ def _finished(run: Pass, results: Any) -> Failure | None:
     try:
         with quiet():
             _log_results(run, results)
-            return None if session.ignoring() else _verdict(run)
+            collectives.disown([p.link for a in arrivals.all_gradients(run) for p in a.parts])
+            failure = None if session.ignoring() else _verdict(run)
+        failure = failure and compiled.trace(run, failure, _verdict)
+        with quiet():
+            return failure and ranks.agree(run, failure)
     finally:
         _age(run)
 

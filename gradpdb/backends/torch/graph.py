@@ -44,6 +44,7 @@ class TorchGraph:
     def name_of(self, tensor: Any, node: Any = None) -> str:
         """A leaf's name, or a description of it."""
         users = [] if node is None else self.users(node)[:3]
+        tensor = private.sharded_parameters().get(id(tensor), tensor)
         name = self._names.find(tensor, [self._call, *map(tokens.own_snapshot, users)])
         with quiet():
             return name or f"<unnamed {list(tensor.shape) if not tensor.is_nested else 'nested'}>"

@@ -26,6 +26,8 @@ What = Literal[
     "uninitialised",
     "optimizer",
     "opaque",
+    # Out of a collective; a birth unless this rank put it in.
+    "received",
     # Births in the backward pass.
     "derivative",
     "sum",
@@ -71,6 +73,11 @@ class Link:
     large: list[Any] = field(default_factory=list)
     facts: set[str] = field(default_factory=set)
     options: "tuple[Link, ...]" = ()
+    #: For a value out of compiled code: the `regions.Region`, and which of its outputs it is.
+    region: Any = None
+    output: int | None = None
+    #: For a value that was found: the `storages.Record` that it was found in.
+    memory: Any = None
     order: int = field(default_factory=itertools.count().__next__)
 
     def chain(self) -> list["Link"]:

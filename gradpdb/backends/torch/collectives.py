@@ -1,0 +1,148 @@
+"""Know which values came from other ranks, so that no local line is blamed for them."""
+
+import re
+import weakref
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ...faults import contained
+from ...frames import Snapshot
+from . import checks, ops, private, storages, taint, tokens
+from .taint import Link
+from .tensors import floats
+
+_RECEIVE_NOTHING = re.compile("send|barrier|check_for_nan|wait_tensor|wrap_tensor")
+#: What this rank puts into one of these is part of what comes out.
+_POOLING = re.compile("reduce|gather")
+_COMMUNICATING_NODE = re.compile("c10d|AllToAll|AllGather|ReduceScatter")
+
+
+class _Receipt(NamedTuple):
+    op: str
+    snapshot: Snapshot | None
+    #: The history of a bad value that this rank itself put in.
+    own: Link | None
+
+
+_receipts: "weakref.WeakKeyDictionary[UntypedStorage, _Receipt]" = weakref.WeakKeyDictionary()
+#: The serial numbers of the nodes whose backward used a collective, in the current pass.
+_talkative: set[int] = set()
+
+
+def note(op: ops.Op, args: Any, result: Any) -> None:
+    """After a collective was started: its values cannot be read yet. Call it under `quiet`."""
+    if _RECEIVE_NOTHING.search(op.name):
+        return
+    named = dict(zip(op.argument_names, args, strict=False))
+    outputs = [value for name, value in named.items() if name.startswith("out")]
+    inputs = [value for name, value in named.items() if not name.startswith("out")]
+    if "process_group" not in named:  # a functional collective returns its result
+        outputs = [result]
+    elif op.name == "broadcast" and named["root_rank"] == private.rank_in(named["process_group"]):
+        return
+    given = list(_storages(inputs)) if _POOLING.search(op.name) else []
+    records = [
+        [storages.record_of(s) for s in each] for each in (given, _storages(outputs or inputs))
+    ]
+    then = partial(_received, op.name, tokens.capture(), *records)
+    if checks.waiting:
+        checks.later([], then)
+    else:
+        then([])
+
+
+def _storages(value: Any) -> Iterator[UntypedStorage]:
+    if type(value) in (list, tuple):
+        for each in value:
+            yield from _storages(each)
+    elif isinstance(value, Tensor) and private.is_dense(value):
+        yield value.untyped_storage()  # of any dtype: FSDP gathers mixed ones as bytes
+
+
+def _received(
+    op: str,
+    snapshot: Snapshot | None,
+    given: list[storages.Record],
+    written: list[storages.Record],
+    numbers: list[float],
+) -> None:
+    links = [link for record in given if record.taint for link in record.taint.links]
+    links = [k for k in links if not k.innocent and k.chain()[0].what != "uninitialised"]
+    own = taint.either(links) if links else None
+    for record in written:
+        if (storage := record()) is not None:
+            record.checked = False
+            _receipts[storage] = _Receipt(op, snapshot, own)
+            if own is None or all(record is not each for each in given):
+                storages.set_taint(record, None)
+
+
+def link_for(storage: UntypedStorage | None) -> Link | None:
+    """The history of a bad value in this memory, if a collective put it there."""
+    receipt = _receipts.get(storage) if _receipts and storage is not None else None
+    if receipt is None:
+        return None
+    snapshot = receipt.snapshot and receipt.snapshot.lasting()
+    return Link("received", receipt.op, snapshot, 0, receipt.own)
+
+
+def watch(nodes: list[Any]) -> list[Any]:
+    """No op is seen during a backward pass, but process groups count their collectives."""
+    handles = []
+    for node in nodes:
+        if (token := tokens.token_of(node)) is None:
+            continue
+        if isinstance(node, private.PythonNode):
+            count = [0]
+            handles.append(node.register_prehook(partial(_before, count)))
+            handles.append(node.register_hook(partial(_after, count, token.serial)))
+        elif type(node).__name__ == "CppFunction" and _COMMUNICATING_NODE.search(node.name()):
+            _talkative.add(token.serial)
+    return handles
+
+
+def _before(count: list[int], grad_out: Any) -> None:
+    with contained("counting collectives"):
+        count[0] = private.collectives_so_far()
+
+
+def _after(count: list[int], serial: int, grad_in: Any, grad_out: Any) -> None:
+    with contained("counting collectives"):
+        if private.collectives_so_far() != count[0]:
+            _talkative.add(serial)
+
+
+def disown(links: list[Link]) -> None:
+    """At the end of a pass: a node that talked to other ranks may only have been told its NaN."""
+    for birth in (link.chain()[0] for link in links):
+        if birth.what == "derivative" and birth.token and birth.token.serial in _talkative:
+            birth.what = "received"
+    _talkative.clear()
+
+
+def shards_of(leaves: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """FSDP moves a leaf's gradient to a sharded twin: each leaf, with this rank's part of it."""
+    twins = private.sharded_parameters() if leaves else {}
+    pairs = [(leaf, floats(twins[id(leaf)].grad)) for leaf in leaves if id(leaf) in twins]
+    return [(leaf, shard) for leaf, shard in pairs if shard is not None]
+
+
+def is_broken(error: BaseException) -> bool:
+    """Whether this is what a collective raises when another rank does not take part."""
+    if not isinstance(error, RuntimeError) or not torch.distributed.is_available():
+        return False
+    message = error.args[0] if error.args and type(error.args[0]) is str else ""
+    return isinstance(error, torch.distributed.DistError) or "gloo/transport" in message
+
+
+def clear() -> None:
+    _receipts.clear()
+    _talkative.clear()
+
+
+private.hide_from_dynamo(_before)
+private.hide_from_dynamo(_after)

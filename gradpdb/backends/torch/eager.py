@@ -1,0 +1,141 @@
+"""Run one call of a compiled function again without the compiler, recorded op by op."""
+
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import frames
+from ...patching import patch
+from . import arrivals, checks, private, regions
+from .forward import recorder
+from .passes import Pass
+from .preserving import Reach, preserved, set_random_state
+from .regions import Region, Unrepeatable
+from .tensors import quiet
+
+
+class Reached(BaseException):
+    """The run has come as far as it needs to."""
+
+
+class Rerun:
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self._function, self._args, self._kwargs = regions.arguments_of(region)
+        self.reach = Reach(self._function, self._args, self._kwargs)
+        if any(map(private.is_sharded, self.reach.objects)):
+            raise Unrepeatable("its parameters are sharded over the ranks")
+        #: Whether it drew random numbers.
+        self.is_random = False
+        self._calls = 0
+        self._stop_at = 0
+        self._at_stop: Callable[..., None] | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Whatever is done in here leaves no trace in the program."""
+        was = self.region.surroundings
+        assert was is not None
+        with ExitStack() as undo:
+            undo.enter_context(regions.outside())
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(preserved(self.reach))
+            undo.enter_context(frames.store.beneath(self.region.call))
+            undo.enter_context(torch.inference_mode(was.inference))
+            undo.enter_context(torch.set_grad_enabled(was.grad))
+            for device in ("cpu", "cuda"):
+                if device in was.autocast or torch.is_autocast_enabled(device):
+                    on = device in was.autocast
+                    dtype = was.autocast.get(device)
+                    undo.enter_context(torch.autocast(device, dtype, on, cache_enabled=False))
+            self._divert(undo, *private.RUN_BACKWARD, self._backward)
+            # Its own forward would ready the reducer for a pass that is not coming.
+            parallel = torch.nn.parallel.DistributedDataParallel
+            self._divert(undo, parallel, "forward", _without_reducer)
+            set_random_state(was.torch_random)
+            random.setstate(was.python_random)
+            try:
+                yield
+            finally:
+                now = regions.random_state()
+                with quiet():
+                    self.is_random = not all(map(torch.equal, now, was.torch_random))
+                checks.flush()
+
+    def _divert(self, undo: ExitStack, owner: Any, name: str, own: Callable[..., Any]) -> None:
+        usual, thread = getattr(owner, name), threading.get_ident()
+
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            return (own if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+        patch(undo, owner, name, diverted)
+
+    def call(self) -> list[Tensor]:
+        """The tensors that it returns."""
+        return list(regions.tensors_in(_call(self._function, self._args, self._kwargs)))
+
+    def call_until(self, backward: int, then: Callable[..., None]) -> None:
+        """Stop at its nth backward call, and hand that call's roots and arguments to `then`."""
+        self._stop_at, self._at_stop = backward, then
+        try:
+            self.call()
+        except Reached:
+            return
+        raise Unrepeatable("it took another path the second time")
+
+    def _backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        self._calls += 1
+        given = private.backward_arguments(args, kwargs)
+        if self._calls == self._stop_at and self._at_stop is not None:
+            self._at_stop(roots, given["seeds"], given["inputs"])
+            raise Reached
+        if given["accumulates"]:
+            return ()  # with no gradients, optimizers leave the parameters as they are now
+        with private.without_mode(recorder):
+            return private.run_backward(roots, *args, **kwargs)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _without_reducer(parallel: Any, *args: Any, **kwargs: Any) -> Any:
+    return parallel.module(*args, **kwargs)
+
+
+def graph_of(roots: Sequence[Any]) -> Pass:
+    """A pass that is never run, for its graph."""
+    return Pass(roots, (), True, False, (), False)
+
+
+def differentiate(
+    roots: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any] = ()
+) -> tuple[Pass, Exception | None]:
+    """A recorded pass that accumulates nothing, so that DDP's hooks do not run."""
+    inputs = inputs or [node.variable for node in graph_of(roots).leaves.values()]
+    run = Pass(roots, seeds, True, False, inputs, False)
+    run.start()
+    try:
+        results = private.run_backward(
+            tuple(roots), tuple(seeds), True, False, tuple(inputs), True, accumulate_grad=False
+        )
+    except Unrepeatable:
+        raise
+    except Exception as error:
+        if "use_reentrant" in str(error):
+            raise Unrepeatable("it uses reentrant checkpointing") from None
+        return run, error
+    finally:
+        run.stop()
+    with quiet():
+        arrivals.check_gradients(run, results)
+    checks.flush()
+    return run, None
+
+
+frames.mark_root(_call.__code__)

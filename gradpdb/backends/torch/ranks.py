@@ -1,0 +1,186 @@
+"""After an all-reduce every rank holds the NaN: find out on which one it was born.
+
+A rank that saw the birth says so in the job's store, and the others look there. Healthy steps
+never touch the store.
+"""
+
+import json
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any
+
+import torch.distributed as dist
+
+from ... import ranks
+from ...model import Failure, Stop
+from ...patching import patch
+from ...ranks import Job
+from . import arrivals, collectives, private
+from .blame.common import call_stop, failure
+from .passes import Pass
+from .taint import Link
+from .tensors import word
+
+#: Seconds to wait for the rank of the birth, and before settling for weaker evidence.
+_PATIENCE, _SHORT = 30.0, 2.0
+#: Under `no_sync`, a birth may come this many passes before the all-reduce that spreads it.
+_ACCUMULATED = 256
+
+#: How many backward calls this rank has made. Ranks that train together count alike.
+_passes = 0
+#: What has already explained a failure here.
+_used: set[str] = set()
+#: With no launcher: the default group, and its job, which stays when the group is destroyed.
+_grouped: tuple[int, Job] | None = None
+_waited_in_vain = False
+
+
+def install(undo: ExitStack) -> None:
+    patch(undo, ranks, "find", find)
+    undo.callback(_forget)
+
+
+def _forget() -> None:
+    global _grouped, _waited_in_vain
+    _grouped, _waited_in_vain = None, False
+    collectives.clear()
+
+
+def find() -> Job | None:
+    global _grouped
+    if not dist.is_available():
+        return None
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return _launched()
+    if _has_peers() and (_grouped is None or _grouped[0] != id(dist.group.WORLD)):
+        connect = partial(dist.PrefixStore, "gradpdb", private.default_store())
+        job = Job(dist.get_rank(), dist.get_world_size(), connect, launched=False)
+        _grouped = (id(dist.group.WORLD), job)
+    return _grouped[1] if _grouped else None
+
+
+@cache
+def _launched() -> Job | None:
+    """torchrun's own store is there before the process group is, and after it."""
+    names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+    rank, size, host, port = (os.environ.get(name, "") for name in names)
+    if not (rank.isdecimal() and size.isdecimal() and port.isdecimal()) or int(size) < 2:
+        return None
+    prefix = f"gradpdb/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+
+    def connect() -> Any:
+        store = dist.TCPStore(host, int(port), timeout=timedelta(seconds=_PATIENCE))
+        return dist.PrefixStore(prefix, store)
+
+    return Job(int(rank), int(size), connect, launched=True)
+
+
+def _has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def begin(run: Pass) -> None:
+    global _passes
+    if (job := find()) is None:
+        return
+    run.add_hooks(collectives.watch(run.nodes))
+    if not run.is_nested:
+        _passes += 1
+        ranks.checkpoint(job)
+
+
+def raised(found: Failure) -> Failure:
+    """The backward pass raised on this rank."""
+    job = find()
+    return found if job is None else _claim(job, "born", found)
+
+
+def explain(error: BaseException) -> Failure | None:
+    """A collective breaks when another rank has left it waiting."""
+    if not collectives.is_broken(error) or (job := find()) is None:
+        return None
+    if (stop := ranks.stop_elsewhere()) is not None:
+        return stop
+    news = _news(job, "born", _ACCUMULATED)
+    return ranks.stopped_by(news) if news else None
+
+
+def agree(run: Pass, found: Failure) -> Failure:
+    """Turn what this rank saw into its part of the job's story."""
+    global _waited_in_vain
+    if (job := find()) is None:
+        return found
+    ranks.expect_failure()
+    evidence = "born" if found.diagnosis.kind == "filter" else _evidence(run.told)
+    if evidence == "born" or not _has_peers():
+        return _claim(job, "born", found)
+    own = _claim(job, "doubtful", found) if evidence else None
+    job.count(f"answers/{_passes}", 1)
+
+    def settled() -> object:
+        return _news(job, "born") or job.count(f"answers/{_passes}") >= job.size
+
+    def told() -> dict[str, Any] | None:
+        return _news(job, "born", 0 if own else _ACCUMULATED)
+
+    quick = own or _waited_in_vain or (run.options.keep_going and _used)
+    if not job.wait(settled, 0 if quick and run.options.keep_going else _SHORT) and not quick:
+        _waited_in_vain = not job.wait(lambda: settled() or told(), _PATIENCE)
+    ranks.expect_failure()
+    news = told() or (None if own else _news(job, "doubtful", _ACCUMULATED))
+    if news is None:
+        return own or _labelled(job, found, "No other rank saw this value being born either.")
+    _used.add(news["id"])
+    return _naming(run, found, news)
+
+
+def _evidence(link: Link | None) -> str | None:
+    """How sure it is that a value was born on this rank."""
+    birth = link and link.chain()[0]
+    if birth is None or any(k.what in ("unknown", "received") for k in (birth, *birth.options)):
+        return None
+    # A hook may hold a collective, and a sum that was not seen to overflow may be the all-reduce.
+    unseen = birth.what == "hook" or (birth.what == "sum" and not birth.operands)
+    return "doubtful" if unseen else "born"
+
+
+def _claim(job: Job, key: str, found: Failure) -> Failure:
+    more: dict[str, Any] = {"pass": _passes, "id": f"{job.rank}/{_passes}"}
+    job.write(key, ranks.news_of(found, job.rank, **more))
+    return _labelled(job, found)
+
+
+def _labelled(job: Job, found: Failure, *remarks: str) -> Failure:
+    old = found.diagnosis
+    summary = f"on rank {job.rank}, {old.summary}"
+    found.diagnosis = replace(old, summary=summary, remarks=[*remarks, *old.remarks])
+    return found
+
+
+def _news(job: Job, key: str, earlier: int = 0) -> dict[str, Any] | None:
+    news = json.loads(job.read(key) or "{}")
+    if not news or news["rank"] == job.rank or news["id"] in _used:
+        return None
+    return news if news["pass"] >= _passes - earlier else None  # type: ignore[no-any-return]
+
+
+def _naming(run: Pass, found: Failure, news: dict[str, Any]) -> Failure:
+    rank, kind = news["rank"], found.diagnosis.kind
+    bad = word((run.bad_roots or arrivals.all_gradients(run))[0].kinds)
+    thing = "the loss" if kind == "forward-nonfinite" else "a gradient"
+    trail = [
+        Stop("rank", f"on rank {rank}, {news['place'] or news['what']}"),
+        Stop("collective", "a collective brought that value to this rank"),
+        call_stop(run, found.diagnosis.trail[-1].what),
+    ]
+    birth = f"the value was born on rank {rank}"
+    if news["pass"] < _passes:
+        birth = f"such a value was born on rank {rank} in an earlier backward call"
+    summary = f"{thing} became {bad} through a collective: {birth}"
+    remarks = [f"The cause is in the diagnosis of rank {rank}."]
+    named = failure(run, kind, summary, trail, None, remarks=remarks)
+    named.born_on = rank
+    return named
