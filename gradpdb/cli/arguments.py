@@ -32,6 +32,7 @@ class Arguments(argparse.Namespace):
     debugger: str
     dump: str | None
     open: str | None
+    watch: bool
     keep_going: bool
     budget: int
     #: Whether `program[0]` names a module, not a path.
@@ -112,6 +113,11 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
             choices=CHECKS,
             default="nonfinite",
             help="which values count as a failure (default: nonfinite)",
+        ),
+        add(
+            "--watch",
+            action="store_true",
+            help="for long PyTorch runs: record the first steps, then only a step that fails",
         ),
         add(
             "--keep-going",

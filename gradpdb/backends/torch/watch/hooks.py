@@ -64,6 +64,11 @@ def listening(listener: Listener) -> Iterator[None]:
                 _undo.close()
 
 
+def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    closure = kwargs.get("closure", args[0] if args else None)
+    return closure if callable(closure) and not isinstance(closure, torch.nn.Module) else None
+
+
 def _install(undo: ExitStack) -> None:
     patch(undo, *private.RUN_BACKWARD, _backward(getattr(*private.RUN_BACKWARD)))
     scale, step = _scaler_methods(GradScaler.scale, GradScaler.step)

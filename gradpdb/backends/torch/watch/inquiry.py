@@ -1,8 +1,11 @@
 """From a step that failed to its `Failure`."""
 
+from bdb import BdbQuit
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+
+import torch
 
 from .... import frames
 from ....faults import contained
@@ -77,6 +80,11 @@ class Inquiry:
         if self.error is not None:
             return frames.stack_of_traceback(self.error.__traceback__)
         return self.first.stack
+
+
+def deserves_replay(error: Exception) -> bool:
+    """A program that has run out of memory may retry with less, and a replay needs more."""
+    return not isinstance(error, (BdbQuit, torch.OutOfMemoryError, MemoryError, RecursionError))
 
 
 _DID_NOT = "it did not come back when the step was run again"

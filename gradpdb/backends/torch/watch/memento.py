@@ -155,7 +155,7 @@ class Memento:
 
 def put_back(tensor: Tensor, copy: Tensor) -> None:
     """Write only what has changed: a write makes old graphs, and snapshots, out of date."""
-    with torch.no_grad(), torch.inference_mode(tensor.is_inference()), private.no_torch_function():
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad(), private.no_torch_function():
         copy = copy.to(tensor.device)
         if tensor.shape != copy.shape or tensor.dtype != copy.dtype:
             tensor.data = copy.clone()

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
@@ -36,8 +36,8 @@ class Step:
     tensors: Sequence[Tensor] = ()
     #: More objects whose attributes the step changes.
     state: Sequence[Any] = ()
-    #: A namespace whose variables the step may bind, with their names.
-    variables: tuple[dict[str, Any], Iterable[str]] | None = None
+    #: More variables that the step uses: each one's namespace and name.
+    variables: Sequence[tuple[dict[str, Any], str]] = ()
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -76,10 +76,8 @@ class Moment:
             self.inputs.add(f"argument {number}", value)
         for name, value in step.kwargs.items():
             self.inputs.add(name, value)
-        self._add_surroundings(step.function)
-        if step.variables is not None:
-            for name in step.variables[1]:
-                self.around.add_variable(step.variables[0], name)
+        values = [self.around.add_variable(*each) for each in step.variables]
+        self._add_surroundings([step.function, *(v for v in values if type(v) is FunctionType)])
         for name, module in reach.modules:
             self._add_root(name, module)
         self.parameters = list({id(each): each for each in self.parameters}.values())
@@ -122,9 +120,9 @@ class Moment:
                     seen.add(id(child))
                     waiting.append((name, child))
 
-    def _add_surroundings(self, function: Any) -> None:
+    def _add_surroundings(self, waiting: list[Any]) -> None:
         """The closure and the globals of the step, and of the user's functions that it names."""
-        waiting, done = [function], set()
+        done = set()
         for each in waiting:
             if isinstance(each, functools.partial):
                 self.around.add("partial", (*each.args, *each.keywords.values()))

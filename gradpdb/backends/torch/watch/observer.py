@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
@@ -16,7 +15,7 @@ from ....options import Options
 from .. import private
 from ..tensors import quiet
 from .check import Finding, check
-from .hooks import Arguments
+from .hooks import Arguments, closure_in
 from .moment import parameters_of
 from .undo import Undo
 
@@ -97,7 +96,8 @@ class Observer:
             self._excused |= settings["accumulates"]
             return results
         with contained("noting a backward call"), quiet():
-            self._unchecked, self._checked = True, set()
+            if settings["accumulates"] or not self.at_once:
+                self._unchecked, self._checked = True, set()
             scalars = [each for each in roots if isinstance(each, Tensor) and each.numel() == 1]
             self._losses += [each.detach() for each in scalars]
             if self.at_once and not settings["accumulates"]:
@@ -173,8 +173,3 @@ class Observer:
                     self.together,
                 )
         return self.finding
-
-
-def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-    closure = kwargs.get("closure", args[0] if args else None)
-    return closure if callable(closure) and not isinstance(closure, torch.nn.Module) else None

@@ -16,13 +16,12 @@ from .... import session
 from ....model import Failure
 from ....options import Options
 from ....patching import patch
-from .. import optimizers, private, tokens
-from ..forward import log_write
+from .. import optimizers, private, tokens, writes
 from ..tensors import quiet
 from . import hooks, verdicts
 from .memento import put_back
 from .moment import Habits, Moment, Step, parameters_of
-from .observer import Halt, Observer, ScalerState, Update, closure_in
+from .observer import Halt, Observer, ScalerState, Update
 
 #: Weights up to this size are copied to host memory, in case the step itself writes to them.
 _MOST_WEIGHTS = 4 * 2**30
@@ -118,7 +117,7 @@ class Replay:
         known = (each for each in self._updates if each.optimizer is optimizer)
         update = next(known, Update(optimizer))
         self._updates = [each for each in self._updates if each is not update]
-        closure, loss = closure_in(args, kwargs), None
+        closure, loss = hooks.closure_in(args, kwargs), None
         self._gate()
         while closure is not None:
             passes = self._passes
@@ -132,7 +131,7 @@ class Replay:
         if self._error is not None:  # an update between two passes is what spoils saved tensors
             written: list[Tensor] = [p for p in parameters_of(optimizer) if p.grad is not None]
             with quiet():
-                log_write(optimizers.STEP, written, tokens.capture())
+                writes.log(optimizers.STEP, written, tokens.capture())
             torch.autograd.graph.increment_version(written)
         return loss
 

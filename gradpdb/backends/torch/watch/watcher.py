@@ -2,7 +2,6 @@
 
 import os
 import sys
-from bdb import BdbQuit
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from ....options import Options
 from .. import private
 from . import hooks, saved, verdicts
 from .check import kinds_in
-from .inquiry import Inquiry
+from .inquiry import Inquiry, deserves_replay
 from .moment import Habits, Moment, Step
 from .observer import Halt, Observer
 from .replay import Replay
@@ -114,7 +113,7 @@ class Watcher:
     def _raised(self, inquiry: Inquiry, error: Exception) -> bool:
         """Add the diagnosis to the step's own exception. True if the batch is skipped instead."""
         observer, failure = inquiry.first, None
-        if isinstance(error, (BdbQuit, torch.OutOfMemoryError, MemoryError, RecursionError)):
+        if not deserves_replay(error):
             return False
         with contained("explaining an exception"):
             from_backward = _is_behind(observer.error, error)
@@ -133,12 +132,8 @@ class Watcher:
             inquiry.hopeless = any(map(kinds_in, inquiry.before.parameters))
             return self._react(inquiry, failure, error)
         verdicts.in_step(failure, self._habits.steps, inquiry.remarks, "")
+        self._write(inquiry, failure)
         session.attach(error, failure)
-        with contained("saving the step"):
-            if self._save is not None:
-                after = Moment(inquiry.step, self._habits)
-                self._write(inquiry, failure)
-                after.restore()
         if self._on_failure == "prompt":
             self._reactions.prompt(error)
         return False
@@ -156,11 +151,7 @@ class Watcher:
         """Raise for a failure that has no exception yet. True if the batch is skipped."""
         skips = self._on_failure == "skip" and not inquiry.hopeless
         verdicts.in_step(failure, self._habits.steps, inquiry.remarks, "" if skips else _ADVICE)
-        with contained("saving the step"):
-            if self._save is not None:
-                after = Moment(inquiry.step, self._habits)
-                self._write(inquiry, failure)
-                after.restore()
+        self._write(inquiry, failure)
         if skips:
             self._report_skip(inquiry, failure)
             self._roll_back(inquiry, skips)
@@ -184,16 +175,20 @@ class Watcher:
         return False
 
     def _write(self, inquiry: Inquiry, failure: Failure) -> None:
-        assert self._save is not None
-        inquiry.before.restore()
-        scalers = inquiry.first.scalers
-        scale = float(scalers[0].scale) if scalers else None
-        try:
-            path = saved.save(self._save, inquiry.step, inquiry.before, self._habits.steps, scale)
-        except OSError as error:
-            verdicts.remark(failure, f"Cannot save the step to {self._save}: {error.strerror}.")
-        else:
-            verdicts.remark(failure, f"The step is saved: try a fix with .retry({path!r}).")
+        if self._save is None:
+            return
+        step, before, scalers = inquiry.step, inquiry.before, inquiry.first.scalers
+        with contained("saving the step"), ExitStack() as undo:
+            undo.callback(Moment(step, self._habits).restore)
+            before.restore()
+            scale = float(scalers[0].scale) if scalers else None
+            try:
+                path = saved.save(self._save, step, before, self._habits.steps, scale)
+            except OSError as error:
+                sentence = f"Cannot save the step to {self._save}: {error.strerror or error}."
+            else:
+                sentence = f"The step is saved: try a fix with .retry({path!r})."
+            verdicts.remark(failure, sentence)
 
     def _report_skip(self, inquiry: Inquiry, failure: Failure) -> None:
         undo, culprit = inquiry.first.undo, failure.diagnosis.culprit

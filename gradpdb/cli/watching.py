@@ -1,0 +1,35 @@
+"""`--watch`: let the PyTorch backend switch the runner's recording off while steps are healthy."""
+
+import sys
+import threading
+from contextlib import ExitStack, suppress
+
+from .. import session
+from ..faults import UnsupportedError, contained
+from ..options import Options
+from ..patching import when_imported
+
+
+def watch(undo: ExitStack, options: Options) -> None:
+    """Record until `undo` closes, except while the backend can do without."""
+    scope = session.Scope(options)
+    undo.callback(lambda: scope.close())
+
+    def switch(on: bool) -> None:
+        nonlocal scope
+        if on:
+            reported, scope = scope.reported, session.Scope(options)
+            scope.reported = reported
+        else:
+            scope.close()
+
+    def start() -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and session.FRAMEWORKS["torch"] in sys.modules:
+            # The session has said so already if this torch is not supported.
+            with contained("starting to watch"), suppress(UnsupportedError):
+                from ..backends.torch.watch.script import ScriptWatcher
+
+                ScriptWatcher(undo, options, switch)
+
+    when_imported(undo, "torch", start)

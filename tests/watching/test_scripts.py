@@ -1,0 +1,348 @@
+"""`--watch` on unchanged scripts."""
+
+import runpy
+import sys
+import textwrap
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import EXAMPLES, assert_blames, line_at, python, report_of, write
+from watch_support import assert_same, state_of
+
+import gradpdb
+from gradpdb import faults, session
+from gradpdb.backends.torch.watch import script as watching
+from gradpdb.cli.watching import watch
+from gradpdb.options import Options
+
+START = """
+import torch
+from torch import nn
+from gradpdb.session import recording
+from watch_support import batches, loss_of, network
+
+model, other = network(), network()
+optimizer = torch.optim.Adam(model.parameters())
+data = batches(10, BAD)
+"""
+
+SCRIPTS = {
+    "module level": """
+        for number, x in data:
+            shifted = x * (1 + torch.rand(()))
+            optimizer.zero_grad()
+            loss = ((model(x).abs() + 1) * shifted).sqrt().mean()  # culprit
+            loss.backward()
+            optimizer.step()
+            LOG.append(recording())
+    """,
+    "in a function": """
+        total = 0
+
+        def main():
+            global total
+            scale = 2.0
+            for _ in range(10):
+                number, x = next(data)
+                x -= 1
+                with torch.autocast("cpu"):
+                    loss = loss_of(lambda z: model(z) * scale, number, x + 1)
+                total += 1
+                if loss > 100:
+                    continue
+                loss.backward()
+                if number % 2 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                LOG.append(recording())
+                assert total == number and scale == 2.0
+
+        main()
+    """,
+    "a method for each step": """
+        class Job:
+            def step(self, number, x):
+                optimizer.zero_grad()
+                loss_of(model, number, x).backward()
+                optimizer.step()
+                return recording()
+
+        for batch in data:
+            LOG.append(Job().step(*batch))
+    """,
+    "closure": """
+        for number, x in data:
+            def closure():
+                optimizer.zero_grad()
+                loss = loss_of(model, number, x)
+                loss.backward()
+                return loss
+
+            optimizer.step(closure)
+            LOG.append(recording())
+    """,
+    "gan": """
+        critic_optimizer = torch.optim.Adam(other.parameters())
+        for number, x in data:
+            fake = model(x)
+            critic_optimizer.zero_grad()
+            other(fake.detach()).square().mean().backward()
+            critic_optimizer.step()
+            optimizer.zero_grad()
+            loss_of(lambda z: other(fake), number, x).backward()
+            optimizer.step()
+            LOG.append(recording())
+    """,
+    "second order, no module": """
+        weight = torch.ones(4, requires_grad=True)
+        for number, x in data:
+            x.requires_grad_()
+            height = (x * x * weight).sum()
+            (slope,) = torch.autograd.grad(height, x, create_graph=True)
+            loss = slope.sqrt().mean()  # culprit
+            (gradient,) = torch.autograd.grad(loss, weight)
+            weight.data -= 0.01 * gradient
+            LOG.append(recording())
+    """,
+    "scaled": """
+        scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
+        for number, x in data:
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, number, x)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            LOG.append(recording())
+    """,
+}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "RECORDED_CALLS", 3)
+    monkeypatch.setattr(faults, "_said", set())
+    for name in ("jax", "autograd"):  # other tests may have loaded them
+        monkeypatch.delitem(sys.modules, session.FRAMEWORKS[name], raising=False)
+    tracer = sys.gettrace()
+    sys.settrace(None)
+
+    def run(source, bad=(), watched=True, **options):
+        path = write(tmp_path, START + textwrap.dedent(source))
+        run.log = []
+        with ExitStack() as undo:
+            if watched:
+                watch(undo, Options(**options))
+            variables = runpy.run_path(str(path), {"BAD": bad, "LOG": run.log})
+        assert sys.gettrace() is None
+        return state_of(*(variables[name] for name in ("model", "other", "optimizer")))
+
+    yield run
+    sys.settrace(tracer)
+
+
+def diagnosis_from(run, *args, error=gradpdb.NonFiniteGradientError, **kwargs):
+    with pytest.raises(error) as caught:
+        run(*args, **kwargs)
+    return gradpdb.diagnose(caught.value)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_healthy_script_has_the_same_bits_and_stops_being_recorded(run, name):
+    plain = run(SCRIPTS[name], watched=False)
+    assert_same(run(SCRIPTS[name]), plain)
+    assert run.log[0] and not any(run.log[4:])
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("bad", [2, 8])
+def test_a_bad_batch_early_or_late(run, name, bad):
+    assert_blames(diagnosis_from(run, SCRIPTS[name], [bad]), "backward-nonfinite", number=bad)
+    assert len(run.log) == bad - 1
+
+
+def test_a_nan_born_while_the_batch_is_prepared(run):
+    source = """
+        for number, x in data:
+            features = (x - 0.25).log()  # culprit
+            print(number)
+            model(features).sum().backward()
+    """
+    assert_blames(diagnosis_from(run, source, [8]), "forward-nonfinite", number=8)
+
+
+def test_a_late_exception_of_the_frameworks(run):
+    source = """
+        for number, x in data:
+            gate = model(x).sigmoid()
+            if number == 8:
+                gate += 1  # culprit
+            gate.sum().backward()
+    """
+    assert_blames(diagnosis_from(run, source, error=RuntimeError), "inplace", number=8)
+
+
+def test_keep_going_leaves_the_program_unchanged(run):
+    source = """
+        for number, x in data:
+            optimizer.zero_grad()
+            loss = loss_of(model, number, x)
+            LOG.append(number)
+            loss.backward()
+            for each in model.parameters():
+                each.grad.nan_to_num_(0, 0, 0)
+            optimizer.step()
+            LOG.append(loss.item())
+    """
+    plain, log, kept = run(source, [5, 10], watched=False), run.log, []
+    assert_same(run(source, [5, 10], keep_going=True, on_kept=kept.append), plain)
+    assert run.log == log
+    (failure,) = kept
+    assert_blames(failure.diagnosis, "backward-nonfinite", number=5)
+
+
+def test_the_check_option_and_overflows_hold(run):
+    run(SCRIPTS["a method for each step"], [8], check="none")
+    run(SCRIPTS["scaled"].replace("1.0", "64.0"), [8])
+    assert len(run.log) == 10 and not run.log[-1]
+
+
+LATER_PHASE = """
+    for number, x in batches(6):
+        loss_of(model, number, x).backward()
+    for number, x in data:
+        loss = loss_of(model, number, x)
+        loss.backward()
+        LOG.append(recording())
+"""
+
+
+def test_a_new_loop_is_recorded_and_then_learned(run):
+    assert_blames(diagnosis_from(run, LATER_PHASE, [2]), "backward-nonfinite", number=2)
+    assert_blames(diagnosis_from(run, LATER_PHASE, [9]), "backward-nonfinite", number=9)
+    assert run.log[0] and not run.log[-1]
+
+
+def test_the_first_step_of_a_new_loop_gets_no_guess(run):
+    diagnosis = diagnosis_from(run, LATER_PHASE, [1])
+    assert diagnosis.culprit is None and "had not seen this backward call" in diagnosis.summary
+
+
+def test_a_step_that_cannot_be_run_apart_stays_recorded(run, capsys):
+    source = """
+        def steps():
+            for number, x in data:
+                loss = loss_of(model, number, x)
+                yield
+                loss.backward()
+
+        for _ in steps():
+            LOG.append(recording())
+    """
+    assert_blames(diagnosis_from(run, source, [9]), "backward-nonfinite", number=9)
+    assert all(run.log)
+    assert capsys.readouterr().err.count("records every step in full") == 1
+
+
+def test_another_tracer_is_left_in_place(run, capsys):
+    source = """
+        import sys
+        tracer = lambda *_: None
+        for number, x in data:
+            if number == 6:
+                sys.settrace(tracer)
+            loss_of(model, number, x).backward()
+            LOG.append(recording())
+        assert sys.gettrace() is tracer
+        sys.settrace(None)
+    """
+    run(source)
+    assert not run.log[4] and run.log[-1]
+    assert "is tracing the program" in capsys.readouterr().err
+
+
+def test_a_forked_worker_is_not_traced(run):
+    source = """
+        import os, sys
+        for number, x in data:
+            loss_of(model, number, x).backward()
+        assert sys.gettrace() is not None
+        if not os.fork():
+            os._exit(sys.gettrace() is not None)
+        LOG.append(os.wait()[1])
+    """
+    run(source)
+    assert run.log == [0]
+
+
+def test_the_example_under_the_real_runner(tmp_path):
+    example = EXAMPLES / "watch_unchanged.py"
+    commands = ["-c", "p int(exposure.argmin()), step", "-c", "p model[0].weight.isfinite().all()"]
+    process, report = report_of(example, tmp_path, "--watch", *commands)
+    assert process.returncode == 1
+    assert "# culprit" in line_at(SimpleNamespace(**report["culprit"]))
+    assert (report["kind"], report["culprit"]["locals"]["step"]) == ("forward-nonfinite", "300")
+    assert "(5, 300)" in process.stdout and "tensor(True)" in process.stdout
+    assert process.stdout.splitlines()[:2] == python(example).stdout.splitlines()[:2]
+
+
+def test_other_frameworks_are_recorded_as_usual(tmp_path):
+    source = """
+        import autograd, autograd.numpy as np
+
+        def size(x):
+            return np.sqrt(x * x)  # culprit
+
+        for number in range(40, -1, -1):
+            autograd.grad(size)(float(number))
+    """
+    _, report = report_of(write(tmp_path, source), tmp_path, "--watch")
+    assert "# culprit" in line_at(SimpleNamespace(**report["culprit"]))
+
+
+def test_the_prompt_of_a_watched_step(tmp_path):
+    source = (EXAMPLES / "watch_long_run.py").read_text().replace("== 1500", "== 3")
+    typed = "p number, int(gap.count_nonzero(-1).argmin())\nq\n"
+    process = python(write(tmp_path, source), stdin=typed)
+    assert process.returncode == 1 and "(gradpdb) (3, 3)" in process.stdout
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_two_ranks_skip_a_batch_together(tmp_path):
+    source = """
+        import sys
+        sys.path.insert(0, TESTS)
+        import torch, torch.distributed as dist, gradpdb
+        from watch_support import batches, loss_of, network
+
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+
+        def train(data, loss_of):
+            model = torch.nn.parallel.DistributedDataParallel(network())
+            optimizer = torch.optim.Adam(model.parameters())
+
+            @gradpdb.watch(model, optimizer, "skip")
+            def step(number, x):
+                optimizer.zero_grad()
+                loss_of(model, number, x * (1 + rank)).backward()
+                optimizer.step()
+
+            for batch in data:
+                step(*batch)
+            return torch.cat([each.flatten() for each in model.parameters()])
+
+        def only_the_loss_is_bad(model, number, x):
+            return model(x).square().mean() + x.log().sum()
+
+        for loss in (loss_of, only_the_loss_is_bad):
+            skipped = train(batches(5, [3] if rank else []), loss)
+            assert torch.equal(skipped, train([b for b in batches(5) if b[0] != 3], loss))
+        dist.destroy_process_group()
+    """
+    script = write(tmp_path, source.replace("TESTS", repr(str(EXAMPLES.parent / "tests"))))
+    launch = ("-m", "torch.distributed.run", "--nproc-per-node", 2, "--local-addr", "127.0.0.1")
+    process = python(*launch, "--standalone", script)
+    assert process.returncode == 0, process.stderr
+    assert process.stderr.count("skipped step 3") == 4
+    assert process.stderr.count("# culprit") == 1
