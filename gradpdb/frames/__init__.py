@@ -2,7 +2,17 @@
 
 from .budget import SMALL, Budget, Kept
 from .code import add_framework, mark_module_call, mark_root, owner_of, pin_source
-from .held import Held, freed, held_items, hold, hold_weakly, large_in, register_holder, thawed
+from .held import (
+    Held,
+    attributes_of,
+    freed,
+    held_items,
+    hold,
+    hold_weakly,
+    large_in,
+    register_holder,
+    thawed,
+)
 from .present import format_stack, stack_of_frame, stack_of_traceback, thaw
 from .snapshot import Snapshot
 from .store import Store, store
@@ -15,6 +25,7 @@ __all__ = [
     "Snapshot",
     "Store",
     "add_framework",
+    "attributes_of",
     "format_stack",
     "freed",
     "held_items",

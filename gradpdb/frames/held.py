@@ -24,6 +24,7 @@ COPIED_ITEMS = 32
 #: Larger ones are copied once, when the program lets go of them, if they have no more than this.
 SETTLED_ITEMS = 1024
 _DEPTH = 3
+_SETTLED_DEPTH = 8
 
 budget = Budget()
 
@@ -233,12 +234,17 @@ def _lend(value: Any, base: Any) -> _Loan:
 
 def settle_loans(everything: bool = False) -> None:
     """Let go of the containers that only a snapshot still holds."""
-    for reference in _loans.valuerefs():
-        loan = reference()
-        # Two references: the loan's own, and the argument.
-        if loan and loan.value is not None and (everything or sys.getrefcount(loan.value) <= 2):
-            _loans.pop(id(loan.value), None)
-            loan.settle()
+    for _ in range(_SETTLED_DEPTH):  # settling a container lends the containers in it
+        settled = False
+        for reference in _loans.valuerefs():
+            loan = reference()
+            # Two references: the loan's own, and the argument.
+            if loan and loan.value is not None and (everything or sys.getrefcount(loan.value) <= 2):
+                _loans.pop(id(loan.value), None)
+                loan.settle()
+                settled = True
+        if not settled:
+            return
 
 
 class _Object(Held):
@@ -250,7 +256,8 @@ class _Object(Held):
         self.cls = type(value)
         self.original = _weak(value)
         self.attributes = None
-        if depth < _DEPTH - 1 and (found := _attributes(value)) is not None:
+        found = attributes_of(value, COPIED_ITEMS + 1) if depth < _DEPTH - 1 else {}
+        if 0 < len(found) <= COPIED_ITEMS:
             self.attributes = dict(
                 zip(found, hold_all(found.values(), _NOTHING, _DEPTH - 1), strict=True)
             )
@@ -300,13 +307,13 @@ def _restore(copy: Any, name: str, value: Any) -> None:
         object.__getattribute__(copy, "__dict__")[name] = value
 
 
-def _attributes(value: Any) -> dict[str, Any] | None:
-    """Read without properties or `__getattr__`. None where there are none, or too many."""
+def attributes_of(value: Any, most: int) -> dict[str, Any]:
+    """The first attributes of an object, read without properties or `__getattr__`."""
     found: dict[str, Any] = {}
     for base in type(value).__mro__:
         descriptor = vars(base).get("__dict__")
         if type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType):
-            found = dict(islice(dict.items(descriptor.__get__(value)), COPIED_ITEMS + 1))  # type: ignore[union-attr]
+            found = dict(islice(dict.items(descriptor.__get__(value)), most))  # type: ignore[union-attr]
             break
     else:
         for name, member in _slots(type(value)).items():
@@ -314,7 +321,7 @@ def _attributes(value: Any) -> dict[str, Any] | None:
                 found[name] = member.__get__(value)
             except AttributeError:
                 continue
-    return found if 0 < len(found) <= COPIED_ITEMS else None
+    return found
 
 
 def _hold_object(value: Any, previous: Any, depth: int) -> Any:

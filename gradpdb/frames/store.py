@@ -182,10 +182,11 @@ class Store:
     def clear(self, keep_locals: bool) -> None:
         """Recording is off: hold nothing. With `keep_locals`, nodes keep what they have."""
         thread = getattr(self._local, "thread", None)
-        if thread is not None:
-            thread.cut(0)
         self._local = threading.local()
-        held.settle_loans(everything=not keep_locals)
+        with contained("releasing frames"):
+            if thread is not None:
+                thread.cut(0)
+            held.settle_loans(everything=not keep_locals)
         for generation in () if keep_locals else (*self._old, self._young):
             _age(generation, [])
         self._old.clear()

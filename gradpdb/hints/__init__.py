@@ -9,6 +9,8 @@
 - `one-sample`: a spread was taken of a single sample
 - `repeated-values`: two eigenvalues or singular values are equal
 - `tiny-epsilon`: a constant near the op is too small for its dtype
+- `exploding`: the gradient was already huge when it reached the op
+- `after-std`, and so on for other ops: that op made one of the operands
 - `higher-order`: a derivative of the op's derivative failed
 - `data`, `found`, `literal`, `uninitialised`, `sum`, `optimizer`: how the value was born
 - `weight`, `between-backwards`, `carried-state`, `reused`, `shared`: how a graph was used again

@@ -56,9 +56,9 @@ RULES = (
     ),
     Rule(
         "unselected-branch",
-        ("backward-nonfinite",),
+        _VALUES,
         _has("masked"),
-        "mask the input too: a gradient of 0 times inf or NaN is NaN, even in the branch that is "
+        "mask the input too: 0 times inf or NaN is NaN, even in the branch that is "
         "not selected. Use safe = {xp}.where(mask, x, 1.0), and compute from safe.",
     ),
     Rule(
@@ -126,9 +126,18 @@ RULES = (
         "a norm has no slope at zero: use {xp}.sqrt((x * x).sum(-1) + 1e-12).",
     ),
     Rule(
+        "norm-of-zero",
+        _VALUES,
+        lambda clue: 0 in clue.operands and any(f"after-{op}" in clue.facts for op in _NORMS),
+        "that norm is zero: bound it from below, as in x / x.norm().clamp_min(1e-12).",
+    ),
+    Rule(
         "std-at-zero",
         _VALUES,
-        lambda clue: clue.op == "std" and clue.derivative,
+        lambda clue: (
+            (clue.op == "std" and clue.derivative)
+            or ("after-std" in clue.facts and 0 in clue.operands)
+        ),
         "the spread is zero there: use {xp}.sqrt(x.var() + 1e-12).",
     ),
     Rule(
@@ -206,6 +215,13 @@ RULES = (
         ),
         "0 times inf is NaN: replace the infinite entries first, with {xp}.where(mask, x, 0.0), or "
         "mask with a large finite number.",
+    ),
+    Rule(
+        "exploding-gradient",
+        ("backward-nonfinite",),
+        _has("exploding"),
+        "the gradient grew on its way back until it overflowed: make the weights smaller, normalise "
+        "each step's state, or detach the state every few steps.",
     ),
     Rule(
         "half-overflow",

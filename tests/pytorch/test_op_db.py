@@ -19,7 +19,14 @@ PARTS = 8 if EVERYTHING else 1
 # A dispatch mode is known to change these unless it takes care.
 DELICATE = {
     *("linalg.pinv", "pinverse", "prod", "masked.prod", "masked_fill", "cumprod"),
-    *("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.matrix_norm", "linalg.eigvals"),
+    *(
+        "linalg.svdvals",
+        "linalg.eigvalsh",
+        "linalg.cond",
+        "linalg.matrix_norm",
+        "linalg.eigvals",
+        "matmul",
+    ),
 }
 # Their results are uninitialised memory, or vary between two plain runs.
 UNREPEATABLE = ("empty", "new_empty", "linalg.lstsq", "resize_", "resize_as_", "jiterator")
@@ -44,7 +51,7 @@ def bits(value):
 def copy(value):
     if not isinstance(value, torch.Tensor):
         return value
-    if value.layout != torch.strided:
+    if value.layout != torch.strided or value.is_meta:
         return value.detach().clone().requires_grad_(value.requires_grad)
     storage = value.untyped_storage().clone()
     layout = (value.storage_offset(), value.shape, value.stride())
@@ -78,7 +85,11 @@ def samples_of(op, dtype):
         found += op.sample_inputs("cpu", dtype, requires_grad=True)
     if dtype is torch.float32 and op.error_inputs_func is not None:
         found += [each.sample_input for each in op.error_inputs("cpu")]
-    return found if EVERYTHING else random.Random(0).sample(found, min(len(found), 8))
+    return (
+        found
+        if EVERYTHING or op.name == "matmul"
+        else random.Random(0).sample(found, min(len(found), 8))
+    )
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -15,6 +15,7 @@ from ...model import Absent, brief, describe
 from .internals import SparseObject, box_types, densify, unbox
 
 _NUMBERS = (float, complex, int, np.number, np.bool_)
+_MOST_ITEMS = 100_000
 _DEEPEST = 8
 
 
@@ -53,7 +54,7 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
     if cls is SparseObject:
         with np.errstate(all="ignore"):
             return densify(value)
-    if depth and cls in (list, tuple, dict):
+    if depth and cls in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
         items = list(value.values() if cls is dict else value)
         if any(type(item) in box_types or type(item) in (list, tuple, dict) for item in items):
             new = [plain(item, depth - 1) for item in items]

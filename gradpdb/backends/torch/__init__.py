@@ -23,6 +23,7 @@ from . import (
     regions,
     sameness,
     storages,
+    tangents,
     tokens,
 )
 from .forward import recorder
@@ -43,7 +44,7 @@ def install(undo: ExitStack) -> None:
     checks.configure()
     for module in (storages, history, checks, births):
         undo.callback(module.clear)
-    for part in (tokens, engine, optimizers, sameness, regions, ranks):
+    for part in (tokens, engine, optimizers, sameness, regions, ranks, tangents):
         part.install(undo)
     recorder.active = True
     undo.callback(setattr, recorder, "active", False)
@@ -87,7 +88,7 @@ def running() -> tuple[Graph, Node] | None:
         return None
     run = tokens.current_pass()
     if run is not None:
-        run.wake()  # whoever asks may go on to step from node to node
+        run.wake(leaves=True)  # whoever asks may go on to step from node to node
     graph = run.graph() if run is not None else TorchGraph([real])
     return graph, graph.node(real)
 

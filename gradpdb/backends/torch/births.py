@@ -261,6 +261,11 @@ class Event:
         sizes = [each.geometry.shape.numel() for each in (*self.operands[:1], result)]
         if self.op.name in ("std", "var") and sizes[0] == sizes[-1]:
             link.facts.add("one-sample")
+        if link.what == "turned" and self.op.name == "mul":
+            pairs = zip(self._arguments.values(), link.operands, strict=False)
+            if any(number == 0 and not getattr(each, "attached", False) for each, number in pairs):
+                link.facts.add("times-mask")
+        link.facts |= {f"after-{op}" for op in history.makers(self.serials.stop - 1, self.op.label)}
         if self.has_empty:
             link.facts.add("empty")
         if link.dtype == "float16" and history.small_constants(

@@ -25,6 +25,7 @@ from . import (
     storages,
     tokens,
 )
+from .forward import recorder
 from .passes import Pass
 from .tensors import INF, NAN, quiet
 
@@ -49,7 +50,7 @@ def _recorded(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             with contained("preparing a backward pass"):
                 run = _prepare(roots, args, kwargs)
         if run is None:
-            return run_backward(roots, *args, **kwargs)
+            return _unrecorded(run_backward, roots, *args, **kwargs)
         try:
             results = run_backward(roots, *args, **kwargs)
         except BaseException as error:
@@ -68,6 +69,17 @@ def _recorded(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     return recorded_backward
 
 
+def _unrecorded(run_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """At a prompt, or after a fault in gradpdb: the pass is still the one that torch would run."""
+    try:
+        with private.without_mode(recorder):
+            return run_backward(*args, **kwargs)
+    except RuntimeError as error:
+        if not tokens.believed[0]:
+            private.undo_anomaly_wording(error)
+        raise
+
+
 def _prepare(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
     run = Pass(roots, **private.backward_arguments(args, kwargs))
     if run.follows:
@@ -76,7 +88,11 @@ def _prepare(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
         # A bad loss spoils every gradient, and is the failure: there is no need to follow those.
         if run.bad_roots:
             run.follows = False
-    run.start()
+    try:
+        run.start()
+    except BaseException:
+        run.stop()
+        raise
     with contained("watching compiled code and collectives"):
         run.add_hooks(regions.watch(run.nodes))
         ranks.begin(run)
@@ -134,7 +150,11 @@ def _verdict(run: Pass) -> Failure | None:
     roots, gradients = failing(run.bad_roots), failing(arrivals.all_gradients(run))
     if not roots and not gradients:
         return None
-    if run.scale is not None and run.scale.item() > 1:
+    # An overflow may be the scale's doing. A NaN loss with finite gradients is not, and no step
+    # would be skipped for it.
+    births = [part.link.chain()[0] for root in roots for part in root.parts]
+    excused = gradients or not births or any(birth.kinds & INF for birth in births)
+    if run.scale is not None and excused and run.scale.item() > 1:
         return None  # GradScaler will skip this step and lower the scale
     if run.bad_roots:
         return blame.bad_loss(run, roots or run.bad_roots)

@@ -111,12 +111,14 @@ class Flow:
         if checks.waiting:
             checks.flush()
         event = self._event(node, grad_in, grad_out, deferred=False)
-        self._settle(event, [number.item() for number in self._measure(event)], can_rerun=True)
+        self._settle(
+            event, [number.item() for number in self._measure(event, False)], can_rerun=True
+        )
 
     def _defer(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
         self.is_alert = True
         event = self._event(node, grad_in, grad_out, deferred=True)
-        checks.later(self._measure(event), partial(self._settle, event, can_rerun=False))
+        checks.later(self._measure(event, True), partial(self._settle, event, can_rerun=False))
 
     def _event(self, node: Any, grad_in: Any, grad_out: Any, deferred: bool) -> _Event:
         def operand(name: str, value: Any) -> Operand | None:
@@ -133,12 +135,14 @@ class Flow:
             reader.is_packed(),
         )
 
-    def _measure(self, event: _Event) -> list[Tensor]:
+    def _measure(self, event: _Event, deferred: bool) -> list[Tensor]:
         numbers: list[Tensor] = []
         for operand in filter(None, event.grad_in):
             tensor = operand.get()
             assert tensor is not None
             wide = torch.float32 if tensor.dtype is torch.float16 else None
+            if not deferred and not tensor.is_complex():
+                wide = torch.float64  # in float32 a norm overflows at 1e19
             numbers += [*extremes(tensor), _norm(tensor, dtype=wide)]
         return numbers
 

@@ -90,12 +90,16 @@ class TorchGraph:
         if link.token is not None:
             known = [*self._flow.events, *self.everything()]
             return next((node for node in known if tokens.token_of(node) is link.token), None)
-        place = link.snapshot and link.snapshot.origin()
+        return self.made_among(link.serials, link.snapshot)
+
+    def made_among(self, serials: range, snapshot: Snapshot | None) -> Any:
+        """The node of a forward op, given the serial numbers that it may have, and its line."""
+        place = snapshot and snapshot.origin()
         made = [
             (token.serial, node)
             for node in self.everything()
             if (token := tokens.token_of(node)) is not None
-            and token.serial in link.serials
+            and token.serial in serials
             and type(node) is not private.AccumulateGrad
             and token.snapshot is not None
             and token.snapshot.origin() == place

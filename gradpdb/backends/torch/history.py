@@ -1,6 +1,7 @@
 """Short logs of what the program did lately. They hold numbers and snapshots, never tensors."""
 
 from collections import deque
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ... import frames
@@ -80,16 +81,24 @@ def writes_to(key: int) -> list[Write]:
     return [Write(*write) for write in list(writes) if key in write[4]]
 
 
+def _lately(serial: int) -> list[Entry]:
+    """The last few ops up to the one that made this node, newest first."""
+    earlier = (Entry(*entry) for entry in reversed(list(tape)) if entry[3] <= serial)
+    return list(islice(earlier, 8))
+
+
 def small_constants(serial: int, below: float) -> list[float]:
-    """Nonzero constants under `below` in the last few ops up to a node's."""
-    found: list[float] = []
-    looked = 0
-    for entry in reversed(list(tape)):
-        if entry[3] <= serial:
-            found += [x for x in entry[1] if type(x) is float and 0 < abs(x) < below]
-            if (looked := looked + 1) == 6:
-                break
-    return found
+    numbers = (x for entry in _lately(serial) for x in entry.inputs if type(x) is float)
+    return [x for x in numbers if 0 < abs(x) < below]
+
+
+def makers(serial: int, op: str) -> list[str]:
+    """The ops that, just before, made this op's operands."""
+    last, *before = _lately(serial) or [None]
+    if last is None or last.op != op:
+        return []
+    given = {x & ~(ATTACHED | PARAMETER) for x in last.inputs if type(x) is int}
+    return [entry.op for entry in before if entry and given.intersection(entry.outputs)]
 
 
 def clear() -> None:

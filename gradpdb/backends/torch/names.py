@@ -62,10 +62,7 @@ def members_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif issubclass(type(value), dict):
         items = dict.items(value)
         pairs = ((f"{name}[{k!r}]", item) for k, item in items if type(k) in (str, int))
-    elif type(value).__dictoffset__ and not issubclass(type(value), (type, Tensor, type(nn))):
-        try:
-            attributes = object.__getattribute__(value, "__dict__")
-        except AttributeError:
-            return
+    elif not issubclass(type(value), (type, Tensor, type(nn))):
+        attributes = frames.attributes_of(value, _MOST_ITEMS)
         pairs = ((f"{name}.{key}", item) for key, item in attributes.items())
     yield from itertools.islice(pairs, _MOST_ITEMS)

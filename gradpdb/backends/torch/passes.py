@@ -88,6 +88,7 @@ class Pass:
         self._undo = ExitStack()
         self._handles: list[Any] = []
         self._sleeping: list[Any] = []
+        self._sleeping_leaves: list[Any] = []
         self._hooks_before = -1
         self._bare = False
         self._graph: TorchGraph | None = None
@@ -153,14 +154,18 @@ class Pass:
         # overflow, or if nothing will be known of any gradient until the pass has ended.
         wary = others_hooked or history.saw_half or checks.waiting or self.flow.is_alert
         if self._predicate or session.node_listener or (self.follows and (wary or self.is_nested)):
-            self.wake()
+            self.wake(leaves=bool(self._predicate or session.node_listener))
 
-    def wake(self) -> None:
+    def wake(self, leaves: bool = False) -> None:
         """Hook the nodes that were left alone while all gradients were ordinary."""
         sleeping, self._sleeping = self._sleeping, []
+        if leaves:
+            sleeping, self._sleeping_leaves = sleeping + self._sleeping_leaves, []
         for node in sleeping:
-            if type(node) is not private.AccumulateGrad or self._predicate is not None:
+            if type(node) is not private.AccumulateGrad or leaves:
                 self._handles.append(node.register_hook(self._hook))
+            else:
+                self._sleeping_leaves.append(node)
 
     def add_hooks(self, handles: list[Any]) -> None:
         """Those of other parts of gradpdb, to be removed with its own."""
@@ -172,7 +177,7 @@ class Pass:
     def _unhook(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._handles, self._sleeping = [], []
+        self._handles, self._sleeping, self._sleeping_leaves = [], [], []
         if self.is_nested or (self.keeps_graph and self._hooks_before != Pass._hooks_seen):
             return  # those hooks may be on a graph that is yet to be used
         Pass._hooks_seen = private.hooks_registered()
@@ -191,7 +196,7 @@ class Pass:
         node, flow = private.current_node(), self.flow
         if flow.grads:
             flow.grads.pop(node, None)
-        if self.follows:
+        if self.follows and grad_in:  # a leaf's gradient is looked at when the pass has ended
             try:
                 if not (self._bare and flow.is_calm(node, grad_in)):
                     with quiet():

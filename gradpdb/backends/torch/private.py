@@ -29,7 +29,9 @@ def need(path: str, owner: Any = torch) -> Any:
 FORMAT_STACK = (need("fx.traceback"), "format_stack")
 RUN_BACKWARD = (need("autograd"), "_engine_run_backward")
 JIT_TRACE = (need("jit._trace"), "_trace_impl")
-for _owner, _name in (FORMAT_STACK, RUN_BACKWARD, JIT_TRACE):
+JVP = (need("_functorch.eager_transforms"), "_jvp_with_argnums")
+UNPACK_DUAL = (need("autograd.forward_ad"), "unpack_dual")
+for _owner, _name in (FORMAT_STACK, RUN_BACKWARD, JIT_TRACE, JVP, UNPACK_DUAL):
     need(_name, _owner)
 
 ENGINE_CODE: CodeType = need("autograd.graph._engine_run_backward").__code__
@@ -55,6 +57,7 @@ mode_count = need("_C._len_torch_dispatch_stack")
 foreach_norm = need("_foreach_norm")
 is_wrapped = need("_C._functorch.is_functorch_wrapped_tensor")
 unwrap_once = need("_C._functorch.get_unwrapped")
+tree_leaves = need("utils._pytree.tree_leaves")
 NO_DISPATCH = need("_C._disabled_torch_dispatch_impl")
 
 _KeySet = need("_C.DispatchKeySet")
@@ -62,6 +65,9 @@ _mode_at = need("_C._get_dispatch_stack_at")
 _push_mode = need("_C._push_on_torch_dispatch_stack")
 _pop_mode = need("_C._pop_torch_dispatch_stack")
 _has_storage = need("_C._has_storage")
+_is_key_included = need("_C._dispatch_tls_is_dispatch_key_included")
+_is_legacy_batched = need("_C._functorch.is_legacy_batchedtensor")
+_remove_batch_dim = need("_remove_batch_dim")
 _use_count = need("_C._storage_Use_Count")
 _eval_frame = need("_C._dynamo.eval_frame")
 _Action = need("_FrameAction", _eval_frame)
@@ -121,7 +127,12 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def is_dense_on_cpu(tensor: torch.Tensor) -> bool:
     """A quicker test than `is_dense`, for a tensor that is no subclass. Empty ones fail it."""
     try:
-        return tensor.is_cpu and _has_storage(tensor) and not tensor.is_nested and tensor.data_ptr() > 0
+        return (
+            tensor.is_cpu
+            and _has_storage(tensor)
+            and not tensor.is_nested
+            and tensor.data_ptr() > 0
+        )
     except RuntimeError:  # a transform's wrapper
         return False
 
@@ -142,6 +153,14 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def made_by(value: object, node: Any) -> bool:
     return issubclass(type(value), torch.Tensor) and value.grad_fn is node  # type: ignore[attr-defined]
+
+
+def whole_batch(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Of a gradient under `is_grads_batched`, which uses an older vmap than `torch.func`."""
+    if not _is_legacy_batched(tensor):
+        return None
+    whole = _remove_batch_dim(tensor, 1, 1, 0)
+    return None if _is_legacy_batched(whole) else whole
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -175,7 +194,11 @@ def kernel(op: Any) -> Callable[..., Any]:
 
 
 def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return op._op_dk(COMPOSITE_KEY, *args, **kwargs)
+    """What the dispatcher runs for an op that is made of other ops."""
+    with no_torch_function():
+        if _is_key_included(Key.PythonDispatcher):  # tracing prefers torch's Python versions
+            return op.decompose(*args, **kwargs)
+        return op._op_dk(COMPOSITE_KEY, *args, **kwargs)
 
 
 def destroy(library: torch.library.Library) -> None:
@@ -355,7 +378,6 @@ run_backward = need("autograd.graph._engine_run_backward")
 #: Sets what compiles new frames in this thread, and returns what did before.
 set_compiler = need("set_eval_frame", _eval_frame)
 _set_versions = need("_C._autograd._unsafe_set_version_counter")
-_USES_DYNAMO_ITSELF = ("torch._higher_order_ops", "torch.nn.attention")
 _GENERATED = ("<eval_with_key>", "torchinductor_", "/torch/_inductor/", "/torch/_functorch/_aot")
 
 
@@ -367,19 +389,24 @@ class CompiledCall(NamedTuple):
 
 
 def is_compiled_call(code: CodeType | None) -> bool:
-    return code is not None and code.co_qualname == "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
+    return (
+        code is not None
+        and code.co_qualname == "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
+    )
 
 
 def compiled_call(frame: FrameType) -> CompiledCall | None:
     """None unless this frame is the program calling a function that will run compiled."""
     if not is_compiled_call(frame.f_code) or frame.f_globals["_stance"].stance == "force_eager":
         return None
-    caller = frame.f_back.f_globals.get("__name__", "") if frame.f_back else ""
     names = frame.f_locals
     function, context = names["fn"], names["self"]
-    if context.export or caller.startswith(_USES_DYNAMO_ITSELF):
+    if context.export:
         return None
-    while getattr(getattr(function, "__code__", None), "co_qualname", "") == "wrap_inline.<locals>.inner":
+    while (
+        getattr(getattr(function, "__code__", None), "co_qualname", "")
+        == "wrap_inline.<locals>.inner"
+    ):
         function = function.__wrapped__
     return CompiledCall(function, names["args"], names["kwargs"], bool(context.compiler_config))
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ... import session
 from ...faults import contained
@@ -14,8 +15,22 @@ from ...patching import patch
 from . import holding, ops, private
 from .forward import recorder
 
-#: Under any mode these take another algorithm, or skip their checks of argument values.
-MODE_SENSITIVE = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals")
+
+def _needs_no_grad(matrix: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return not (matrix.requires_grad and torch.is_grad_enabled())
+
+
+def _broadcasts_one_batch(left: Tensor, right: Tensor) -> bool:
+    return left.dim() == right.dim() == 3 and (left.size(0) == 1) != (right.size(0) == 1)
+
+
+#: Under any mode these take another algorithm, for the arguments that pass the test.
+MODE_SENSITIVE: dict[str, Callable[..., bool]] = {
+    "linalg_svdvals": _needs_no_grad,
+    "linalg_eigvalsh": _needs_no_grad,
+    "linalg_eigvals": _needs_no_grad,
+    "matmul": _broadcasts_one_batch,
+}
 
 
 def install(undo: ExitStack) -> None:
@@ -30,15 +45,16 @@ def install(undo: ExitStack) -> None:
 
 
 def _unwatched(name: str) -> Callable[..., Any]:
-    packet, _, overload = name.partition(".")
-    func = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    func, differs = getattr(torch.ops.aten, name).default, MODE_SENSITIVE[name]
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        if not private.remove_mode(recorder):
+        with private.no_torch_function():
+            aside = not private.is_compiling() and differs(*args, **kwargs)
+        if not (aside and private.remove_mode(recorder)):
             return private.call_composite(func, *args, **kwargs)
         try:
             result = private.call_composite(func, *args, **kwargs)
-            if not session.pauses and not private.is_compiling():
+            if not session.pauses:
                 with contained("recording an op"):
                     op = ops.table.get(id(func)) or ops.describe(func)
                     recorder.note_whole(op, args, kwargs, result)

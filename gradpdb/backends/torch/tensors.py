@@ -44,6 +44,8 @@ def dense(tensor: Tensor) -> Tensor | None:
             inner = private.local_shard(tensor)
         elif tensor.is_nested or "sparse" in str(tensor.layout):
             inner = private.sparse_values(tensor)
+        else:
+            inner = private.whole_batch(tensor)
         if inner is None:
             return None
         tensor = inner

@@ -4,9 +4,9 @@ from ....model import Failure
 from ..passes import Pass
 from . import cut, errors, freed, inplace, nonfinite
 from .errors import fired
-from .nonfinite import bad_gradients, bad_loss
+from .nonfinite import bad_forward_mode, bad_gradients, bad_loss
 
-__all__ = ["bad_gradients", "bad_loss", "fired", "raised"]
+__all__ = ["bad_forward_mode", "bad_gradients", "bad_loss", "fired", "raised"]
 
 
 def raised(run: Pass, error: Exception) -> Failure | None:

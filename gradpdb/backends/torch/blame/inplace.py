@@ -35,10 +35,14 @@ def explain(run: Pass, message: str) -> Failure:
     base = private.base_of(tensor)
     is_weight = base.is_leaf and base.requires_grad
     name = run.graph().name_of(base) if is_weight else f"a {brief(tensor)} tensor"
+    site = site_of(write.snapshot)
+    own = run.graph().made_among(range(write.serial, write.serial + 3), write.snapshot)
+    if site is not None and own is not None and op_of(own) in (write.op.rstrip("_"), "copy_slices"):
+        site.node = run.graph().node(own)
     culprit = Stop(
         write.op,
         f"{write.op} at {where(write.snapshot)} then wrote to it in place",
-        site_of(write.snapshot),
+        site,
     )
     trail = [
         node_stop(run, node, f"{made(node)} saved {name} for its backward"),

@@ -53,6 +53,15 @@ def bad_gradients(run: Pass, arrivals: list[Arrival]) -> Failure:
     return _tell(run, "backward-nonfinite", headline, links, end)
 
 
+def bad_forward_mode(run: Pass, values: list[Arrival], tangents: list[Arrival]) -> Failure:
+    arrival = (values or tangents)[0]
+    thing, bad = "the value" if values else "the tangent", word(arrival.kinds)
+    end = call_stop(run, f"the {bad} reached {thing} that forward mode gave at {where(run.call)}")
+    kind: Kind = "forward-nonfinite" if values else "backward-nonfinite"
+    run.call = None  # there is no backward call to name
+    return _tell(run, kind, f"{thing} is {bad}", [part.link for part in arrival.parts], end)
+
+
 def anomaly(run: Pass, link: Link) -> Failure:
     """The program's own `detect_anomaly` raised."""
     end = call_stop(run, f"detect_anomaly stopped the pass at {run.failed.name()}")
@@ -91,7 +100,7 @@ def _culprit(last: Link) -> Link | None:
 
 def _tell(run: Pass, kind: Kind, headline: str, links: list[Link], end: Stop) -> Failure:
     remarks = [_CARRY_ON]
-    if run.scale is not None:
+    if run.scale is not None and run.scale.item() <= 1:
         remarks.insert(0, "GradScaler's scale is down to 1, so this is no overflow of its making.")
     if not links:
         summary = f"{headline}; no recorded op made it, so where it came from is not known"
@@ -254,11 +263,17 @@ def _range(link: Link) -> str:
 def _clue(run: Pass, culprit: Link, chain: list[Link], nodes: dict[Link, Any], op: str) -> Clue:
     facts = set(culprit.facts) | {chain[0].what, culprit.what}
     derivative = next((link for link in chain if link.what == "derivative"), None)
+    if culprit.what == "sum" and culprit.dtype != "float16":
+        facts.add("exploding")
     node = nodes[derivative] if derivative else None
     if node is not None and tokens.written_node(node) is not node:
         facts.add("higher-order")
     elif derivative and node is not None and _is_masked(run, derivative, node):
         facts.add("masked")
+    if not chain[0].innocent and any("times-mask" in link.facts for link in chain):
+        facts.add("masked")
+    if derivative and derivative.previous is None and _was_given_huge(derivative):
+        facts.add("exploding")
     operands = _operands(culprit)
     known = all(type(x) in (int, float, bool) for x in operands) and "higher-order" not in facts
     return Clue(
@@ -272,11 +287,21 @@ def _clue(run: Pass, culprit: Link, chain: list[Link], nodes: dict[Link, Any], o
     )
 
 
+def _was_given_huge(link: Link) -> bool:
+    given = [frames.thawed(v) for name, v in link.values.items() if name.startswith("grad_out")]
+    ends = [x for each in map(summarize, given) if each for x in (each.low, each.high) if x]
+    return max(map(abs, ends), default=0) > 1e30
+
+
 def _is_masked(run: Pass, link: Link, node: Any) -> bool:
     """Whether the bad element's gradient was 0 because a later op left that element out."""
     if link.incoming not in (0, None):
         return False
     near = [node]
+    for user in run.graph().users(node):  # a product with something that needs no gradient
+        constant = any(each is None for each, _ in user.next_functions)
+        if link.incoming == 0 and user.name() == "MulBackward0" and constant:
+            return True
     for _ in range(6):
         near = [user for each in near for user in run.graph().users(each)][:64]
         names = [ops.forward_name(user.name()) for user in near]
