@@ -475,6 +475,43 @@ def training_loop_in_a_scan():
     lax.scan(step, 1.0, X)
 
 
+@fails(BACKWARD, rate=0)
+def lifted_out_of_a_scan():
+    def f(rate):
+        def body(carry, x):
+            return carry + x * jnp.sqrt(rate), None  # culprit
+
+        return lax.scan(body, 0.0, X + 1)[0]
+
+    jax.jit(jax.grad(f))(0.0)
+
+
+@fails(FORWARD, [2, 1, 3], x=-1)
+def pmap_of_vmap_of_scan():
+    def body(carry, x):
+        return carry + jnp.log(x), None  # culprit
+
+    x = np.ones((4, 3, 5))
+    x[2, 1, 3] = -1
+    jax.pmap(jax.vmap(lambda row: lax.scan(body, 0.0, row)[0]))(x)
+
+
+@fails(FORWARD)
+def label_on_a_masked_class():
+    def f(logits):
+        logp = jax.nn.log_softmax(jnp.where(X > 0, logits, -jnp.inf))
+        return -jnp.take(logp, np.array([2])).mean()  # culprit
+
+    jax.value_and_grad(f)(X)
+
+
+@fails(FORWARD)
+def made_while_preparing_the_data():
+    data = jnp.stack([X, X + np.array([1, 0, 1, 1])])
+    data = (data - data.mean(0)) / data.std(0)  # culprit
+    jax.jit(jax.grad(lambda w, x: (w * x).sum()))(1.0, data[:1])
+
+
 @fails(FORWARD)
 def outside_a_density():
     def f(x):

@@ -17,7 +17,7 @@ from jax import jvp as early_jvp
 from support import assert_blames, diagnosis_of, failure_of, line_at, python, write
 
 import gradpdb
-from gradpdb.backends.jax import private
+from gradpdb.backends.jax import examine, private
 
 X = np.array([1.0, 4.0, 0.0, 9.0], np.float32)
 BACKWARD, FORWARD = "backward-nonfinite", "forward-nonfinite"
@@ -162,6 +162,21 @@ def test_a_predicate_sees_each_node():
     assert_blames(diagnosis_of(lambda: jax.jit(jax.grad(steep))(X), check=explodes), "filter")
     with gradpdb.record(check=explodes):
         jax.grad(root)(X + 1)
+
+
+def test_a_program_that_catches_the_error_gets_each_one(monkeypatch):
+    monkeypatch.setattr(examine, "PATIENCE", 1)
+    with gradpdb.record():
+        for _ in range(4):
+            with raises():
+                jax.jit(root)(-X)
+
+
+def test_the_second_run_passes_breakpoints(monkeypatch):
+    stops = []
+    monkeypatch.setattr("sys.breakpointhook", lambda: stops.append(1))
+    diagnosis_of(lambda: jax.grad(lambda x: breakpoint() or root(x))(X))
+    assert stops == [1]
 
 
 def test_ignore():

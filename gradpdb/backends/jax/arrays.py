@@ -23,6 +23,11 @@ def is_key(array: Any) -> bool:
     return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def to_host(array: Any) -> np.ndarray:
+    """A jaxpr's literal is a Python number that carries its dtype."""
+    return np.asarray(array, getattr(array, "dtype", None))
+
+
 def floats(array: Any) -> np.ndarray | None:
     """The elements of what can hold NaN, in a dtype that numpy computes with. Else None."""
     if isinstance(array, (float, complex)):

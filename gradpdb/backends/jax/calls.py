@@ -40,10 +40,13 @@ class Call:
         function = self.function
         while isinstance(function, functools.partial):
             function = function.func
+        if getattr(function, "__module__", None) == jax.pmap.__module__:
+            return "pmap"
         return str(getattr(function, "__name__", type(function).__name__))
 
     def results(self, output: Any) -> list[Leaf]:
-        parts = self.split(output) if self.split else [("output", f"{self.name}(...)", output)]
+        parts: Sequence[tuple[Role, str, Any]] = [("output", f"{self.name}(...)", output)]
+        parts = self.split(output) if self.split else parts
         return [Leaf(role, *leaf) for role, label, tree in parts for leaf in labelled(label, tree)]
 
     def inputs(self) -> Iterator[tuple[str, Any]]:

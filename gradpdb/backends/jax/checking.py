@@ -12,6 +12,7 @@ from . import earlier, private
 from .arrays import all_finite, on_host
 from .calls import Call
 from .examine import examine, filtered
+from .graph import plain_name
 
 
 class _State(threading.local):
@@ -78,8 +79,9 @@ def follow_op(function: Any, args: Any, kwargs: Any, output: Any) -> None:
             # Reading a result on an accelerator would make every op wait for it.
             if type(result) is private.ArrayImpl and on_host(result) and not all_finite((result,)):
                 with contained("following a non-finite value"):
-                    name = getattr(function, "__name__", "an op").lstrip("_")
-                    origin = earlier.inherited(result, jax.tree.leaves((args, kwargs)), name)
-                    earlier.remember(result, origin or earlier.here("made", name))
+                    name = plain_name(getattr(function, "__name__", "an op"))
+                    inputs = jax.tree.leaves((args, kwargs))
+                    origin = earlier.inherited(result, inputs, name)
+                    earlier.remember(result, origin or earlier.made_by(name, inputs, result))
     finally:
         state.busy = False

@@ -1,23 +1,39 @@
 """Remember where an array became non-finite, for when it is passed to a later call that fails."""
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from ... import frames
 from ...model import Stack, describe
 from . import private
+from .arrays import floats
 from .calls import badness
 
 _MOST_ARRAYS = 4096
+#: Common ops that make nothing non-finite short of an overflow. Reading a result means waiting.
+_TAME = frozenset(
+    """abs absolute add astype broadcast_in_dim clip concatenate convert_element_type copy cos
+    dynamic_slice gather max maximum min minimum mul multiply neg negative reduce_max reduce_min
+    reduce_sum relu reshape select_n sin slice squeeze stage sub subtract sum tanh transpose
+    where""".split()  # noqa: SIM905
+)
+_POINTWISE = frozenset({"div", "log", "sqrt", "rsqrt", "exp", "pow", "mul", "sub", "cos", "sin"})
 
 
 class Birth(NamedTuple):
     stack: Stack
     op: str
     position: list[int] | None = None
+    #: For an eager op whose operands line up with its result: their first bad element.
+    at: tuple[int, ...] = ()
+    operands: tuple[float, ...] = ()
+    result: float | None = None
 
 
 class Origin(NamedTuple):
@@ -39,6 +55,13 @@ def origin_of(array: Any) -> Origin | None:
     return origin if reference and reference() is array else None
 
 
+def may_concern(op: str, args: Sequence[Any]) -> bool:
+    """Whether an eager op's result is worth reading."""
+    return op.lstrip("_") not in _TAME or any(
+        id(arg) in _origins or (isinstance(arg, float) and not math.isfinite(arg)) for arg in args
+    )
+
+
 def remember(array: Any, origin: Origin) -> None:
     if type(array) is private.ArrayImpl:
         if len(_origins) >= _MOST_ARRAYS:
@@ -50,9 +73,18 @@ def _drop(origins: dict[int, Any], key: int, _: object) -> None:
     origins.pop(key, None)
 
 
-def here(how: Any, op: str) -> Origin:
+def here(how: Any, op: str, *element: Any) -> Origin:
     snapshot = frames.store.capture(sys._getframe(1))
-    return Origin(how, lambda: Birth(frames.thaw(snapshot), op))
+    return Origin(how, lambda: Birth(frames.thaw(snapshot), op, None, *element))
+
+
+def made_by(op: str, inputs: Sequence[Any], result: Any) -> Origin:
+    host = floats(result)
+    if host is None or host.dtype.kind == "c" or op.removeprefix("arc") not in _POINTWISE:
+        return here("made", op)
+    at = tuple(map(int, np.unravel_index(np.argmin(np.isfinite(host)), host.shape)))
+    operands = tuple(float(np.broadcast_to(each, host.shape)[at]) for each in inputs)
+    return here("made", op, at, operands, float(host[at]))
 
 
 def inherited(array: Any, inputs: Sequence[Any], op: str) -> Origin | None:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import unwrap
 from typing import Any
 
 import jax
@@ -63,7 +64,7 @@ def forget() -> None:
 
 def _memory(function: Any) -> _Memory:
     try:  # by code: a closure or a lambda is a new function at each step
-        return _memories.setdefault(getattr(function, "__code__", function), _Memory())
+        return _memories.setdefault(getattr(unwrap(function), "__code__", function), _Memory())
     except TypeError:
         return _memories.setdefault(type(function), _Memory())
 
@@ -96,8 +97,10 @@ def examine(call: Call, output: Any, options: Options) -> Failure | None:
         habit = memory.habits[(*found, *map(badness, inputs))]
         if habit.due():
             failure = _diagnose(call, leaves, options, habit)
-    if failure and failure.culprit and (culprit := failure.diagnosis.culprit):
-        birth = earlier.Birth(failure.culprit.stack, culprit.op, culprit.position)
+        if failure and not options.keep_going:
+            habit.ops = 0  # a program that catches the error must get the next one too
+            return failure
+    if failure and (birth := _as_birth(failure)):
         memory.origin = earlier.Origin("made", lambda: birth)
     for number, (leaf, bad) in enumerate(zip(leaves, found, strict=True)):
         if any(bad):
@@ -121,10 +124,15 @@ def _birth(call: Call, number: int, where: earlier.Origin) -> earlier.Birth | No
             element = next(bad_elements(run.value_of(leaf.array)))
             if outer and element.is_made:
                 finding = Finding("forward-nonfinite", trace(element), leaf, element)
-                failure = tell(finding, run, call, outer.stack)
-                if failure.culprit and (culprit := failure.diagnosis.culprit):
-                    return earlier.Birth(failure.culprit.stack, culprit.op, culprit.position)
+                return _as_birth(tell(finding, run, call, outer.stack))
     return None
+
+
+def _as_birth(failure: Failure) -> earlier.Birth | None:
+    culprit = failure.diagnosis.culprit
+    if failure.culprit is None or culprit is None:
+        return None
+    return earlier.Birth(failure.culprit.stack, culprit.op, culprit.position)
 
 
 def _diagnose(call: Call, leaves: list[Leaf], options: Options, habit: _Habit) -> Failure | None:
@@ -136,7 +144,7 @@ def _diagnose(call: Call, leaves: list[Leaf], options: Options, habit: _Habit) -
     def verdict(run: Run) -> Failure | None:
         with one_device():
             finding = judge(run, call, options)
-            return finding and tell(finding, run, call, _call_stack())
+            return tell(finding, run, call, _call_stack()) if finding else None
 
     def traced_again(like: list[Leaf], exactly: bool) -> Run | None:
         for detail in ("traced", "python"):
@@ -176,11 +184,11 @@ def _diagnose(call: Call, leaves: list[Leaf], options: Options, habit: _Habit) -
 
 
 def _repeats(first: list[Leaf], second: list[Leaf], exactly: bool) -> bool:
-    """Whether two runs failed alike. A new trace sees today's globals, and may be another program."""
+    """Whether two runs failed alike. A new trace sees today's globals, so it may differ."""
     if len(first) != len(second):
         return False
     pairs = [(floats(a.array), floats(b.array)) for a, b in zip(first, second, strict=True)]
-    if any((a is None) != (b is None) or np.shape(a) != np.shape(b) for a, b in pairs):
+    if any(getattr(a, "shape", None) != getattr(b, "shape", None) for a, b in pairs):
         return False
     known = [(a, b) for a, b in pairs if a is not None and b is not None]
     with np.errstate(all="ignore"):

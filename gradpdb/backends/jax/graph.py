@@ -19,13 +19,17 @@ _OPERATORS |= {"power": "pow", "negative": "neg", "dot_general": "dot", "select_
 
 def name_of(place: Place) -> str:
     """What the user called there."""
-    name = place.mark.name or "op"
+    return plain_name(place.mark.name or "op")
+
+
+def plain_name(name: str) -> str:
+    name = name.lstrip("_")
     return _OPERATORS.get(name, name)
 
 
 class TapeGraph:
     def __init__(self, tape: Tape, call: Stack, name_input: Callable[[Value], str | None]) -> None:
-        self._tape = tape
+        self.tape = tape
         self._call = call
         self._name_input = cache(name_input)
         self._nodes: dict[Place | Value, Node] = {}
@@ -44,17 +48,17 @@ class TapeGraph:
         return self._nodes[key]
 
     def stack_at(self, place: Place | None, batch: Batch = ()) -> Stack:
-        return (*self._call, *stack_of(self._tape, place, batch))
+        return (*self._call, *stack_of(self.tape, place, batch))
 
     def differentiated(self) -> Iterator[Node]:
         """The nodes that the backward pass went through, in its order."""
-        ops = (op for op in self._tape.ops if op.where.transposed)
+        ops = (op for op in self.tape.ops if op.where.transposed)
         return map(self.node, dict.fromkeys(filter(None, map(_owner, ops))))
 
     @cached_property
     def _ops(self) -> dict[Place | Value, list[Op]]:
         ops = defaultdict(list)
-        for op in self._tape.ops:
+        for op in self.tape.ops:
             if owner := _owner(op):
                 ops[owner].append(op)
         return dict(ops)  # type: ignore[arg-type]
@@ -89,7 +93,7 @@ class TapeGraph:
         return list(makers)
 
     def roots(self) -> list[Node]:
-        ends = [each.value.op for each in self._tape.returned[-1:]] + self._tape.ops[::-1]
+        ends = [each.value.op for each in self.tape.returned[-1:]] + self.tape.ops[::-1]
         root = next(filter(None, (op and _owner(op) for op in ends)), None)
         return [self.node(root)] if root else []
 
@@ -133,7 +137,7 @@ class TapeGraph:
             op = op.inputs[0].op
         if op is None or op.where.differentiated:
             return op is not None and op.where.transposed
-        return any(each.time <= op.time for each in self._tape.returned[:1])  # the seed
+        return any(each.time <= op.time for each in self.tape.returned[:1])  # the seed
 
     def grads(self, node: Node) -> Gradients | None:
         computed, given, _ = self._backward(node)

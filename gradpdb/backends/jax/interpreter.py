@@ -5,7 +5,7 @@ yields a collective, and so shards may branch differently between two collective
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +13,10 @@ import jax
 import numpy as np
 
 from . import private
-from .arrays import is_key
+from .earlier import origin_of
 from .marks import Marks
 from .notes import note_p
+from .primitives import evaluator, local, moved
 from .shards import COLLECTIVES, Shard, assemble, collective, shards_of
 from .tape import CannotRerunError, Tape, Turn, Value, Where
 
@@ -56,33 +57,6 @@ def refuse_effects(name: str) -> None:
         raise CannotRerunError("it takes values from io_callback, which would be called again")
 
 
-def evaluator(primitive: Any, params: dict[str, Any]) -> Callable[..., Sequence[Any]]:
-    if "sharding" in params or "out_sharding" in params:
-        params = {k: None if k in ("sharding", "out_sharding") else v for k, v in params.items()}
-    return partial(_evaluate, primitive, params)
-
-
-def _evaluate(primitive: Any, params: dict[str, Any], *operands: Any) -> Sequence[Any]:
-    results = primitive.impl(*operands, **params)
-    return results if primitive.multiple_results else [results]
-
-
-def local(array: Any) -> Any:
-    """The array, tied to no device or mesh."""
-    if isinstance(array, jax.Array) and array.committed:
-        return _moved(lambda whole: [whole], array)[0]
-    return array
-
-
-def _moved(move: Callable[..., Sequence[Any]], *arrays: Any) -> Sequence[Any]:
-    """Apply a numpy function that only moves elements along the leading axes."""
-    if not (arrays and is_key(arrays[-1])):
-        return [np.asarray(result) for result in move(*map(np.asarray, arrays))]
-    results = move(*(np.asarray(jax.random.key_data(array)) for array in arrays))
-    kind = jax.random.key_impl(arrays[-1])
-    return [jax.random.wrap_key_data(result, impl=kind) for result in results]
-
-
 def inside(where: Where, name_stack: Any) -> Where:
     """Take in the transformations that a name stack lists."""
     for entry in name_stack.stack:
@@ -110,7 +84,9 @@ class Interpreter:
         if id(array) not in self._known:
             value = Value(local(array))
             value.source = array
-            value.literal = not (isinstance(array, jax.Array) or np.ndim(array))
+            value.literal = not value.shape and (
+                not isinstance(array, jax.Array) or (value.bad is not None and not origin_of(array))
+            )
             if value.literal and where and value.bad is not None:
                 scipy = where.internal.startswith(private.SCIPY_DIRECTORY)
                 scipy |= bool(where.mark and where.mark.in_scipy)
@@ -194,7 +170,7 @@ class Interpreter:
         return (yield from self._jaxpr(jaxpr, inputs, _turn(where, "call"), shard))
 
     def _move(self, name: str, move: Any, inputs: Sequence[Value], where: Where) -> Value:
-        data = _moved(move, *(value.data for value in inputs))
+        data = moved(move, *(value.data for value in inputs))
         return self.tape.add(name, inputs, where, move, data, moves=True)[0]
 
     def _scan(

@@ -5,6 +5,7 @@ That also covers the ones made before recording began, and `pmap`, which is buil
 
 import functools
 import itertools
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -13,9 +14,10 @@ from typing import Any
 
 from ... import session
 from ...patching import patch
-from . import checking, private
+from . import checking, earlier, private
 from .calls import Call
 
+_OURS = os.path.dirname(__file__)
 #: JAX's wrappers that stand for a function of the user's, even when that is one of JAX's ops.
 _TRANSFORMED = (private.API_BOUNDARY, *private.NESTING)
 
@@ -33,15 +35,12 @@ def _is_the_users(function: Any) -> bool:
             if not type(function).__module__.startswith(("jax.", "jaxlib.")):
                 return True
         elif not code.co_filename.startswith(private.DIRECTORY):
-            return not code.co_filename.startswith(_OURS) or hasattr(function, "__wrapped__")
-        elif code.co_name != "prim_fun" and code in _TRANSFORMED:
+            return True
+        elif code in _TRANSFORMED:
             return not _called_by_jax()
         if (function := getattr(function, "__wrapped__", None)) is None:
             return False
     return False
-
-
-_OURS = __file__.rpartition("jitted")[0]
 
 
 def _called_by_jax() -> bool:
@@ -55,7 +54,8 @@ def _called_by_jax() -> bool:
 
 def _returned(inner: Any, jitted: Callable[[], Any], args: Any, kwargs: Any, output: Any) -> None:
     if not _is_the_users(inner):
-        checking.follow_op(inner, args, kwargs, output)
+        if earlier.may_concern(getattr(inner, "__name__", ""), args):
+            checking.follow_op(inner, args, kwargs, output)
         return
 
     def describe() -> Call:
@@ -74,7 +74,7 @@ def _after_fast_call(function: Any, args: Any, kwargs: Any, output: Any) -> None
 
 
 class _Undonated:
-    """A jitted function that keeps its donated arguments while they may be needed to run it again."""
+    """A jitted function that keeps its donated arguments, which a second run needs."""
 
     def __init__(self, donating: Any, keeping: Any) -> None:
         vars(self).update(vars(donating), _donating=donating, _keeping=keeping)

@@ -80,11 +80,11 @@ class Marks:
         if id(traceback) not in self._marks:
             if internal:
                 return None  # JAX's own jaxprs are shared, and may carry another caller's line
-            self._marks[id(traceback)] = traceback, _read(traceback)
+            self._marks[id(traceback)] = traceback, read_traceback(traceback)
         return self._marks[id(traceback)][1]
 
 
-def _read(traceback: Any) -> Mark:
+def read_traceback(traceback: Any) -> Mark:
     shots, inside = [], []
     for code, lasti in zip(*traceback.raw_frames(), strict=True):
         if _starts_scope(code):

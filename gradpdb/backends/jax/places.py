@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from ...frames.code import info_of
 from ...model import Absent, Frame, Stack
 from . import private
-from .arrays import is_key
+from .arrays import is_key, to_host
 from .notes import Slot, thaw
 from .rerun import one_device
 from .tape import Index, Mark, Noted, Op, Path, Place, Shot, Tape
@@ -31,7 +30,7 @@ class Spot(NamedTuple):
 def spot_of(tape: Tape, element: Element, via: Element | None = None) -> Spot:
     """Follow an element back to operands of the user's call, whose batch axes the notes know."""
     op = element.value.op
-    place = op and op.place
+    place = op.place if op else None
     if op is None or place is None:
         return Spot((), element.index)
     notes = [noted for key in place.mark.operands for noted in tape.lookup(key, place.path)]
@@ -105,7 +104,7 @@ def callers(place: Place | None) -> list[Place]:
         if mark.scope.jitted or (entered and caller and entered.mark.scope is caller.scope):
             place = entered
         else:
-            place = caller and Place(caller, path)
+            place = Place(caller, path) if caller else None
     return chain
 
 
@@ -153,7 +152,7 @@ def _unbatched(noted: Noted, batch: Sequence[int | None]) -> tuple[Any, bool]:
     for level, axis in enumerate(noted.axes):
         if axis is None:
             continue
-        data = data if is_key(data) else np.asarray(data)
+        data = data if is_key(data) else to_host(data)
         index = batch[level] if level < len(batch) else None
         if index is not None and index < data.shape[kept + axis]:
             data = data[(slice(None),) * (kept + axis) + (index,)]
@@ -168,6 +167,6 @@ def as_array(data: Any) -> Any:
     """A `jax.Array`, as the user's code would have seen it."""
     if type(data) is private.ArrayImpl or is_key(data):
         return data
-    host = np.asarray(data, getattr(data, "dtype", None))
+    host = to_host(data)
     with one_device():
         return host if host.dtype == jax.dtypes.float0 else jax.device_put(host)

@@ -1,12 +1,11 @@
 """Run a call a second time, op by op, and leave the program as it was."""
 
-import io
 import random
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -19,13 +18,12 @@ from .interpreter import (
     SKIPPED,
     STEPPED_INTO,
     Interpreter,
-    evaluator,
     inside,
-    local,
     refuse_effects,
 )
 from .marks import Marker, Marks, call_program
 from .notes import note_p
+from .primitives import evaluator, local
 from .tape import Tape, Value, Where
 
 #: "cached" interprets the jaxprs that were compiled. The others trace the program anew, for the
@@ -56,14 +54,28 @@ def one_device() -> Iterator[None]:
         yield
 
 
+class _Muted:
+    """A stream that drops what this thread writes, and nothing of the other threads'."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._thread = stream, threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Drop what the program prints and put its global generators back."""
+    """Drop what the program prints, pass its breakpoints, and put its global generators back."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        undo.enter_context(redirect_stdout(io.StringIO()))
-        undo.enter_context(redirect_stderr(io.StringIO()))
+        patch(undo, sys, "stdout", _Muted(sys.stdout))
+        patch(undo, sys, "stderr", _Muted(sys.stderr))
+        patch(undo, sys, "breakpointhook", lambda *args, **kwargs: None)
         undo.enter_context(warnings.catch_warnings(action="ignore"))
         yield
 

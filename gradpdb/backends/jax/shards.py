@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .arrays import to_host
 from .tape import CannotRerunError
 
 COLLECTIVES = frozenset(
@@ -106,6 +107,6 @@ def collective(
 
     def evaluate(*parts: Any) -> list[Any]:
         with np.errstate(all="ignore"):
-            return [np.asarray(result(*map(np.asarray, parts)))]
+            return [np.asarray(result(*map(to_host, parts)))]
 
     return group, evaluate

@@ -1,6 +1,5 @@
 """Tell a finding as a `Failure`: the culprit, a few numbered steps, and what to try."""
 
-import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -8,24 +7,22 @@ from typing import Any
 import numpy as np
 
 from ... import hints
-from ...model import Clue, Failure, Site, Stack, Stop, blamed_frame, brief, summarize
+from ...model import Clue, Failure, Site, Stack, Stop, blamed_frame
 from . import earlier
 from .arrays import floats
 from .blame import Finding, Way, picking
 from .calls import Call, labelled
 from .graph import TapeGraph, name_of
+from .marks import read_traceback
 from .places import (
-    as_array,
     callers,
     frame_of,
-    position_of,
     primal_element,
-    primal_of,
-    spot_of,
 )
 from .rerun import Run
+from .scene import Scene, at_index, glimpse, real, shown, sort_of, where_of
 from .tape import Op, Value
-from .walk import ELEMENTWISE, Element, operands, readings, trace
+from .walk import Element, operands, readings, trace
 
 CARRY_ON = "If the program deals with this itself, use --keep-going or gradpdb.ignore()."
 _MOST_FOLLOWED = 50
@@ -45,63 +42,6 @@ def called_at(stack: Stack) -> str:
     return f" (called at {frame.where})" if frame else ""
 
 
-class _Scene:
-    """One element of the way, with the op that computed it and the line that this op is for."""
-
-    def __init__(self, story: "_Story", element: Element, via: Element | None = None) -> None:
-        tape, graph = story.run.tape, story.graph
-        assert element.value.op is not None
-        self.element, self.op = element, element.value.op
-        self.place = place = self.op.place
-        self.spot = spot_of(tape, element, via)
-        primal = primal_of(tape, self.op) or self.op
-        mark = self.op.where.mark
-        self.inner = (mark and mark.primitive) or primal.name
-        self.name = name_of(place) if place and place.mark.name else self.inner
-        if place:
-            graph.batches.setdefault(place, self.spot.batch)
-        values = {f"operand{i}": as_array(each.data) for i, each in enumerate(primal.inputs[:8])}
-        values["result"] = as_array(primal.outputs[0].data)
-        stack = graph.stack_at(place, self.spot.batch)
-        self.site = Site(stack, graph.node(place) if place else None, values)
-        self.position = position_of(self.op, self.spot.batch)
-        forward = element if self.op.primal else primal_element(tape, element)
-        lines_up = forward and forward.value.op and forward.value.op.name in ELEMENTWISE
-        self.operands = operands(primal, forward.index) if forward and lines_up else []
-        self.primal = primal
-
-    def __str__(self) -> str:
-        frame = blamed_frame(self.site.stack)
-        return f"{self.name} at {frame.where}" if frame else self.name
-
-    def got(self) -> str:
-        """Such as "sqrt at f.py:3 got 0.0 at [2]"; empty if the operands do not line up."""
-        if not self.operands:
-            return ""
-        thin = self.inner.lstrip("a").replace("integer_", "") in self.name
-        who = str(self) if thin else f"{self.inner} inside {self}"
-        numbers = " and ".join(_number(each.number) for each in self.operands)
-        if self.inner == "integer_pow":
-            numbers += f" and {self.exponent}"
-        return f"{who} got {numbers}{_at(self.spot.index)}"
-
-    @property
-    def exponent(self) -> int:
-        return int(self.primal.evaluate.args[1]["y"])  # type: ignore[attr-defined]
-
-    def facts(self) -> Iterator[str]:
-        """What the hints want to know of the forward op."""
-        if self.name in ("mean", "average") and self.operands and self.operands[-1].number == 0:
-            yield "empty"
-        if self.primal.name in ("eigh", "svd") and self.op is not self.primal:
-            values = min(self.primal.outputs, key=lambda value: len(value.shape)).numbers
-            if np.any(np.diff(values) == 0):
-                yield "repeated-values"
-
-    def stop(self, what: str) -> Stop:
-        return Stop(self.name, what, self.site)
-
-
 class _Story:
     def __init__(self, finding: Finding, run: Run, call: Call, stack: Stack) -> None:
         self.finding, self.run, self.call, self.stack = finding, run, call, stack
@@ -111,9 +51,9 @@ class _Story:
         self.trail: list[Stop] = []
         self.facts: set[str] = set()
 
-    def scene(self, element: Element) -> _Scene:
+    def scene(self, element: Element) -> Scene:
         at = self.way.index(element)
-        return _Scene(self, element, self.way[at - 1] if at else None)
+        return Scene(self.graph, element, self.way[at - 1] if at else None)
 
     def failure(self) -> Failure:
         source = self.finding.source
@@ -122,32 +62,37 @@ class _Story:
         name = self._name_of(source.value)
         origin = earlier.origin_of(source.value.source)
         birth = origin and origin.birth()
-        held = f"{name or 'a constant'} held {_sort(source)}{_at(source.index)}"
+        held = f"{name or 'a constant'} held {sort_of(source)}{at_index(source.index)}"
         if origin and birth and origin.how == "made":
-            site = Site(birth.stack)
-            where = _where(birth.stack)
-            self.trail.append(Stop(birth.op, f"{birth.op} at {where} made {_sort(source)}", site))
+            site: Site | None = Site(birth.stack)
+            where = where_of(birth.stack)
+            what = f"{birth.op} at {where} made {sort_of(source)}"
+            if birth.operands:
+                got = " and ".join(map(shown, birth.operands)) + at_index(birth.at)
+                what = f"{birth.op} at {where} got {got} and gave {shown(birth.result)}"
+            self.trail.append(Stop(birth.op, what, site))
             self.trail.append(Stop("", f"so {held} when it was used here", self._first_use()))
             self._consequences(source)
             cause = f"starting earlier in {birth.op}"
-            return self._build(cause, site, birth.op, Clue(birth.op), birth.position)
+            clue = Clue(birth.op, operands=birth.operands, result=birth.result)
+            return self._build(cause, site, birth.op, clue, birth.position)
         written = (source.value.literal and not name) or (origin and origin.how == "written")
         if blamed := self._misuse(bool(written)):
             first_use = self._first_use()
             if source.value.literal and not name and first_use:
-                held = f"{_number(source.number)} is written at {_where(first_use.stack)}"
+                held = f"{shown(source.number)} is written at {where_of(first_use.stack)}"
             self.trail.append(Stop("", f"{held}, which is harmless by itself", first_use))
             return self._misused(self.scene(blamed))
         site = Site(birth.stack) if birth else self._entrance(source.value)
         self.trail.append(Stop("data", f"{held} before any op of this call touched it", site))
         self._consequences(source)
-        clue = Clue("data", result=_real(source.number), facts=frozenset({"data"}))
+        clue = Clue("data", result=real(source.number), facts=frozenset({"data"}))
         return self._build(f"starting in bad data: {held}", site, "data", clue)
 
     def _misuse(self, written: bool) -> Element | None:
         """The op to blame for a value that it was given. None when the value itself is wrong."""
         source = self.way[0]
-        is_mask = written or (_real(source.number) < 0 and not self._mixed())
+        is_mask = written or (real(source.number) < 0 and not self._mixed())
         for element in self.way[1:]:
             if (is_mask or self.backward) and (
                 (element.is_nan and not source.is_nan) or self._in_derivative(element)
@@ -180,22 +125,24 @@ class _Story:
             self.way = [forward, *self.way]  # the op failed too, which is the plainer story
         scene = self.scene(self.way[0])
         element, op = scene.element, scene.op
-        derivative = op.where.differentiated and not (
-            op.primal and (not self.backward or self._shows_forward(op))
-        )
-        bad = _number(element.number)
+        if op.primal:
+            derivative = self.backward and op.where.differentiated and not self._shows_forward(op)
+            scene.operands = [] if derivative else scene.operands
+        else:  # what is lifted out of a loop forgets that it was differentiated
+            derivative = op.where.differentiated or self.backward
+        bad = shown(element.number)
         if op.name == "add_any":
-            parts = " + ".join(_number(each.number) for each in operands(op, element.index))
+            parts = " + ".join(shown(each.number) for each in operands(op, element.index))
             self.facts.add("sum")
             what = f"{scene} added its share to a sum of gradients: {parts} gave {bad}"
         elif derivative and scene.got():
             what = f"{scene.got()}; its gradient there is {bad}"
         elif derivative:
-            what = f"the gradient of {scene} is {bad}{_at(scene.spot.index)}"
+            what = f"the gradient of {scene} is {bad}{at_index(scene.spot.index)}"
         elif scene.got():
             what = f"{scene.got()} and gave {bad}"
         else:
-            what = f"{scene} gave {bad}{_at(scene.spot.index)}"
+            what = f"{scene} gave {bad}{at_index(scene.spot.index)}"
         return self._blame(scene, what, derivative)
 
     def _shows_forward(self, op: Op) -> bool:
@@ -206,12 +153,12 @@ class _Story:
         outputs = (value for each in ops if each.place == op.place for value in each.outputs)
         return any(value.named and value.bad is not None for value in outputs)
 
-    def _misused(self, scene: _Scene) -> Failure:
+    def _misused(self, scene: Scene) -> Failure:
         element = scene.element
-        before = _number(self.way[self.way.index(element) - 1].number)
+        before = shown(self.way[self.way.index(element) - 1].number)
         derivative = self._in_derivative(element)
         if derivative:
-            what = f"the gradient of {scene} uses that {before}, and is {_number(element.number)}"
+            what = f"the gradient of {scene} uses that {before}, and is {shown(element.number)}"
         elif element.is_nan and not self.way[0].is_nan:
             self.facts.add("masked-row" if "softmax" in scene.name else "literal")
             what = f"{scene.got()} and gave NaN" if scene.got() else f"{scene} turned it into NaN"
@@ -219,16 +166,16 @@ class _Story:
             what = f"{scene} took that {before} into the loss"
         return self._blame(scene, what, derivative)
 
-    def _blame(self, scene: _Scene, what: str, derivative: bool) -> Failure:
+    def _blame(self, scene: Scene, what: str, derivative: bool) -> Failure:
         self.trail += self._loop(scene)
         step = len(self.trail)
         self.trail.append(scene.stop(what))
         self._consequences(scene.element)
-        numbers = [_real(each.number) for each in scene.operands]
+        numbers = [real(each.number) for each in scene.operands]
         numbers += [scene.exponent] if numbers and scene.inner == "integer_pow" else []
         dtype = str(scene.element.value.data.dtype)
         name = scene.name.replace("arc", "a", 1) if scene.name.startswith("arc") else scene.name
-        result = _real(scene.element.number)
+        result = real(scene.element.number)
         facts = frozenset({*self.facts, *scene.facts()})
         clue = Clue(name, derivative, tuple(numbers), result, dtype, facts=facts)
         site, op = scene.site, scene.name
@@ -245,7 +192,7 @@ class _Story:
         position = [number for _, number in scene.position] or None
         return self._build(cause, site, op, clue, position)
 
-    def _loop(self, scene: _Scene) -> Iterator[Stop]:
+    def _loop(self, scene: Scene) -> Iterator[Stop]:
         """The iteration of the innermost loop, with its carry."""
         for mark, path in callers(scene.place):
             turn = next((t for t in reversed(path) if t.mark and t.mark.shots), None)
@@ -253,12 +200,14 @@ class _Story:
             if turn and turn.mark and turn.kind == "loop" and entry and not mark.scope.jitted:
                 frame = frame_of(self.run.tape, entry, path, scene.spot.batch)
                 names = entry.code.co_varnames[: entry.code.co_argcount]
-                shown = [f"{n} = {_glimpse(frame.locals[n])}" for n in names if n in frame.locals]
+                variables = [
+                    f"{n} = {glimpse(frame.locals[n])}" for n in names if n in frame.locals
+                ]
                 loop = turn.mark.name
                 stack = scene.site.stack
                 inside = [f.code for f in stack].index(entry.code) if entry.code else 0
-                what = f"iteration {turn.number} of the {loop} at {_where(stack[:inside])} began"
-                what += f" with {', '.join(shown[:4])}" if shown else ""
+                what = f"iteration {turn.number} of the {loop} at {where_of(stack[:inside])} began"
+                what += f" with {', '.join(variables[:4])}" if variables else ""
                 yield Stop(loop, what, Site((*stack[:inside], frame)))
                 return
 
@@ -267,7 +216,7 @@ class _Story:
         rest = self.way[self.way.index(start) :]
         if self.backward and (masking := _mask(rest)):
             self.facts.add("masked")
-            mask = _Scene(self, masking)
+            mask = Scene(self.graph, masking)
             what = f"{mask} left that element out of the loss, but not out of the gradient: "
             self.trail.append(mask.stop(what + "0 times inf or NaN is NaN"))
         elif not start.is_nan and (turned := next((e for e in rest if e.is_nan), None)):
@@ -278,8 +227,8 @@ class _Story:
                 what = f"{who} multiplied that inf by 0.0, which gave NaN"
             self.trail.append(scene.stop(what))
         leaf, arrived = self.finding.leaf, self.finding.arrived
-        through = "" if arrived == self.way[-1] else "the loss, and through its gradient "
-        what = f"the {_sort(self.way[-1])} reached {through}{leaf.label}"
+        through = "" if arrived == self.way[-1] else "the loss, and from there "
+        what = f"the {sort_of(self.way[-1])} reached {through}{leaf.label}"
         self.trail.append(Stop("", what, Site(self.stack)))
 
     def _build(
@@ -293,7 +242,7 @@ class _Story:
             subject = "the loss"
         else:
             subject = f"the result of {self.call.name}"
-        summary = f"{subject} became {_sort(self.way[-1])}, {cause}"
+        summary = f"{subject} became {sort_of(self.way[-1])}, {cause}"
         is_derivative = subject != f"the result of {self.call.name}"
         remarks = [CARRY_ON] if is_derivative else []
         if self.run.detail != "traced":
@@ -319,7 +268,12 @@ class _Story:
         return self.scene(used).site if used else None
 
     def _entrance(self, value: Value) -> Site | None:
-        """Where data that was never seen before came in: the call, or the line that reads it."""
+        """Where data came in that was never seen before."""
+        traceback = getattr(value.source, "traceback", None)
+        shots = read_traceback(traceback).shots if traceback else ()
+        stack = tuple(frame_of(self.run.tape, shot, (), ()) for shot in shots)
+        if stack and where_of(stack) != where_of(self.stack):
+            return Site(stack[-1:])  # the line that built the array
         passed = any(_is(value, leaf) for _, leaf in self.call.inputs())
         return Site(self.stack) if passed else self._first_use()
 
@@ -361,38 +315,3 @@ def _mask(way: Way) -> Element | None:
             return current
         current = next((e for e in readings(current) if e.is_cotangent and e.number == 0), None)
     return None
-
-
-def _where(stack: Stack) -> str:
-    frame = blamed_frame(stack)
-    return frame.where if frame else "an unknown line"
-
-
-def _sort(element: Element) -> str:
-    return "NaN" if element.is_nan else "inf"
-
-
-def _real(number: Any) -> float:
-    return abs(number) if isinstance(number, complex) else float(number)
-
-
-def _number(number: Any) -> str:
-    if isinstance(number, complex):
-        return f"{number:.6g}"
-    if isinstance(number, float):
-        return "NaN" if math.isnan(number) else repr(float(f"{number:.6g}"))
-    return repr(number)
-
-
-def _at(index: tuple[int, ...]) -> str:
-    return f" at [{', '.join(map(str, index))}]" if index else ""
-
-
-def _glimpse(value: Any) -> str:
-    if type(value) is tuple and len(value) <= 4:
-        return f"({', '.join(map(_glimpse, value))})"
-    summary = summarize(value)
-    if summary and summary.data is not None and summary.data.ndim < 2 and summary.data.size <= 3:
-        shown = ", ".join(map(_number, summary.data.ravel().tolist()))
-        return f"[{shown}]" if summary.data.ndim else shown
-    return brief(value, 1)

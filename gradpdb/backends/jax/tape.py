@@ -1,5 +1,6 @@
 """The record of a second run: each op that was evaluated, with its values and its place."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -191,8 +192,9 @@ class Tape:
             op.primal = named and self.primals.setdefault((where.mark, where.path), op) is op
         op.outputs = [Value(result, op) for result in results]
         self.ops.append(op)
-        if not moves:
-            self._bytes += sum(getattr(result, "nbytes", 0) for result in results)
+        for result in () if moves else results:
+            if shape := getattr(result, "shape", ()):
+                self._bytes += math.prod(shape) * result.dtype.itemsize
         if len(self.ops) >= MOST_OPS:
             raise CannotRerunError(f"it has more than {MOST_OPS:,} ops")
         if self._bytes > MOST_BYTES:

@@ -1,4 +1,4 @@
-"""Stand-ins for `grad` and the other transformations, which check what an outermost call returns."""
+"""Stand-ins for `grad` and the other transformations, which check an outermost call's result."""
 
 import functools
 import sys
@@ -123,7 +123,7 @@ def _vjp(real: Callable[..., Any]) -> Callable[..., Any]:
     return vjp
 
 
-def _around(real: Any, body: Any, args: Any, kwargs: Any, named: Any) -> Any:
+def _around(real: Any, body: Any, args: Any, kwargs: Any, signature: Any) -> Any:
     """Call a map or a loop. It is checked if it holds something that would be on its own."""
     before = checking.state.nested
     output = checking.run(real, args, kwargs)
@@ -134,8 +134,13 @@ def _around(real: Any, body: Any, args: Any, kwargs: Any, named: Any) -> Any:
         holds_one = body in _checked_bodies
     if holds_one:
         again = partial(real, *args, **kwargs)
-        checking.check(partial(Call, named, args, kwargs, again), output, output)
+        checking.check(partial(_describe, body, signature, args, kwargs, again), output, output)
     return output
+
+
+def _describe(body: Any, signature: Any, args: Any, kwargs: Any, again: Any) -> Call:
+    inputs = dict(zip(argument_names(signature, len(args)), args, strict=True))
+    return Call(body, (), kwargs, again, extra=inputs)
 
 
 def _vmap(transform: Callable[..., Any]) -> Callable[..., Any]:

@@ -74,8 +74,8 @@ def _probe(op: Op, healed: Masks, planted: Masks | None = None) -> list[Any]:
     """The op's outputs with the `healed` elements of its inputs 1 and the `planted` ones NaN."""
     inputs = []
     for position, value in enumerate(op.inputs):
-        data = value.data
-        for mask, number in ((healed[position], 1), (planted and planted[position], np.nan)):
+        data, spoiled = value.data, planted[position] if planted else None
+        for mask, number in ((healed[position], 1), (spoiled, np.nan)):
             if mask is not None:
                 data = np.array(data, getattr(value.data, "dtype", None))
                 data[mask] = number
