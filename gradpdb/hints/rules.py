@@ -220,8 +220,8 @@ RULES = (
         "exploding-gradient",
         ("backward-nonfinite",),
         _has("exploding"),
-        "the gradient grew on its way back until it overflowed: make the weights smaller, normalise "
-        "each step's state, or detach the state every few steps.",
+        "the gradient grew on its way back until it overflowed: make the weights smaller, "
+        "normalise each step's state, or detach the state every few steps.",
     ),
     Rule(
         "half-overflow",

@@ -108,7 +108,7 @@ def test_same_bits_and_errors(op_db, dtype, part):
             recorded = [outcome(op, sample) for sample in samples]
         compared += len(samples)
         differing += [
-            f"{op.name} {op.variant_test_name} sample {number}: {str(a[0][-1:])[:99]} {str(b[0][-1:])[:99]}"
+            f"{op.name} {op.variant_test_name} sample {number}"
             for number, (a, b) in enumerate(zip(plain, recorded, strict=True))
             if a != b
         ][:1]

@@ -73,6 +73,8 @@ def generate(seed):
     kind, fault = rng.choice([(kind, line) for kind, lines in FAULTS.items() for line in lines])
     iterations, lines = rng.randint(2, 7), rng.choices(HEALTHY, k=rng.randint(3, 9))
     place = rng.randint(0, len(lines))
+    # Through `bias` and `total`, nothing upstream or downstream can mask the fault.
+    fault = fault.replace("{b}", "({b} + bias)")
     lines.insert(place, fault + "; total = total + ({a} * data).sum()")
     body = [line.format(**dict(zip("abc", rng.choices("xyz", k=3), strict=True))) for line in lines]
     head = PRELUDE.format(iterations=iterations, element=rng.randrange(16))

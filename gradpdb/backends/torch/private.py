@@ -232,7 +232,7 @@ def is_compiling() -> bool:
 
 
 def undo_anomaly_wording(error: BaseException) -> None:
-    """One of torch's messages ends differently in anomaly mode, which the program did not ask for."""
+    """One of torch's messages ends differently in anomaly mode, which is gradpdb's doing."""
     if type(error) is RuntimeError and error.args and type(error.args[0]) is str:
         error.args = (error.args[0].replace(*_HINTS), *error.args[1:])
 
@@ -341,6 +341,7 @@ class Saved:
 
 
 # Watch mode.
+_group_tensors = need("_C._group_tensors_by_device_and_dtype")
 foreach_clone = need("_foreach_clone")
 #: `(tensors, flag, one)`: sets the flag if any is not finite. Versions stay as they are.
 flag_nonfinite = need("_amp_foreach_non_finite_check_and_unscale_")
@@ -348,6 +349,10 @@ _optim = sys.modules[torch.optim.Optimizer.__module__]
 #: Not through `register_…`: each new key would make a compiled step compile again.
 BEFORE_UPDATE: dict[Any, Any] = need("_global_optimizer_pre_hooks", _optim)
 AFTER_UPDATE: dict[Any, Any] = need("_global_optimizer_post_hooks", _optim)
+
+
+def by_device_and_dtype(tensors: list[torch.Tensor]) -> list[tuple[Any, list[torch.Tensor]]]:
+    return [(key, lists[0]) for key, (lists, _) in _group_tensors([tensors], False).items()]
 
 
 def module_tables(attributes: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -466,7 +471,8 @@ def rank_in(boxed_group: Any) -> int:
 
 def collectives_so_far() -> int:
     total = 0
-    for group in list(torch.distributed.distributed_c10d._world.pg_map):
+    groups: Any = torch.distributed.distributed_c10d._world.pg_map
+    for group in list(groups):
         with suppress(RuntimeError):  # a backend that does not count
             total += group._get_sequence_number_for_group()
     return total

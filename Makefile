@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
+
+.PHONY: demo test lint test-ops test-torch-2.14 bench
+
+demo: $(VENV)/.demo
+	@echo "At the prompt, try: saved, up, p t, help, quit"
+	@$(BIN)/python -m gradpdb examples/recurrent_sqrt.py || test $$? = 1
+
+test: lint
+	$(PYTEST)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# All of torch's operator samples; `make test` runs a seeded part.
+test-ops: $(VENV)/.dev
+	GRADPDB_ALL_OPS=1 $(PYTEST) --dist load tests/pytorch/test_op_db.py
+
+test-torch-2.14: .venv-torch-2.14/.dev-2.14
+	$(subst $(BIN),.venv-torch-2.14/bin,$(PYTEST))
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/steps.py
+	@echo
+	$(BIN)/python benchmarks/scaling.py
+	@echo
+	$(BIN)/python benchmarks/jax_step.py
+
+%/bin/python:
+	$(PYTHON) -m venv $*
+
+.PRECIOUS: %/bin/python
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $$(grep '^torch==' requirements-dev.txt) -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	@touch $@ $(VENV)/.demo
+
+%/.dev-2.14: pyproject.toml requirements-dev.txt | %/bin/python
+	sed 's/^torch==.*/torch==2.14.1/' requirements-dev.txt > $*/requirements.txt
+	$*/bin/python -m pip install --quiet -r $*/requirements.txt -e .
+	@touch $@

@@ -1,0 +1,90 @@
+"""Private names of torch: where one moves or changes its meaning, a test here says which."""
+
+import ast
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from gradpdb.backends.torch import optimizers, private
+
+BACKEND = Path(private.__file__).parent
+
+
+def needed_paths():
+    calls = (
+        n for n in ast.walk(ast.parse(Path(private.__file__).read_text())) if type(n) is ast.Call
+    )
+    return sorted(
+        call.args[0].value
+        for call in calls
+        if getattr(call.func, "id", "") == "need"
+        and len(call.args) == 1
+        and type(call.args[0]) is ast.Constant
+    )
+
+
+@pytest.mark.parametrize("path", needed_paths())
+def test_torch_has(path):
+    assert private.need(path) is not None
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    found = [
+        f"{file.name}:{node.lineno}"
+        for file in BACKEND.rglob("*.py")
+        if file.name != "private.py"
+        for node in ast.walk(ast.parse(file.read_text()))
+        if type(node) is ast.Attribute
+        and node.attr.startswith("_")
+        and not node.attr.endswith("__")
+        and ast.unparse(node).startswith("torch.")
+    ]
+    assert found == []
+
+
+def test_anomaly_mode_asks_format_stack_once_for_each_node(monkeypatch):
+    monkeypatch.setattr(*private.FORMAT_STACK, lambda: ["ours"])
+    with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
+        x = torch.ones(1, requires_grad=True)
+        y = x.sin()
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+    assert y.grad_fn.metadata["traceback_"] == ["ours"]
+    assert slope.grad_fn.metadata["parent_"] is y.grad_fn
+
+
+def test_saved_tensors_can_be_read_after_a_write_and_are_known_to_be_freed():
+    x = torch.ones(2, requires_grad=True)
+    written, freed = x.exp(), x.exp()
+    written.detach().zero_()
+    freed.sum().backward()
+    result = private.Saved(written.grad_fn).tensors()["result"]
+    assert (result.tolist(), private.version(result)) == ([0, 0], 1)
+    assert [private.Saved(each.grad_fn).is_freed() for each in (written, freed)] == [False, True]
+
+
+def test_a_storage_knows_whether_a_tensor_uses_it():
+    tensor = torch.ones(2)
+    storage = tensor.untyped_storage()
+    assert private.has_tensors(storage)
+    del tensor
+    assert not private.has_tensors(storage)
+
+
+def test_registering_a_hook_is_counted():
+    before = private.hooks_registered()
+    torch.ones(1, requires_grad=True).register_hook(print)
+    assert private.hooks_registered() == before + 1
+
+
+@pytest.mark.parametrize("name", optimizers.NAMES)
+def test_each_optimizer_updates_through_a_function_of_its_module(name, monkeypatch):
+    (cls,) = [
+        cls for key, cls in vars(torch.optim).items() if key.lower() == name and type(cls) is type
+    ]
+    calls, weight = [], torch.ones(1, requires_grad=True)
+    weight.grad = torch.ones(1)
+    monkeypatch.setitem(cls.__init__.__globals__, name, lambda *args, **_: calls.append(args[:2]))
+    cls([weight]).step()
+    assert calls == [([weight], [weight.grad])]
