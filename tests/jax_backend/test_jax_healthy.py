@@ -172,10 +172,11 @@ def test_a_habit_of_nans_is_not_run_again_at_every_call(monkeypatch):
     runs = []
     rerun = examine.rerun
     monkeypatch.setattr(examine, "rerun", lambda *args: runs.append(args) or rerun(*args))
+    monkeypatch.setattr(examine, "PATIENCE", 1)
     pad = jax.jit(lambda x: (jnp.where(x > 0, x, jnp.nan), jnp.log(x + 1)))
     with gradpdb.record():
-        for _ in range(1000):
+        for _ in range(20):
             pad(X)
-        assert len(runs) < 120
+        assert len(runs) == 5  # the first call, then after 2, 4, 8 and 16 more
         with pytest.raises(gradpdb.NonFiniteGradientError, match="log"):
             pad(X - 2)

@@ -76,6 +76,8 @@ class TapeGraph:
         ops = self._ops.get(key, ())
         forward = [op for op in ops if not op.where.transposed] or ops
         waiting = [value for op in reversed(forward) for value in reversed(op.inputs)]
+        # An optimizer's op reads gradients, which are not the results of their nodes.
+        reads_gradients = any(op.where.differentiated for op in forward)
         makers: dict[Place | Value, None] = {}
         seen = set()
         while waiting:
@@ -88,7 +90,7 @@ class TapeGraph:
                     makers[value] = None
             elif (owner := _owner(value.op)) is None:
                 waiting += value.op.inputs[::-1]
-            elif owner != key:
+            elif owner != key and (reads_gradients or not value.op.where.transposed):
                 makers[owner] = None
         return list(makers)
 

@@ -73,6 +73,14 @@ def _after_fast_call(function: Any, args: Any, kwargs: Any, output: Any) -> None
         _returned(inner, lambda: function, args, kwargs, output)
 
 
+def _being_called(inner: Any) -> Any:
+    """The jitted function of a slow call, which JAX does not pass on: an equal one."""
+    frame: Any = sys._getframe()
+    while frame.f_code is not private.CACHE_MISS:
+        frame = frame.f_back
+    return private.rebuild_jit(inner, frame.f_locals["jit_info"])
+
+
 class _Undonated:
     """A jitted function that keeps its donated arguments, which a second run needs."""
 
@@ -120,8 +128,7 @@ def install(undo: ExitStack) -> None:
             checking.state.nested += checking.state.busy and _is_the_users(fun)
             return run_python(p, args_flat, fun, args, kwargs)
         result = checking.run(run_python, (p, args_flat, fun, args, kwargs), {})
-        rebuild = functools.partial(private.rebuild_jit, fun, sys._getframe(1).f_locals["jit_info"])
-        _returned(fun, rebuild, args, kwargs, result[0])
+        _returned(fun, functools.partial(_being_called, fun), args, kwargs, result[0])
         return result
 
     patch(undo, private.pjit, "make_jit", make_undonated)

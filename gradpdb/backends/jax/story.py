@@ -223,7 +223,9 @@ class _Story:
             scene = self.scene(turned)
             who = f"the gradient of {scene}" if turned.is_cotangent else str(scene)
             what = f"{who} turned that inf into NaN"
-            if scene.op.name == "mul":
+            if scene.op.name == "add_any":
+                what = f"{scene} added a gradient of the opposite inf, which gave NaN"
+            elif scene.op.name == "mul":
                 what = f"{who} multiplied that inf by 0.0, which gave NaN"
             self.trail.append(scene.stop(what))
         leaf, arrived = self.finding.leaf, self.finding.arrived
