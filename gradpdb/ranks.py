@@ -262,7 +262,8 @@ class Meeting:
         def done() -> list[int]:
             return [int(each) for each in job.read(prefix + "done").split()]
 
-        job.wait(lambda: len(done()) >= job.size or job.read(prefix + "chosen"), _FOR_SILENT)
+        patience = _FOR_SILENT if job.launched else _FOR_SILENT / 3  # else nobody is listening
+        job.wait(lambda: len(done()) >= job.size or job.read(prefix + "chosen"), patience)
         job.wait(lambda: len(done()) >= job.count(prefix + "came"), _FOR_BUSY)
         chosen = int(job.swap(prefix + "chosen", "", str(min(done(), default=job.size))))
         if job.count(prefix + "left", 1) == 1:

@@ -122,8 +122,8 @@ def _ended(error: BaseException, handler: Handler | None) -> int:
     # Our own exception's traceback would only repeat the diagnosis.
     plain = sys.excepthook is sys.__excepthook__
     status = 1
-    repeats = isinstance(error, NonFiniteGradientError) or ranks.is_told(failure)
-    if not (failure and plain and repeats):
+    repeats = failure and plain and isinstance(error, NonFiniteGradientError)
+    if not (repeats or ranks.is_told(failure)):
         with ranks.turn(), tracebacks.as_raised(error, keep_notes=failure is None):
             status = _call_excepthook(error)
     if handler and failure:

@@ -45,10 +45,8 @@ def note(op: ops.Op, args: Any, result: Any) -> None:
     elif op.name == "broadcast" and named["root_rank"] == private.rank_in(named["process_group"]):
         return
     given = list(_storages(inputs)) if _POOLING.search(op.name) else []
-    records = [
-        [storages.record_of(s) for s in each] for each in (given, _storages(outputs or inputs))
-    ]
-    then = partial(_received, op.name, tokens.capture(), *records)
+    written = list(map(storages.record_of, _storages(outputs or inputs)))
+    then = partial(_received, op.name, tokens.capture(), [*map(storages.record_of, given)], written)
     if checks.waiting:
         checks.later([], then)
     else:

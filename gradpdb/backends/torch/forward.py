@@ -134,6 +134,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
 def _place() -> int:
     """A number for the instruction that called the op."""
     frame = sys._getframe(2).f_back
+    if frame is not None and frame.f_code is run.__code__:  # from another mode of gradpdb's
+        frame = sys._getframe(4).f_back
     return 0 if frame is None else id(frame.f_code) * 65536 + frame.f_lasti
 
 

@@ -4,7 +4,6 @@ Inside such a region the frames are dynamo's rewritten ones and the ops are fuse
 there could be blamed. gradpdb steps aside altogether, and dynamo finds torch as it always is.
 """
 
-import random
 import sys
 import threading
 import weakref
@@ -13,78 +12,53 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import frames, session
 from ...faults import contained, say_once
-from ...model import Absent
 from ...patching import patch, when_imported
 from . import checks, history, private, taint, tokens
+from .calls import Surroundings, keep, tensors_in
 from .checks import Operand
 from .forward import recorder
-from .holding import HeldTensor, evidence, hold_tensor
+from .holding import hold_tensor
 from .taint import Link, Part
 from .tensors import NAN, extremes, floats, kinds_between, quiet
 
 LABEL = "compiled code"
 _KEPT_PASSES = 3
 _MOST_KEPT = 4096
-_DEEPEST = 4
-_DEVICES = ("cpu", "cuda")
 
 
-class Argument(NamedTuple):
-    held: Any
-    requires_grad: bool
+class _Pin:
+    """On a region's nodes: keeps a function that nothing else does, for as long as its graph."""
 
-
-class Surroundings(NamedTuple):
-    """What a call depends on, besides its arguments and its modules."""
-
-    grad: bool
-    inference: bool
-    autocast: dict[str, torch.dtype]
-    torch_random: list[Tensor]
-    python_random: Any
-
-    @classmethod
-    def now(cls) -> "Surroundings":
-        on = filter(torch.is_autocast_enabled, _DEVICES)
-        autocast = {device: torch.get_autocast_dtype(device) for device in on}
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        return cls(*modes, autocast, random_state(), random.getstate())
-
-
-def random_state() -> list[Tensor]:
-    """The CPU's generator, then the current GPU's."""
-    with quiet():
-        states = [torch.get_rng_state()]
-        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-            states.append(torch.cuda.get_rng_state())
-    return states
+    def __init__(self, function: Any) -> None:
+        self.function = function
 
 
 class Region:
     """One call. The nodes that it made refer to it; it refers to no graph."""
 
-    def __init__(self, call: private.CompiledCall) -> None:
+    def __init__(self, frame: FrameType, call: private.CompiledCall) -> None:
         function = call.function
         bound = type(function) is MethodType
-        self.function = weakref.WeakMethod(function) if bound else weakref.ref(function)
+        self.function: Callable[[], Any] = _weakly(function)
         self.key = id(function.__self__ if bound else function)
         self.name = _name_of(function)
         self.by_inductor = call.by_inductor
-        self.call = tokens.capture(2)
+        with private.no_torch_function():
+            self.call = frames.store.capture(frame)
         self.passes = frames.store.passes
         earlier = latest.get(self.key)
         #: Whether it writes to its arguments. Then they are copied from the next call on.
         self.writes: bool = earlier is not None and earlier.writes
         self.surroundings: Surroundings | None = Surroundings.now()
         with quiet():
-            self.arguments = _kept((call.args, call.kwargs), self.writes, _DEEPEST)
+            self.arguments = keep((call.args, call.kwargs), self.writes)
         #: Which of its outputs leaves a node, by that node's serial number and the slot.
         self.exits: dict[int, dict[int, int]] = {}
         #: The gradients of its outputs in the last backward pass.
@@ -93,8 +67,11 @@ class Region:
         self.backwards = 0
         #: The id of the exception that it ended with.
         self.raised = 0
+        self.pin: weakref.ref[_Pin] | None = None
 
     def forget(self) -> None:
+        if self.pin is not None and (pin := self.pin()) is not None:
+            pin.function = None
         self.arguments = self.surroundings = None
         self.seeds.clear()
 
@@ -105,7 +82,7 @@ class _Open:
     def __init__(self, frame: FrameType, call: private.CompiledCall) -> None:
         self.frame = frame
         self.started = False
-        self.region = Region(call)
+        self.region = Region(frame, call)
         with quiet():
             self.given = [(t, private.version(t)) for t in tensors_in((call.args, call.kwargs))]
         self.had_mode = False
@@ -158,6 +135,7 @@ def _attach(undo: ExitStack) -> None:
             running.started = True
         return on_switch(callback)
 
+    hook: Any
     for name, hook in zip(private.REGION_HOOKS, (entering, switching), strict=True):
         private.hide_from_dynamo(hook, and_callees=False)
         patch(undo, dynamo, name, hook)
@@ -217,16 +195,21 @@ def _leave(running: _Open) -> None:
         region.raised = id(sys.exception())
     recorder.serial = tokens.serial
     with quiet():
-        outputs = list(tensors_in(result))
+        outputs, pin = list(tensors_in(result)), _Pin(region.function())
+        region.pin = weakref.ref(pin)
         for number, output in enumerate(outputs):
-            token = tokens.token_of(output.grad_fn)
+            node: Any = output.grad_fn
+            token = tokens.token_of(node)
             if token is not None and token.region is region:
                 region.exits.setdefault(token.serial, {}).setdefault(output.output_nr, number)
+                node.metadata["gradpdb_pin"] = pin
         written = [t for t, version in running.given if private.version(t) != version]
         region.writes |= bool(written)
         _log(region, [tensor for tensor, _ in running.given], outputs)
-        for number, tensor in (*enumerate(outputs), *((None, each) for each in written)):
-            _check(region, number, tensor)
+        for number, output in enumerate(outputs):
+            _check(region, number, output)
+        for tensor in written:
+            _check(region, None, tensor)
 
 
 def _log(region: Region, given: list[Tensor], outputs: list[Tensor]) -> None:
@@ -311,83 +294,13 @@ def _clear() -> None:
         table.clear()
 
 
-def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
-    """Those of an argument list or a result, always in the same order."""
-    cls = type(value)
-    if issubclass(cls, Tensor):
-        yield value
-    elif depth:
-        members: Any = ()
-        if issubclass(cls, (tuple, list)):
-            members = (tuple if issubclass(cls, tuple) else list).__iter__(value)
-        elif issubclass(cls, dict):
-            members = dict.values(value)
-        elif hasattr(cls, "__dataclass_fields__") or issubclass(cls, _DISTRIBUTION):
-            members = getattr(value, "__dict__", {}).values()
-        for member in members:
-            yield from tensors_in(member, depth - 1)
-
-
-_DISTRIBUTION = torch.distributions.Distribution
-
-
-def _kept(value: Any, copy: bool, depth: int) -> Any:
-    cls = type(value)
-    if issubclass(cls, Tensor):
-        copied = copy and cls is Tensor
-        return Argument(evidence(value) if copied else hold_tensor(value), value.requires_grad)
-    if depth and cls in (tuple, list):
-        return [cls, [_kept(each, copy, depth - 1) for each in value]]
-    if depth and issubclass(cls, tuple) and hasattr(cls, "_make"):
-        return [cls._make, [_kept(each, copy, depth - 1) for each in value]]
-    if depth and cls is dict:
-        return {key: _kept(each, copy, depth - 1) for key, each in value.items()}
-    return (frames.hold(value),)
-
-
-class Unrepeatable(Exception):
-    """Why a region cannot be run again, as the end of a sentence."""
-
-
-def arguments_of(region: Region) -> tuple[Callable[..., Any], Any, Any]:
-    """The function and its arguments as they were. Tensors come as new leaves."""
-    function = region.function()
-    if function is None or region.arguments is None:
-        raise Unrepeatable("that call is too long ago, and was not kept")
-    made: dict[int, Tensor] = {}
-
-    def build(kept: Any) -> Any:
-        if type(kept) is Argument:
-            if type(kept.held) is not HeldTensor:
-                raise Unrepeatable("it was given a sparse, sharded or otherwise special tensor")
-            if kept.held.is_stale():
-                raise Unrepeatable("one of its arguments has been written to since")
-            if (tensor := kept.held.tensor()) is None:
-                raise Unrepeatable("one of its arguments was not kept (a larger budget keeps it)")
-            return made.setdefault(kept.held.identity, tensor.requires_grad_(kept.requires_grad))
-        if type(kept) is list:
-            return kept[0](map(build, kept[1]))
-        if type(kept) is dict:
-            return {key: build(each) for key, each in kept.items()}
-        value = frames.thawed(kept[0])
-        if type(value) is Absent:
-            raise Unrepeatable("one of its arguments was not kept")
-        return value
-
-    with quiet():
-        args, kwargs = build(region.arguments)
-    return function, args, kwargs
-
-
-def objects_given(region: Region) -> list[Any]:
-    """Its arguments that are no tensors, as far as they are still there."""
-    found, queue = [], [region.arguments]
-    for kept in queue:
-        if type(kept) in (list, dict):
-            queue += kept[1] if type(kept) is list else kept.values()
-        elif type(kept) is tuple:
-            found.append(frames.thawed(kept[0]))
-    return found
+def _weakly(function: Any) -> Callable[[], Any]:
+    try:
+        return (
+            weakref.WeakMethod(function) if type(function) is MethodType else weakref.ref(function)
+        )
+    except TypeError:  # a built-in, which holds no model
+        return lambda: function
 
 
 def _name_of(function: Any) -> str:

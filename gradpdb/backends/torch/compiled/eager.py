@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import frames
-from ...patching import patch
-from . import arrivals, checks, private, regions
-from .forward import recorder
-from .passes import Pass
+from .... import frames
+from ....patching import patch
+from .. import arrivals, checks, private, regions
+from ..calls import DEVICES, Unrepeatable, random_state, rebuilt, tensors_in
+from ..forward import recorder
+from ..passes import Pass
+from ..regions import Region
+from ..tensors import quiet
 from .preserving import Reach, preserved, set_random_state
-from .regions import Region, Unrepeatable
-from .tensors import quiet
 
 
 class Reached(BaseException):
@@ -26,7 +27,10 @@ class Reached(BaseException):
 class Rerun:
     def __init__(self, region: Region) -> None:
         self.region = region
-        self._function, self._args, self._kwargs = regions.arguments_of(region)
+        self._function = region.function()
+        if self._function is None or region.arguments is None:
+            raise Unrepeatable("that call is too long ago, and was not kept")
+        self._args, self._kwargs = rebuilt(region.arguments)
         self.reach = Reach(self._function, self._args, self._kwargs)
         if any(map(private.is_sharded, self.reach.objects)):
             raise Unrepeatable("its parameters are sharded over the ranks")
@@ -48,7 +52,7 @@ class Rerun:
             undo.enter_context(frames.store.beneath(self.region.call))
             undo.enter_context(torch.inference_mode(was.inference))
             undo.enter_context(torch.set_grad_enabled(was.grad))
-            for device in ("cpu", "cuda"):
+            for device in DEVICES:
                 if device in was.autocast or torch.is_autocast_enabled(device):
                     on = device in was.autocast
                     dtype = was.autocast.get(device)
@@ -62,7 +66,7 @@ class Rerun:
             try:
                 yield
             finally:
-                now = regions.random_state()
+                now = random_state()
                 with quiet():
                     self.is_random = not all(map(torch.equal, now, was.torch_random))
                 checks.flush()
@@ -77,7 +81,7 @@ class Rerun:
 
     def call(self) -> list[Tensor]:
         """The tensors that it returns."""
-        return list(regions.tensors_in(_call(self._function, self._args, self._kwargs)))
+        return list(tensors_in(_call(self._function, self._args, self._kwargs)))
 
     def call_until(self, backward: int, then: Callable[..., None]) -> None:
         """Stop at its nth backward call, and hand that call's roots and arguments to `then`."""

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import frames
-from . import births, forward, history, ops, private, storages
-from .regions import Unrepeatable, random_state
-from .tensors import quiet
+from .... import frames
+from .. import births, forward, history, ops, private, storages
+from ..calls import Unrepeatable, random_state
+from ..tensors import quiet
 
 _MOST_OBJECTS = 200_000
 #: Of the objects of other people's classes, only these are entered.
