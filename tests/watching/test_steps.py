@@ -2,6 +2,7 @@
 
 import runpy
 
+import numpy as np
 import pytest
 import torch
 from support import EXAMPLES, assert_blames
@@ -272,3 +273,47 @@ def test_a_healthy_step_is_not_recorded_and_reads_the_device_once(monkeypatch):
     for _ in range(3):
         step(torch.ones(6, 4))
     assert len(reads) == 3
+
+
+def test_numpys_spare_normal_number_is_put_back():
+    model, (_, good), (_, bad) = network(), *batches(2, bad=[2])
+
+    @gradpdb.watch(model)
+    def step(x):
+        np.random.randn()
+        (model(x).abs() * x).sqrt().sum().backward()
+
+    for count in (1, 2, 3):
+        for _ in range(count):
+            step(good)
+        before = np.random.get_state()
+        diagnosis_from(step, bad)
+        assert_same(np.random.get_state(), before)
+
+
+def test_a_model_that_changes_between_steps():
+    model, (_, good), (_, bad) = network(), *batches(2, bad=[2])
+    step = gradpdb.watch(model)(lambda x: loss_of(model, 0, x).backward())
+    for _ in range(4):
+        step(good)
+    model[1] = nn.BatchNorm1d(8)
+    before = state_of(model)
+    diagnosis_from(step, bad)
+    assert_same(state_of(model), before)
+    assert model[1].weight.grad is None
+
+
+def test_a_lazy_model_and_a_scripted_one():
+    (_, good), (_, bad) = batches(2, bad=[2])
+    model = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(4), torch.jit.script(network()))
+    optimizer = torch.optim.SGD(model.parameters())
+
+    @gradpdb.watch(model, optimizer)
+    def step(x):
+        loss_of(model, 0, x).backward()
+        optimizer.step()
+
+    step(good)
+    before = state_of(model)
+    assert_blames(diagnosis_from(step, bad), "backward-nonfinite")
+    assert_same(state_of(model), before)

@@ -35,6 +35,7 @@ for _owner, _name in (FORMAT_STACK, RUN_BACKWARD, JIT_TRACE, JVP, UNPACK_DUAL):
     need(_name, _owner)
 
 ENGINE_CODE: CodeType = need("autograd.graph._engine_run_backward").__code__
+GRAD_CODE: CodeType = need("autograd.grad").__code__
 MODULE_CALL_CODE: CodeType = need("nn.Module._wrapped_call_impl").__code__
 DispatchMode: Any = need("utils._python_dispatch.TorchDispatchMode")
 OpOverload = need("_ops.OpOverload")

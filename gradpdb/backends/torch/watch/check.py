@@ -1,7 +1,7 @@
 """The one check of a healthy step: are the losses and the gradients finite?"""
 
-import math
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch.distributed
 from torch import Tensor
 
 from ....options import Options
-from .. import checks, private
+from .. import private
 from ..tensors import INF, NAN, all_kinds_of, floats, quiet
 
 _FUSABLE = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
@@ -24,33 +24,31 @@ class Finding(NamedTuple):
 
 
 def check(
-    losses: Sequence[Tensor],
-    owners: Sequence[Any],
-    gradients: Sequence[Any],
+    losses: list[Tensor],
+    parameters: Sequence[Tensor],
+    results: Sequence[tuple[Any, Any]],
     scale: Tensor | None,
     options: Options,
     together: bool = False,
 ) -> Finding | None:
-    """Costs one read from each device. With `together`, all ranks get a finding if any does."""
+    """A healthy check reads one number from each device.
+
+    `results` pairs inputs of `grad` with their gradients. With `together`, every rank gets a
+    finding if any does.
+    """
     with quiet():
-        numbers = [*_flags(gradients), *_norms(losses)]
-        if not numbers:
+        gradients = [each.grad for each in parameters]
+        flags = _flags(losses, gradients, [result for _, result in results])
+        if not _is_any_set(flags, together):
             return None
-        if together:
-            numbers = [_on_any_rank(numbers)]
-        values = checks.read(numbers if scale is None else [*numbers, scale.reshape(())])
-        if scale is not None and values.pop() > 1:
+        if scale is not None and scale.item() > 1:
             return None  # the scaler skips an overflow, and lowers the scale
-        if not any(value - value for value in values):
-            return None
         loss = 0
         for each in losses:
             loss |= _failing(each, options)
-        kinds = [_failing(gradient, options) for gradient in gradients]
-        bad = [pair for pair in zip(owners, kinds, strict=True) if pair[1]]
-        found = bool(loss or bad)
-        if together:
-            found = bool(_on_any_rank([numbers[0].new_full((), math.nan if found else 0)]).isnan())
+        pairs = [*zip(parameters, gradients, strict=True), *results]
+        bad = [(owner, kinds) for owner, each in pairs if (kinds := _failing(each, options))]
+        found = _is_any_set([torch.full_like(flags[0], bool(loss or bad))], together)
         return Finding(loss, bad) if found else None
 
 
@@ -65,37 +63,46 @@ def _failing(value: object, options: Options) -> int:
     return kinds if options.fails(kinds & NAN > 0, kinds & INF > 0) else 0
 
 
-def _flags(gradients: Iterable[Any]) -> list[Tensor]:
-    """Numbers that are all finite if the gradients are."""
-    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    others = []
-    for each in gradients:
-        # The fused kernel multiplies by 1 in place, which an expanded tensor does not allow.
-        plain = type(each) is Tensor and each.layout is torch.strided
-        if plain and each.dtype in _FUSABLE and each.is_contiguous():
-            groups.setdefault((each.device, each.dtype), []).append(each)
-        elif each is not None:
-            others.append(each)
-    flags = []
-    for (device, _), group in groups.items():
-        flag = torch.zeros((), dtype=torch.float32, device=device)
+def _flags(losses: list[Tensor], gradients: list[Any], others: list[Any]) -> list[Tensor]:
+    """One for each device. It is set if anything there may not be finite."""
+    plain = [g for g in gradients if type(g) is Tensor and g.layout is torch.strided]
+    if len(plain) < len(gradients):
+        ids = set(map(id, plain))
+        others = [*others, *(each for each in gradients if id(each) not in ids)]
+    flags: dict[torch.device, Tensor] = {}
+    others = [*others, *_fuse([*losses, *plain], flags)]
+    if rest := [tensor for tensor in map(floats, others) if tensor is not None]:
+        norms = list(private.foreach_norm(rest))
+        for norm in _fuse(norms, flags):
+            flags[norm.device] += ~norm.isfinite()
+    return list(flags.values())
+
+
+def _fuse(tensors: list[Tensor], flags: dict[torch.device, Tensor]) -> list[Tensor]:
+    """Returns the tensors that the fused kernel did not take."""
+    left = []
+    for (device, dtype), group in private.by_device_and_dtype(tensors) if tensors else ():
+        if device not in flags:
+            flags[device] = torch.zeros(1, dtype=torch.float32, device=device)
         try:
-            private.flag_nonfinite(group, flag, torch.ones_like(flag))
-        except RuntimeError:  # no such kernel for this device and dtype
-            others += group
-        else:
-            flags.append(flag.neg().log1p())  # 0 or -inf
-    return flags + _norms(others)
+            if dtype in _FUSABLE:
+                private.flag_nonfinite(group, flags[device], _one(device))
+                continue
+        except RuntimeError:  # no such kernel here; or an expanded tensor, which it cannot scale
+            pass
+        left += group
+    return left
 
 
-def _norms(values: Iterable[Any]) -> list[Tensor]:
-    tensors = [tensor for tensor in map(floats, values) if tensor is not None]
-    return list(private.foreach_norm(tensors)) if tensors else []
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones(1, dtype=torch.float32, device=device)
 
 
-def _on_any_rank(numbers: list[Tensor]) -> Tensor:
-    """NaN if any number on any rank is not finite, else 0."""
-    device = numbers[0].device
-    total = (torch.stack([each.to(device, torch.float32) for each in numbers]) * 0).sum()
-    torch.distributed.all_reduce(total)
-    return total
+def _is_any_set(flags: list[Tensor], on_any_rank: bool) -> bool:
+    flags = [each for each in flags if not each.is_meta]
+    if on_any_rank and flags:
+        device = next((each.device for each in flags if not each.is_cpu), flags[0].device)
+        flags = [torch.stack([each.to(device) for each in flags]).sum()]
+        torch.distributed.all_reduce(flags[0])
+    return any(each.item() for each in flags)

@@ -80,16 +80,29 @@ def _install(undo: ExitStack) -> None:
     undo.callback(private.AFTER_UPDATE.pop, _KEY, None)
 
 
+def _is_tracing() -> bool:
+    """Whether torch is running with tensors that have no values."""
+    return private.mode_count() > 0 and private.is_compiling()
+
+
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo must not trace a listener. Asking for that would load it, which takes seconds."""
-    return torch.compiler.disable(function) if private.is_dynamo_loaded() else function
+    if not private.is_dynamo_loaded():
+        return function
+    disabled = torch.compiler.disable(function)
+
+    def either(*args: Any) -> Any:
+        return disabled(*args) if torch.compiler.is_dynamo_compiling() else function(*args)
+
+    private.hide_from_dynamo(either)
+    return either
 
 
 @functools.lru_cache(maxsize=1)
 def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     def watched_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         listener = current()
-        if listener is None or private.current_task() != -1 or private.is_compiling():
+        if listener is None or private.current_task() != -1 or _is_tracing():
             return run_backward(roots, *args, **kwargs)
         run = functools.partial(run_backward, roots, *args, **kwargs)
         return listener.backward(run, roots, private.backward_arguments(args, kwargs))

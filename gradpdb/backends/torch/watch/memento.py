@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .... import frames
 from .. import private
 from ..tensors import quiet
+from .layout import is_copyable
 from .randomness import GENERATORS
 
 _PLAIN = frozenset((int, float, bool, str, bytes, complex, type(None)))
@@ -46,7 +47,8 @@ class Reach:
 class Memento:
     def __init__(self, reach: Reach, limits: Limits) -> None:
         self._reach, self._limits = reach, limits
-        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._entries: list[dict[Any, Any]] = []
         self._lists: list[tuple[Any, Any]] = []
         #: Single variables: a cell, or a namespace and a name; and the value.
         self._variables: list[tuple[Any, str, Any]] = []
@@ -57,7 +59,8 @@ class Memento:
         self._large: list[tuple[str, Tensor, int]] = []
 
     def add(self, name: str, value: Any, depth: int = 0) -> None:
-        cls, reach = type(value), self._reach
+        cls: Any = type(value)
+        reach = self._reach
         if cls in _PLAIN or id(value) in reach.seen:
             return
         reach.seen.add(id(value))
@@ -66,7 +69,8 @@ class Memento:
             with private.no_torch_function():
                 if value.is_leaf:
                     self._leaves.append((value, value.requires_grad, value.grad))
-                self.add_tensor(name, value)
+                if is_copyable(value):
+                    self.add_tensors([(name, value)])
         elif sort == "module":
             reach.seen.discard(id(value))
             reach.modules.append((name, value))
@@ -85,8 +89,8 @@ class Memento:
             return
         items: Any
         if isinstance(value, dict):
-            self.add_dict(value)
-            items = self._dicts[-1][1].items()
+            self.add_dicts([value])
+            items = self._entries[-1].items()
         else:
             items = enumerate(value)
             if isinstance(value, list):
@@ -96,10 +100,9 @@ class Memento:
                 if type(item) not in _PLAIN:
                     self.add(f"{name}.{key if type(key) in _PLAIN else '?'}", item, depth)
 
-    def add_dict(self, table: dict[Any, Any]) -> None:
-        self._dicts.append(
-            (table, table.copy() if type(table) is dict else dict(dict.items(table)))
-        )
+    def add_dicts(self, tables: list[dict[Any, Any]]) -> None:
+        self._dicts += tables
+        self._entries += map(dict.copy, tables)
 
     def add_variable(self, holder: CellType | dict[str, Any], name: str) -> Any:
         value = _read(holder, name)
@@ -107,15 +110,13 @@ class Memento:
         self.add(name, value)
         return value
 
-    def add_tensor(self, name: str, tensor: Tensor) -> None:
-        if not private.is_dense(tensor) or isinstance(
-            tensor, nn.parameter.UninitializedTensorMixin
-        ):
-            return
-        if tensor.nbytes <= self._limits.nbytes or name in self._reach.written:
-            self._small.append(tensor)
-        else:
-            self._large.append((name, tensor, private.version(tensor)))
+    def add_tensors(self, named: list[tuple[str, Tensor]]) -> None:
+        most, written = self._limits.nbytes, self._reach.written
+        for name, tensor in named:
+            if tensor.nbytes <= most or name in written:
+                self._small.append(tensor)
+            else:
+                self._large.append((name, tensor, private.version(tensor)))
 
     def seal(self) -> None:
         """Copy the tensors that were added, all at once."""
@@ -129,7 +130,7 @@ class Memento:
 
     def restore(self, progress: bool = True, lists: bool = True) -> None:
         """Without `progress`, numbers stay as they are: they may count steps, or pick the batch."""
-        for table, old in self._dicts:
+        for table, old in zip(self._dicts, self._entries, strict=True):
             for key in [key for key in table if key not in old]:
                 if progress or type(table[key]) not in (int, float):
                     del table[key]
@@ -143,9 +144,9 @@ class Memento:
                 _write(holder, name, value)
         for items, old in self._lists if lists else ():
             items[:] = old
-        for array, copy in self._arrays:
-            if array.shape == copy.shape:
-                array[...] = copy
+        for array, values in self._arrays:
+            if array.shape == values.shape:
+                array[...] = values
         for tensor, copy in zip(self._small, self._copies, strict=True):
             put_back(tensor, copy)
         for leaf, requires_grad, grad in self._leaves:
@@ -189,7 +190,7 @@ def _write(holder: Any, name: str, value: Any) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _sort_of(cls: type) -> str | None:
+def _sort_of(cls: Any) -> str | None:
     """How to remember an instance. None for what is left alone: loggers, loaders, functions."""
     if issubclass(cls, (nn.Parameter, torch.optim.Optimizer, type)):
         return None

@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from .... import frames
 from .. import private
 from . import randomness
+from .layout import Layouts
 from .memento import Limits, Memento, Reach
 
 _MODEL = Limits(nbytes=2**18, depth=1, items=16)
 _INPUTS = Limits(nbytes=2**26, depth=5, items=256)
 _AROUND = Limits(nbytes=2**18, depth=2, items=32)
-#: Looking through every module's attributes is slow, so it is done once in this many steps.
+#: A layout does not notice a new plain attribute, so it is made anew once in this many steps.
 _RESCAN = 128
-_OF_ANY_MODULE = frozenset(vars(nn.Module()))
-_NEVER_STATE = frozenset((int, float, bool, str, type(None), tuple))
 
 
 @dataclass
@@ -49,8 +48,7 @@ class Habits:
 
     steps: int = 0
     written: set[str] = field(default_factory=set)
-    #: By a module's id: its plain attributes that can hold state.
-    attributes: dict[int, list[str]] = field(default_factory=dict)
+    layouts: Layouts = field(default_factory=Layouts)
 
 
 class Moment:
@@ -58,18 +56,19 @@ class Moment:
         self._habits = habits
         self._reach = reach = Reach(habits.written)
         if habits.steps <= 2 or habits.steps % _RESCAN == 0:
-            habits.attributes.clear()
+            habits.layouts.forget()
         self.model = Memento(reach, _MODEL)
         self.inputs = Memento(reach, _INPUTS)
         self.around = Memento(reach, _AROUND)
-        self.parameters = list(step.tensors)
-        for optimizer in step.optimizers:
-            self.parameters += parameters_of(optimizer)
-        reach.seen.update(map(id, self.parameters))
+        self.parameters: list[Tensor] = []
+        self._devices: set[Any] = set()
         #: The outermost modules. The step's own models are first, and have no names.
         self.roots: list[tuple[str, nn.Module]] = []
         for model in step.models:
             self._add_root("", model)
+        for loose in (step.tensors, *map(parameters_of, step.optimizers)):
+            if not reach.seen.issuperset(map(id, loose)):
+                self._add_parameters(loose)
         for number, value in enumerate(step.state):
             self.model.add(f"state {number}", value)
         for number, value in enumerate(step.args, 1):
@@ -80,45 +79,38 @@ class Moment:
         self._add_surroundings([step.function, *(v for v in values if type(v) is FunctionType)])
         for name, module in reach.modules:
             self._add_root(name, module)
-        self.parameters = list({id(each): each for each in self.parameters}.values())
         with private.no_torch_function():
             self._trainable = [each.requires_grad for each in self.parameters]
-            devices = {each.device for each in self.parameters if not each.is_cpu}
+            devices = self._devices | {each.device for each in self.parameters[:1]}
         for memento in (self.model, self.inputs, self.around):
             memento.seal()
         self.iterators = reach.iterators
         self.generators = reach.generators | randomness.global_generators(devices)
         self.states = {name: randomness.state_of(each) for name, each in self.generators.items()}
 
-    def _add_root(self, root_name: str, root: nn.Module) -> None:
-        seen, model, attributes = self._reach.seen, self.model, self._habits.attributes
+    def _add_parameters(self, tensors: Sequence[Tensor]) -> None:
+        for each in tensors:
+            if id(each) not in self._reach.seen and each.is_leaf:
+                self._reach.seen.add(id(each))
+                self.parameters.append(each)
+                self._devices.add(each.device)
+
+    def _add_root(self, name: str, root: nn.Module) -> None:
+        seen, model = self._reach.seen, self.model
         if id(root) in seen:
             return
-        seen.add(id(root))
-        self.roots.append((root_name, root))
-        waiting = [(root_name, root)]
-        for label, module in waiting:
-            own = vars(module)
-            children, parameters, buffers = private.module_tables(own)
-            model.add_dict(own)
-            if parameters:
-                self.parameters += [each for _, each in parameters.items() if each is not None]
-            if buffers:
-                if isinstance(buffers, dict):  # TorchScript has a table of its own
-                    model.add_dict(buffers)
-                for name, buffer in buffers.items():
-                    if buffer is not None and id(buffer) not in seen:
-                        seen.add(id(buffer))
-                        model.add_tensor(f"{label}.{name}".lstrip("."), buffer)
-            names = attributes.get(id(module))
-            if names is None:
-                names = attributes[id(module)] = _stateful(own)
-            for name in names:
-                model.add(f"{label}.{name}".lstrip("."), own.get(name))
-            for name, child in children.items():
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    waiting.append((name, child))
+        layout = self._habits.layouts.of(name, root)
+        self.roots.append((name, root))
+        if seen.isdisjoint(layout.ids):
+            self.parameters += layout.parameters
+        else:
+            self.parameters += [each for each in layout.parameters if id(each) not in seen]
+        seen |= layout.ids
+        self._devices |= layout.devices
+        model.add_dicts(layout.dicts)
+        model.add_tensors(layout.copyable)
+        for label, attributes, key in layout.attributes:
+            model.add(label, attributes.get(key))
 
     def _add_surroundings(self, waiting: list[Any]) -> None:
         """The closure and the globals of the step, and of the user's functions that it names."""
@@ -195,16 +187,6 @@ class Moment:
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
-
-
-def _stateful(attributes: dict[str, Any]) -> list[str]:
-    return [
-        name
-        for name, value in attributes.items()
-        if name not in _OF_ANY_MODULE
-        and type(value) not in _NEVER_STATE
-        and isinstance(value, (Tensor, list, dict, *randomness.GENERATORS))
-    ]
 
 
 @functools.lru_cache(maxsize=256)

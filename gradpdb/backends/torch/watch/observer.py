@@ -1,7 +1,7 @@
 """Follow one run of a step, and halt it before a bad gradient is used."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from ....faults import contained
 from ....model import Stack
 from ....options import Options
 from .. import private
-from ..tensors import quiet
+from ..tensors import floats, quiet
 from .check import Finding, check
 from .hooks import Arguments, closure_in
 from .moment import parameters_of
@@ -54,10 +54,12 @@ class ScalerState:
 
 @dataclass
 class Observer:
-    """A `hooks.Listener`. Nothing is read from a device until the gradients are about to be used."""
+    """A `hooks.Listener`. It reads nothing until the gradients are about to be used."""
 
     parameters: list[Tensor]
     options: Options
+    #: Those whose parameters are all among `parameters`.
+    optimizers: Sequence[Any] = ()
     #: With no optimizer to stop at, check after each backward call.
     at_once: bool = False
     #: Whether all ranks run this step, and must halt together.
@@ -79,8 +81,6 @@ class Observer:
     _results: list[tuple[Any, Any]] = field(default_factory=list)
     _unchecked: bool = False
     _excused: bool = False
-    #: The ids of the parameters whose gradients have been checked since the last backward call.
-    _checked: set[int] = field(default_factory=set)
 
     def backward(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
         if self.undo is not None:
@@ -95,11 +95,13 @@ class Observer:
         if session.ignoring():
             self._excused |= settings["accumulates"]
             return results
+        if settings["makes_graph"] and not settings["accumulates"] and not self.at_once:
+            return results  # part of a forward pass
         with contained("noting a backward call"), quiet():
             if settings["accumulates"] or not self.at_once:
-                self._unchecked, self._checked = True, set()
+                self._unchecked = True
             scalars = [each for each in roots if isinstance(each, Tensor) and each.numel() == 1]
-            self._losses += [each.detach() for each in scalars]
+            self._losses += [each.detach() for each in map(floats, scalars) if each is not None]
             if self.at_once and not settings["accumulates"]:
                 self._results += zip(settings["inputs"], results, strict=True)
         if self.at_once:
@@ -155,21 +157,17 @@ class Observer:
     def look(self, optimizer: Any = None) -> Finding | None:
         """Check what has not been checked: the step's gradients, and this optimizer's."""
         with contained("checking a step"), private.no_torch_function():
-            owners = {id(each): each for each in self.parameters} if self._unchecked else {}
-            if optimizer is not None:
-                extra = parameters_of(optimizer)
-                owners |= {id(each): each for each in extra if id(each) not in self._checked}
+            owners = self.parameters if self._unchecked else []
+            if optimizer is not None and not self._is_covered(optimizer):
+                owners = list({id(p): p for p in (*owners, *parameters_of(optimizer))}.values())
             losses, results, excused = self._losses, self._results, self._excused
             self._losses, self._results, self._unchecked, self._excused = [], [], False, False
-            self._checked.update(owners)
             if (owners or losses or results) and not excused and not session.ignoring():
-                leaves = [each for each in owners.values() if each.is_leaf]
-                self.finding = check(
-                    losses,
-                    [*leaves, *(owner for owner, _ in results)],
-                    [*(each.grad for each in leaves), *(result for _, result in results)],
-                    self.scalers[-1].scale if self.scalers else None,
-                    self.options,
-                    self.together,
-                )
+                scale = self.scalers[-1].scale if self.scalers else None
+                self.finding = check(losses, owners, results, scale, self.options, self.together)
         return self.finding
+
+    def _is_covered(self, optimizer: Any) -> bool:
+        """A wrapper and the optimizer inside it share their groups."""
+        groups = optimizer.param_groups
+        return self.passes > 0 and any(each.param_groups is groups for each in self.optimizers)

@@ -163,7 +163,7 @@ def _gist(error: Exception) -> tuple[type, str]:
     return type(error), re.sub(r"0x\w+|\d+", "", str(error))[:80]
 
 
-def _family(cls: type) -> Iterator[type]:
+def _family(cls: Any) -> Iterator[type]:
     yield cls
     for child in cls.__subclasses__():
         yield from _family(child)

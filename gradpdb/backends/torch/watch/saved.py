@@ -222,7 +222,9 @@ def _decode(item: Any, file: Any) -> Any:
     for cls in (list, tuple):
         if cls.__name__ in item:
             return cls(_decode(each, file) for each in item[cls.__name__])
-    members = {_decode(k, file): _decode(v, file) for k, v in item.get("dict", item.get("fields"))}
+    members = {
+        _decode(k, file): _decode(v, file) for k, v in item["dict" if "dict" in item else "fields"]
+    }
     if "dict" in item:
         return _Items(members) if item["class"] else members
     return _record(item["class"], members)

@@ -103,7 +103,8 @@ def _body_of(code: CodeType, tree: ast.Module) -> list[ast.stmt] | None:
         return tree.body
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:  # type: ignore[attr-defined]
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            if first == code.co_firstlineno:
                 return node.body
     return None
 

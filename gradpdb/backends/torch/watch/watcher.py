@@ -23,6 +23,7 @@ from .undo import Undo, excuse_scaler
 
 #: After this many skips in a row, the random numbers or the inputs may be what is bad.
 _MOST_REWINDS = 3
+_DEFAULTS = Options()
 _ADVICE = 'To go on past bad batches, use on_failure="skip".'
 
 
@@ -93,10 +94,11 @@ class Watcher:
             undo = Undo(before.parameters, self._midway, first=self._habits.steps == 1)
         # An optimizer of another sort runs no hooks.
         has_hooks = [isinstance(each, torch.optim.Optimizer) for each in step.optimizers]
-        options = session.options() if session.recording() else Options()
+        options = session.options() if session.recording() else _DEFAULTS
         return Observer(
             before.parameters,
-            options if options.checks_values else Options(),
+            options if options.checks_values else _DEFAULTS,
+            step.optimizers,
             at_once=not (has_hooks and all(has_hooks)),
             together=is_shared(before),
             undo=undo,
