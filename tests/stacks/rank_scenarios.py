@@ -110,10 +110,10 @@ def collectives_in(run):
 
 
 def healthy(wrapper):
-    plain = collectives_in(lambda: train(wrapper))
-    with gradpdb.record():
+    with gradpdb.record():  # first, while torch's caches are cold
         recorded = collectives_in(lambda: train(wrapper))
         connected = "_store" in vars(ranks.find())
+    plain = collectives_in(lambda: train(wrapper))
     return {"same": plain[0] == recorded[0], "added": recorded[1] - plain[1], "store": connected}
 
 

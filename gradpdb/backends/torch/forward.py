@@ -59,7 +59,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
     ) -> Any:
         op = _ops.get(id(func)) or ops.describe(func)
         kwargs = kwargs or _NO_KEYWORDS
-        if types and op.known:
+        # Under torch's fake mode, a FakeTensor would hand the op back.
+        if types and op.known and not _mode_count():
             for cls in types:
                 if cls.__torch_dispatch__ is not private.NO_DISPATCH:
                     return NotImplemented  # the subclass goes first, and its own ops come here
