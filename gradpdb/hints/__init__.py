@@ -15,6 +15,8 @@
 - `data`, `found`, `literal`, `uninitialised`, `sum`, `optimizer`: how the value was born
 - `weight`, `between-backwards`, `carried-state`, `reused`, `shared`: how a graph was used again
 - `detach`, `item`, `rewrap`, `integer`, `no-grad`, `gradient`: how a graph was cut
+- `parameter`, `sample`: it was cut by making a parameter, or by a distribution's `sample`
+- `grad`: the call that freed a graph was `grad`
 - `no-derivative`, `once-differentiable`: why a derivative is missing
 """
 

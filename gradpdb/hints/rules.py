@@ -30,6 +30,11 @@ def _first(clue: Clue) -> float:
     return clue.operands[0] if clue.operands else math.nan
 
 
+def _at_edge(clue: Clue, reached: bool) -> bool:
+    """Where the operands were not kept: these derivatives have one place to be infinite."""
+    return reached if clue.operands else clue.derivative and "exploding" not in clue.facts
+
+
 def _has(*facts: str) -> Callable[[Clue], bool]:
     return lambda clue: clue.facts.issuperset(facts)
 
@@ -104,7 +109,7 @@ RULES = (
     Rule(
         "sqrt-of-zero",
         _VALUES,
-        lambda clue: clue.op in ("sqrt", "rsqrt") and _first(clue) == 0,
+        lambda clue: clue.op in ("sqrt", "rsqrt") and _at_edge(clue, _first(clue) == 0),
         "add an epsilon under the root, as in (x + 1e-12).sqrt(); for a length, "
         "torch.linalg.vector_norm has a gradient of 0 at zero.",
         "add an epsilon under the root, as in {xp}.sqrt(x + 1e-12).",
@@ -149,7 +154,7 @@ RULES = (
     Rule(
         "pow-at-zero",
         _VALUES,
-        lambda clue: clue.op in _POWERS and _first(clue) == 0,
+        lambda clue: clue.op in _POWERS and _at_edge(clue, _first(clue) == 0),
         "keep the base away from zero, as in (x + 1e-12) ** p.",
     ),
     Rule(
@@ -176,7 +181,7 @@ RULES = (
         _VALUES,
         lambda clue: (
             clue.op in ("acos", "asin", "arccos", "arcsin", "atanh", "arctanh")
-            and abs(_first(clue)) >= 1
+            and _at_edge(clue, abs(_first(clue)) >= 1)
         ),
         "{op} has no finite slope at -1 or 1: use {xp}.clip(x, -1 + 1e-6, 1 - 1e-6).",
     ),
@@ -257,11 +262,18 @@ RULES = (
         "the op that saves it a .clone().",
     ),
     Rule(
+        "freed-by-grad",
+        ("freed-graph",),
+        _has("grad"),
+        "pass retain_graph=True to that grad call, or create_graph=True if its result is part of "
+        "the loss.",
+    ),
+    Rule(
         "reused-graph",
         ("freed-graph",),
         _has("reused"),
-        "compute that tensor again for each backward call, or .detach() it in the use that needs "
-        "no gradient.",
+        "compute that tensor again for each backward call, or .detach() it in the use that "
+        "needs no gradient, which may be the earlier one.",
     ),
     Rule(
         "shared-graph",
@@ -283,6 +295,19 @@ RULES = (
         "pass create_graph=True to that call, so that its gradients can be differentiated.",
     ),
     Rule(
+        "sampled",
+        ("disconnected",),
+        _has("sample"),
+        "use rsample(), which keeps the graph; for a discrete distribution, weight log_prob.",
+    ),
+    Rule(
+        "made-a-parameter",
+        ("disconnected",),
+        _has("parameter"),
+        "pass the computed weights to the functional form, such as F.linear(x, w), or to "
+        "torch.func.functional_call.",
+    ),
+    Rule(
         "no-grad",
         ("disconnected",),
         _has("no-grad"),
@@ -292,7 +317,8 @@ RULES = (
         "integer-result",
         ("disconnected",),
         _has("integer"),
-        "use a smooth stand-in, such as softmax for argmax or sigmoid for a comparison.",
+        "use a smooth stand-in: softmax for argmax, sigmoid for a comparison, interpolation "
+        "for an index.",
     ),
     Rule(
         "once-differentiable",

@@ -26,7 +26,13 @@ def bad_step():
 def state_of_the_process():
     owners = [
         *(torch, torch.autograd, torch.fx.traceback, torch.utils, torch.jit._trace, torch.Tensor),
-        *(torch.amp.GradScaler, threading.Thread, sys.modules["torch.optim.adam"]),
+        *(
+            torch.nn.Parameter,
+            torch.autograd.forward_ad,
+            torch.amp.GradScaler,
+            threading.Thread,
+            sys.modules["torch.optim.adam"],
+        ),
     ]
     return (
         [{name: id(value) for name, value in vars(owner).items()} for owner in owners],

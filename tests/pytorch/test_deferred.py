@@ -20,7 +20,7 @@ def deferred(monkeypatch):
 
 
 def host_reads(step, monkeypatch):
-    """Count what would wait for a device: `.item()` and `bool()` as torch sees them, `.tolist()`."""
+    """Count what would wait for a device: `.item()` and `bool()`, and `.tolist()`."""
     lists = []
     tolist = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda t: lists.append(1) or tolist(t))

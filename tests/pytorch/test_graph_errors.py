@@ -223,6 +223,12 @@ def cut_no_grad(h):
         return squashed * h
 
 
+def cut_list_that_was_also_logged(h):
+    terms = [each * 2 for each in h]
+    str([term.item() for term in terms])
+    return torch.tensor(terms)  # culprit
+
+
 def cut_into_buffer(h):
     buffer = torch.zeros(3)
     with torch.no_grad():
@@ -304,6 +310,19 @@ def test_numbers_kept_on_an_object_and_stacked_later():
         tally, w = Tally(), weights(3)
         tally.add(w.exp().sum())
         torch.tensor(tally.losses).mean().backward()
+
+    assert_blames(diagnosis_of(program), "disconnected")
+
+
+@pytest.mark.parametrize("through_data", [True, False])
+def test_computed_weights_put_into_a_layer(through_data):
+    def program():
+        code, layer = weights(1, 3), nn.Linear(3, 1)
+        if through_data:
+            layer.weight.data = code * 2  # culprit
+        else:
+            layer.weight = nn.Parameter(code * 2)  # culprit
+        torch.autograd.grad(layer(torch.ones(3)), code)
 
     assert_blames(diagnosis_of(program), "disconnected")
 

@@ -298,6 +298,36 @@ def penalty(fix):
     slope.square().sum().backward()
 
 
+@case("freed-by-grad")
+def saliency(fix):
+    x = leaf(1.0)
+    loss = x.exp().sum()
+    torch.autograd.grad(loss, x, retain_graph=fix)
+    loss.backward()
+
+
+@case("sampled")
+def policy(fix):
+    normal = torch.distributions.Normal(leaf(0.0), 1.0)
+    (normal.rsample() if fix else normal.sample()).sum().backward()
+
+
+@case("made-a-parameter")
+def hypernetwork(fix):
+    code, layer = leaf(1.0), nn.Linear(1, 1)
+    weight = code.exp()[None]
+    layer.weight = nn.Parameter(weight)
+    torch.autograd.grad(F.linear(torch.ones(1), weight if fix else layer.weight), code)
+
+
+@case("mean-of-nothing")
+def every_target_ignored(fix):
+    losses = F.cross_entropy(
+        leaf(1.0)[None], torch.tensor([-100]), reduction="sum" if fix else "mean"
+    )
+    losses.backward()
+
+
 @case("no-grad")
 def frozen(fix):
     model, x = nn.Linear(1, 1).requires_grad_(not fix), leaf(1.0)

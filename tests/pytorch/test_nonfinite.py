@@ -1,5 +1,6 @@
 """NaN and inf: the line where the value that arrived was born."""
 
+import copy
 import io
 import math
 
@@ -239,6 +240,28 @@ def test_a_nan_that_travels_as_a_python_number():
         (w / spread).sum().backward()
 
     assert_blames(diagnosis_of(program), FORWARD)
+
+
+def test_a_nan_that_an_op_writes_as_a_constant_is_that_ops():
+    def program():
+        swap = torch.tensor([[0.0, 1.0], [1.0, 0.0]], requires_grad=True)
+        volume = torch.logdet(swap)  # culprit
+        (1 - volume).backward()
+
+    found = diagnosis_of(program)
+    assert_blames(found, FORWARD)
+    assert found.culprit.op == "logdet"
+
+
+def test_a_deep_copy_keeps_its_history():
+    def program():
+        prices = torch.tensor([1.0, 9e4]).half()  # culprit
+        copied = copy.deepcopy({"prices": prices})
+        (leaf(1.0) * copied["prices"]).sum().backward()
+
+    found = diagnosis_of(program)
+    assert_blames(found, FORWARD)
+    assert found.culprit.op == "half"
 
 
 def test_uninitialised_memory():

@@ -18,6 +18,7 @@ from . import (
     engine,
     history,
     optimizers,
+    parameters,
     private,
     ranks,
     regions,
@@ -44,7 +45,7 @@ def install(undo: ExitStack) -> None:
     checks.configure()
     for module in (storages, history, checks, births):
         undo.callback(module.clear)
-    for part in (tokens, engine, optimizers, sameness, regions, ranks, tangents):
+    for part in (tokens, engine, optimizers, sameness, regions, ranks, tangents, parameters):
         part.install(undo)
     recorder.active = True
     undo.callback(setattr, recorder, "active", False)

@@ -107,7 +107,7 @@ class Event:
                     history.spoiled.append(
                         history.Spoiled(self.serials, frames.store.passes, guilty)
                     )
-            elif whole and result.record.taint is not None:
+            elif whole and result.record.taint is not None and self.op.name != "set":
                 storages.set_taint(result.record, None)
 
     def _own_sources(self, sources: list[Source], number: int) -> list[Source]:
@@ -119,6 +119,8 @@ class Event:
     def _obvious(self, kinds: int) -> list[Part] | None:
         """Masks are made and carried in every healthy step: settle those without reading them."""
         name = self.op.name
+        if name == "set" and self.results[0].record.taint is not None:
+            return []  # another tensor over memory whose history is known
         if name in ops.UNINITIALISED:
             return [Part(self._link("uninitialised", kinds))]
         links = [k for each in self.operands if each.record.taint for k in each.record.taint.links]
@@ -138,7 +140,15 @@ class Event:
         return None
 
     def _is_written_out(self, kinds: int) -> bool:
-        """Whether a bad Python number was meant, and not computed from a bad tensor."""
+        """Whether the program meant a bad Python number.
+
+        Not if it came out of a bad tensor, nor if it is the NaN with which an op such as `logdet`
+        answers operands outside its domain.
+        """
+        if kinds == NAN and self.op.name == "scalar_tensor":
+            text = self._source_text()
+            if text and not re.search(r"(?i)nan|where|tensor|\]\s*=", text):
+                return False
         return self._escaped(kinds) is None
 
     def _escaped(self, kinds: int) -> Link | None:
@@ -225,10 +235,15 @@ class Event:
             return self._link("literal" if meant else "data", kinds)
         if given and (link := self._escaped(given[0])):
             return link
-        if any(bool(sort & NAN) == bool(kinds & NAN) for sort in given) and (
-            self.op.name in ops.FILLS
-            or (kinds & INF and self.op.name in ops.CARRY_MASKS)
-            or _WRITTEN_OUT.search(self._source_text())
+        same_sort = any(bool(sort & NAN) == bool(kinds & NAN) for sort in given)
+        if (
+            same_sort
+            and self._is_written_out(kinds)
+            and (
+                self.op.name in ops.FILLS
+                or (kinds & INF and self.op.name in ops.CARRY_MASKS)
+                or _WRITTEN_OUT.search(self._source_text())
+            )
         ):
             return self._link("literal", kinds)
         link = self._link("made", kinds)
@@ -344,7 +359,8 @@ def _is_mask(tensor: Tensor | None) -> bool:
     """An additive attention mask: nothing but 0 and -inf."""
     if tensor is None or kinds_of(tensor) != NEGATIVE:
         return False
-    return bool((tensor.isneginf() | (tensor == 0)).all())
+    zeros = tensor == 0
+    return bool(zeros.any() and (tensor.isneginf() | zeros).all())
 
 
 def note_escape(tensor: Tensor) -> None:

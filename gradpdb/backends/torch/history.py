@@ -9,6 +9,8 @@ from ...frames import Snapshot
 
 #: Low bits of a tensor's id on the tape.
 ATTACHED, PARAMETER = 1, 2
+#: The only "op" that gives a parameter.
+INTO_PARAMETER = "Parameter"
 _TAPE_PASSES = 8
 _WRITE_PASSES = 32
 

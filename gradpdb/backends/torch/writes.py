@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import frames
@@ -39,6 +40,8 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
     written = [tensor for tensor in written if private.is_dense(tensor)]
     if not written or op.is_entry:
         return None
+    if op.name == "copy" and written[0].dtype is torch.uint8 and isinstance(args[1], Tensor):
+        _copy_history(written[0], args[1])
     noted = Before()
     deferred = op.is_checked and checks.is_deferred(written[0])
     if deferred:
@@ -61,6 +64,14 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
             noted.old.append((tensor, tensor.clone() if copied else None))
     log(op.label, written, tokens.capture(3))
     return noted
+
+
+def _copy_history(target: Tensor, source: Tensor) -> None:
+    """`deepcopy` copies a whole storage, as bytes."""
+    if not private.is_dense(source) or not target.nbytes == source.untyped_storage().nbytes() > 0:
+        return
+    new, old = (storages.record_of(each.untyped_storage()) for each in (target, source))
+    checks.when_read([], lambda _: storages.set_taint(new, old.taint))
 
 
 def log(label: str, written: list[Tensor], snapshot: frames.Snapshot | None) -> None:

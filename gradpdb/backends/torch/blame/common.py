@@ -7,7 +7,13 @@ from ....frames import Snapshot
 from ....model import Clue, Failure, Kind, Site, Stop, short_path
 from .. import ops, private, tokens
 from ..passes import Pass
+from . import sourceflow
 
+#: With the word for each where the line calls nothing.
+_INTERNAL = {
+    "t": "transpose", "to_copy": "a cast", "copy_slices": "an assignment", "resize_": "resize_",
+    "scalar_tensor": "a constant", "nll_loss_forward": "nll_loss", "lift_fresh": "tensor",
+}
 UNRECORDED = "a line that ran while nothing was recorded"
 
 
@@ -22,7 +28,13 @@ def op_of(node: Any) -> str:
     name = str(written.name())
     if isinstance(written, private.PythonNode):
         return name.removesuffix("Backward")
-    return ops.forward_name(name)
+    return spoken(ops.forward_name(name), tokens.own_snapshot(written))
+
+
+def spoken(op: str, snapshot: Snapshot | None) -> str:
+    """An op's name; or what the line calls, where the op is only torch's way of doing that."""
+    internal = op in _INTERNAL or op.startswith(("mkldnn_", "cudnn_"))
+    return (internal and sourceflow.called(snapshot)) or _INTERNAL.get(op) or op
 
 
 def made(node: Any) -> str:

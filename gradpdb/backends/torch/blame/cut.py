@@ -11,18 +11,28 @@ from ....model import Clue, Failure, Stop
 from .. import history
 from ..names import members_of
 from ..passes import Pass
-from .common import call_stop, failure, site_of, where
+from . import sourceflow
+from .common import call_stop, failure, site_of, spoken, where
 from .dataflow import Dataflow, Step
 
 #: Least deliberate first: people write `detach` and `no_grad` on purpose all the time.
-_SUSPICION = {"rewrap": 0, "item": 0, "detach": 1, "no-grad": 1, "integer": 2, "gradient": 3}
+_SUSPICION = {
+    "rewrap": 0,
+    "parameter": 0,
+    "item": 0,
+    "detach": 1,
+    "no-grad": 1,
+    "integer": 2,
+    "gradient": 3,
+}
 _SENTENCES = {
     "rewrap": "the tensor made at {where} copied plain numbers out of tensors of the graph",
+    "parameter": "{where} put a tensor of the graph into a parameter, which is always a leaf",
     "item": "{where} took a plain Python number out of a tensor of the graph",
     "gradient": "the {op} call at {where} gave gradients with no graph (create_graph is off)",
     "detach": "{where} detached a tensor from the graph",
     "integer": "{op} at {where} gave an integer or boolean result, which has no gradient",
-    "no-grad": "{op} at {where} ran with gradients off (no_grad or inference_mode)",
+    "no-grad": "{op} at {where} ran with gradients off (no_grad, inference_mode or set_grad_enabled)",
 }
 
 
@@ -90,6 +100,11 @@ def _trained(run: Pass) -> list[Tensor]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
+def _is_sampling(step: Step) -> bool:
+    codes = (each.info.code for each in step.snapshot or ())
+    return any(code.co_name == "sample" and "distributions" in code.co_filename for code in codes)
+
+
 def _tell(run: Pass, headline: str, cuts: list[_Candidate], unknown: str) -> Failure:
     end = call_stop(run, f"so at {where(run.call)}, {headline}")
     if not cuts:
@@ -99,6 +114,9 @@ def _tell(run: Pass, headline: str, cuts: list[_Candidate], unknown: str) -> Fai
     assert step.how is not None
     place = where(step.snapshot)
     op = "item" if step.how == "item" else "tensor" if step.how == "rewrap" else step.op
+    if step.how == "no-grad":  # the first op of a call is often only its set-up
+        op = sourceflow.called(step.snapshot) or op
+    op = spoken(op, step.snapshot)
     culprit = Stop(op, _SENTENCES[step.how].format(op=op, where=place), site_of(step.snapshot))
     trail = [culprit]
     if (entry := step.came_back) is not None and where(entry.snapshot) != place:
@@ -107,6 +125,6 @@ def _tell(run: Pass, headline: str, cuts: list[_Candidate], unknown: str) -> Fai
     rivals = [each.step for each in cuts if each.rank[:2] == cuts[0].rank[:2]]
     others = list(dict.fromkeys(where(each.snapshot) for each in rivals))[1:4]
     remarks = [f"The graph is also cut at {', '.join(others)}."] if others else []
-    clue = Clue(op, facts=frozenset({step.how}))
+    clue = Clue(op, facts=frozenset({step.how} | ({"sample"} if _is_sampling(step) else set())))
     summary = f"{headline}: the graph was cut by {op}"
     return failure(run, "disconnected", summary, [*trail, end], culprit, clue, remarks=remarks)

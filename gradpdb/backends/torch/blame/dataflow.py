@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ....frames import Snapshot
-from ..history import ATTACHED, PARAMETER, Entry
+from ..history import ATTACHED, INTO_PARAMETER, PARAMETER, Entry
 from ..holding import HeldTensor
 from . import sourceflow
 
@@ -56,8 +56,9 @@ class Dataflow:
         self._linked: set[Step] = set()
 
     def _input(self, tagged: int, before: int) -> Input:
-        # Ids are used again, and a parameter is made by no op: whatever had its id is unrelated.
-        makers = [] if tagged & PARAMETER else self._makers.get(tagged & _ID, [])
+        makers = self._makers.get(tagged & _ID, [])
+        if tagged & PARAMETER:  # ids are used again: whatever else gave this one is unrelated
+            makers = [step for step in makers if step.op == INTO_PARAMETER]
         count = bisect.bisect_left(makers, before, key=lambda step: step.number)
         return Input(tagged & _ID, bool(tagged & ATTACHED), makers[count - 1] if count else None)
 
@@ -126,17 +127,19 @@ class Dataflow:
         if step in self._linked or not (step.is_entry or (step.numbers and self._items)):
             return
         self._linked.add(step)
-        values = {x for x in (*step.numbers, *_values(step.value)) if _is_telling(x)}
-        items = [s for s in _before(self._items, step) if s.value in values] if values else []
-        sources = items[-len(values) :] if items else []
-        if not sources and step.is_entry and step.snapshot is not None:
+        sources: list[Step] = []
+        if step.is_entry and step.snapshot is not None:
             origin = sourceflow.trace(step.snapshot)
             cuts = _before(self._cuts, step)
             sources = [cut for cut in cuts if cut.snapshot and origin.includes(cut.snapshot)][-64:]
-            sources += filter(None, (self._input(each, step.number).step for each in origin.loose))
-            if origin.copied and not any(source.how for source in sources):
+            if origin.copied and not sources:
                 step.how = "rewrap"
                 step.inputs = [self._input(each | ATTACHED, step.number) for each in origin.copied]
+                return
+            sources += filter(None, (self._input(each, step.number).step for each in origin.loose))
+        values = {x for x in (*step.numbers, *_values(step.value)) if _is_telling(x)}
+        if values and not any(source.how for source in sources):
+            sources += [s for s in _before(self._items, step) if s.value in values][-len(values) :]
         for source in sources:
             source.came_back = step if step.snapshot else None
             step.inputs.append(Input(0, False, source))

@@ -9,6 +9,7 @@ from .. import history, private, tokens
 from ..holding import HeldTensor
 from ..names import members_of
 from ..passes import Pass
+from . import sourceflow
 from .common import call_stop, failure, made, node_stop, site_of, where
 
 
@@ -24,8 +25,10 @@ def explain(run: Pass) -> Failure:
         trail = [node_stop(run, run.failed, f"{made(run.failed)} had lost what it saved")]
         return failure(run, "freed-graph", summary, trail, None)
     call, last = mark
+    by_grad = any(each.info.code is private.GRAD_CODE for each in call or ())
+    caller = "grad" if by_grad else "backward"
     freeing = Stop(
-        "backward", f"the backward call at {where(call)} freed that graph", site_of(call)
+        "backward", f"the {caller} call at {where(call)} freed that graph", site_of(call)
     )
     old = _old_graph(run, mark)
     uses = [
@@ -40,17 +43,19 @@ def explain(run: Pass) -> Failure:
             freeing,
             call_stop(run, f"the backward call at {where(run.call)} needed them again"),
         ]
-        summary = f"the backward call at {where(call)} freed a graph that was needed again"
+        summary = f"the {caller} call at {where(call)} freed a graph that was needed again"
         return failure(
-            run, "freed-graph", summary, trail, freeing, Clue(facts=frozenset({"shared"}))
+            run, "freed-graph", summary, trail, freeing, Clue(facts=frozenset({"shared", caller}))
         )
     *_, user, node = min(uses, key=lambda use: use[:2])
-    variable = _carrier(tokens.own_snapshot(user), node)
+    variable = _carrier(tokens.own_snapshot(user), node) or sourceflow.assigned(
+        tokens.own_snapshot(node)
+    )
     name = f"`{variable}`" if variable else "a tensor"
     culprit = node_stop(run, user, f"{made(user)} used {name} again, after its graph was freed")
     trail = [node_stop(run, node, f"{made(node)} made {name}"), freeing, culprit]
-    facts = {"carried-state" if _is_remade(run, node, last) else "reused"}
-    summary = f"{name} carried over a graph that the backward call at {where(call)} had freed"
+    facts = {"carried-state" if _is_remade(run, node, last) else "reused", caller}
+    summary = f"{name} carried over a graph that the {caller} call at {where(call)} had freed"
     clue = Clue(culprit.op, facts=frozenset(facts), name=variable or "")
     return failure(run, "freed-graph", summary, trail, culprit, clue)
 

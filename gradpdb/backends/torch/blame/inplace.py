@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ....model import Clue, Failure, Stop, brief
-from .. import history, optimizers, private, tokens
+from .. import history, ops, optimizers, private, tokens
 from ..history import Write
 from ..passes import Pass
-from .common import failure, made, node_stop, op_of, site_of, where
+from .common import failure, made, node_stop, op_of, site_of, spoken, where
 
 
 def explain(run: Pass, message: str) -> Failure:
@@ -34,10 +34,15 @@ def explain(run: Pass, message: str) -> Failure:
     write, tensor = min(found, key=lambda pair: pair[0].serial)
     base = private.base_of(tensor)
     is_weight = base.is_leaf and base.requires_grad
-    name = run.graph().name_of(base) if is_weight else f"a {brief(tensor)} tensor"
+    name = run.graph().name_of(base) if is_weight else f"a tensor ({brief(tensor)})"
+    write = write._replace(op=spoken(write.op, write.snapshot))
     site = site_of(write.snapshot)
     own = run.graph().made_among(range(write.serial, write.serial + 3), write.snapshot)
-    if site is not None and own is not None and op_of(own) in (write.op.rstrip("_"), "copy_slices"):
+    if (
+        site is not None
+        and own is not None
+        and ops.forward_name(own.name()) in (write.op.rstrip("_"), "copy_slices")
+    ):
         site.node = run.graph().node(own)
     culprit = Stop(
         write.op,

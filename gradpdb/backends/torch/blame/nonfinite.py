@@ -8,8 +8,8 @@ from .. import history, ops, private, tokens
 from ..arrivals import Arrival
 from ..passes import Pass
 from ..taint import Link
-from ..tensors import word
-from .common import call_stop, failure, op_of, where
+from ..tensors import INF, NAN, kinds_of_number, word
+from .common import call_stop, failure, op_of, spoken, where
 
 _CARRY_ON = "If the program deals with bad gradients itself, use --keep-going or gradpdb.ignore()."
 _DROPPING = ("where", "masked_fill", "masked_select", "index", "nansum", "nan_to_num", "index_put")
@@ -146,7 +146,7 @@ def _beginning(culprit: Link, birth: Link, op: str) -> str:
 
 def _stop(run: Pass, link: Link, node: Any) -> Stop:
     if link.token is None:
-        op = link.op
+        op = spoken(link.op, link.snapshot)
     else:
         op = ops.forward_name(link.op) if node is None else op_of(node)
     site = None
@@ -164,6 +164,8 @@ def _sentence(link: Link, op: str, higher: bool) -> str:
     place = where(link.snapshot)
     got = _numbers(_operands(link))
     match link.what:
+        case "made" if link.op == "scalar_tensor":
+            return f"{op} gave {bad}, its answer to operands outside its domain"
         case "made" if got:
             return f"{op} got {got}{at} and gave {bad} in {link.dtype}"
         case "made" if "empty" in link.facts:
@@ -223,6 +225,8 @@ def _sentence(link: Link, op: str, higher: bool) -> str:
 
 def _derivative(link: Link, op: str, got: str, at: str) -> str:
     bad = word(link.kinds)
+    if link.previous is not None and not any(map(kinds_of_number, _operands(link))):
+        got = ""  # the operand that matters was broadcast, and has no one element here
     start = f"{op} got {got}{at}; its gradient there is" if got else f"the gradient of {op}{at} is"
     zero = ", though the gradient that it was given is 0" if link.incoming == 0 else ""
     return f"{start} {bad}{zero}"
@@ -257,6 +261,8 @@ def _range(link: Link) -> str:
     ends = [x for each in values if each and each.low is not None for x in (each.low, each.high)]
     if not ends:
         return "finite operands"
+    if min(ends) == max(ends):  # type: ignore[type-var]
+        return f"finite operands, all {_numbers(ends[:1])}"
     return f"finite operands between {_numbers([min(ends)])} and {_numbers([max(ends)])}"  # type: ignore[type-var]
 
 
@@ -274,6 +280,10 @@ def _clue(run: Pass, culprit: Link, chain: list[Link], nodes: dict[Link, Any], o
         facts.add("masked")
     if derivative and derivative.previous is None and _was_given_huge(derivative):
         facts.add("exploding")
+    if chain[0].innocent and chain[0].kinds & INF and "logsumexp" in op:
+        facts.add("masked-row")
+    if culprit.op.startswith("nll_loss") and culprit.what == "made" and culprit.kinds & NAN:
+        facts.add("empty")  # every target is the one to ignore
     operands = _operands(culprit)
     known = all(type(x) in (int, float, bool) for x in operands) and "higher-order" not in facts
     return Clue(

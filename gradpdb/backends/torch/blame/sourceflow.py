@@ -5,6 +5,7 @@ Numbers that leave torch through `.item()`, `.tolist()` or numpy cannot be follo
 """
 
 import ast
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -30,22 +31,23 @@ class Origin:
     loose: list[int] = field(default_factory=list)
 
     def includes(self, other: Snapshot) -> bool:
-        """Whether that moment was on one of the lines, in the same call."""
-        return any(each.call is self.snapshot.call and each.line in self.lines for each in other)
+        """Whether that moment was in the same call, in the expression or on one of the lines."""
+        own = self.snapshot.info.span(self.snapshot.lasti)
+        for each in other:
+            if each.call is self.snapshot.call and (span := each.info.span(each.lasti)) and own:
+                start, end = (span.line, span.column), (span.end_line, span.end_column)
+                inside = (own.line, own.column) <= start and end <= (own.end_line, own.end_column)
+                return inside or span.line in self.lines
+        return False
 
 
 def trace(snapshot: Snapshot) -> Origin:
     blamed = snapshot.blamed()
     origin = Origin(blamed or snapshot)
-    span = blamed and blamed.info.span(blamed.lasti)
-    tree = blamed and _parse("".join(blamed.info.source()))
-    if not (blamed and span and tree):
-        return origin
-    found = _find(tree, tree, tuple(span))
-    if found is None:
+    found = _call_of(blamed)
+    if blamed is None or found is None:
         return origin
     call, scope = found
-    origin.lines.update(range(span.line, span.end_line + 1))
     arguments = [*call.args[:1], *(k.value for k in call.keywords if k.arg == "data")]
     names = {name for argument in arguments for name in _read(argument)}
     copying = set(names)
@@ -75,6 +77,25 @@ def _parse(source: str) -> ast.Module | None:
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return None
+
+
+def called(snapshot: Snapshot | None) -> str | None:
+    """The name of what the blamed line was calling: `logdet` for `torch.logdet(w)`."""
+    found = _call_of(snapshot and snapshot.blamed())
+    function = found and found[0].func
+    return getattr(function, "attr", None) or getattr(function, "id", None)
+
+
+def assigned(snapshot: Snapshot | None) -> str | None:
+    """The variable or attribute that the blamed line assigns to."""
+    match = re.match(r"\s*([\w.]+)(\[[^=]*\])?\s*[-+*/]?=[^=]", snapshot.text() if snapshot else "")
+    return match[1] if match else None
+
+
+def _call_of(blamed: Snapshot | None) -> tuple[ast.Call, Any] | None:
+    span = blamed and blamed.info.span(blamed.lasti)
+    tree = blamed and _parse("".join(blamed.info.source()))
+    return _find(tree, tree, tuple(span)) if span and tree else None
 
 
 def _find(node: Any, scope: Any, span: tuple[int, ...]) -> tuple[ast.Call, Any] | None:

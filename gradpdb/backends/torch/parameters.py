@@ -1,0 +1,46 @@
+"""Put on the tape the two ways into a parameter that are no op: making one, and setting `.data`.
+
+Both cut the graph when they are given a tensor that has one, as in a hypernetwork.
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from ... import frames, session
+from ...faults import contained
+from . import history, private, regions, tokens
+
+
+def install(undo: ExitStack) -> None:
+    make, data = Parameter.__new__, Parameter.data
+
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        parameter = make(cls, *args, **kwargs)
+        _note(parameter, args[0] if args else kwargs.get("data"))
+        return parameter
+
+    def set_data(parameter: Parameter, value: Any) -> None:
+        data.__set__(parameter, value)  # type: ignore[attr-defined]
+        _note(parameter, value)
+
+    regions.patch_outside(undo, Parameter, "__new__", staticmethod(new))
+    regions.patch_outside(undo, Parameter, "data", property(data.__get__, set_data))  # type: ignore[attr-defined]
+
+
+def _note(parameter: Any, value: Any) -> None:
+    if session.pauses or not isinstance(value, Tensor):
+        return
+    with contained("recording a parameter"), private.no_torch_function():
+        cuts = value.grad_fn is not None
+        inputs = (id(value) | (history.ATTACHED if value.requires_grad else 0),)
+        entry = (
+            history.INTO_PARAMETER,
+            inputs,
+            (id(parameter),),
+            tokens.serial,
+            frames.store.passes,
+        )
+        history.tape.append((*entry, False, "parameter", tokens.capture(2)) if cuts else entry)
