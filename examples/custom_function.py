@@ -2,7 +2,7 @@
 
 python -m gradpdb examples/custom_function.py
 
-The prompt opens where the Function was applied. `trail` and `goto 2` lead to the line that raised.
+The prompt opens where the Function was applied. `down` leads to the line that raised.
 """
 
 import torch
