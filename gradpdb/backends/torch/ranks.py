@@ -35,7 +35,8 @@ _passes = 0
 _used: set[str] = set()
 #: With no launcher: the default group, and its job, which stays when the group is destroyed.
 _grouped: tuple[int, Job] | None = None
-_waited_in_vain = False
+#: Whether `keep_going` has waited for the other ranks once. It shows one such failure only.
+_reported = False
 
 
 def install(undo: ExitStack) -> None:
@@ -44,8 +45,8 @@ def install(undo: ExitStack) -> None:
 
 
 def _forget() -> None:
-    global _grouped, _waited_in_vain
-    _grouped, _waited_in_vain = None, False
+    global _grouped, _reported
+    _grouped, _reported = None, False
     collectives.clear()
 
 
@@ -110,7 +111,7 @@ def explain(error: BaseException) -> Failure | None:
 
 def agree(run: Pass, found: Failure) -> Failure:
     """Turn what this rank saw into its part of the job's story."""
-    global _waited_in_vain
+    global _reported
     if (job := find()) is None:
         return found
     ranks.expect_failure()
@@ -126,9 +127,10 @@ def agree(run: Pass, found: Failure) -> Failure:
     def told() -> dict[str, Any] | None:
         return _news(job, "born", 0 if own else _ACCUMULATED)
 
-    quick = own or _waited_in_vain or (run.options.keep_going and _used)
-    if not job.wait(settled, 0 if quick and run.options.keep_going else _SHORT) and not quick:
-        _waited_in_vain = not job.wait(lambda: settled() or told(), _PATIENCE)
+    hurried = run.options.keep_going and _reported
+    if not hurried and not job.wait(settled, _SHORT) and not own:
+        job.wait(lambda: settled() or told(), _PATIENCE)
+    _reported |= run.options.keep_going
     ranks.expect_failure()
     news = told() or (None if own else _news(job, "doubtful", _ACCUMULATED))
     if news is None:
