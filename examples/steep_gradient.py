@@ -11,6 +11,6 @@ def too_steep(node, grad_in, grad_out):
 
 with gradpdb.record(check=too_steep):
     state = torch.zeros(2, requires_grad=True)
-    for t in range(10):  # noqa: B007
+    for t in range(10):
         state = (3 * state).tanh()
     state.sum().backward()

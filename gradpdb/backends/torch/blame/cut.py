@@ -32,7 +32,7 @@ _SENTENCES = {
     "gradient": "the {op} call at {where} gave gradients with no graph (create_graph is off)",
     "detach": "{where} detached a tensor from the graph",
     "integer": "{op} at {where} gave an integer or boolean result, which has no gradient",
-    "no-grad": "{op} at {where} ran with gradients off (no_grad, inference_mode or set_grad_enabled)",
+    "no-grad": "{op} at {where} ran with gradients off (no_grad, inference_mode, set_grad_enabled)",
 }
 
 
