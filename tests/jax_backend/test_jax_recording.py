@@ -290,6 +290,20 @@ def test_bad_data_is_named():
     assert "bad data: batch['y'] held NaN at [2]" in diagnosis.summary
 
 
+def test_a_bad_cotangent_is_not_blamed_on_the_function():
+    diagnosis = diagnosis_of(lambda: jax.vjp(root, X + 1)[1](jnp.nan))
+    assert "the cotangent held NaN" in diagnosis.summary
+    assert "# culprit" not in line_at(diagnosis.culprit)
+
+
+def test_one_of_jaxs_own_functions_is_checked_once_the_program_jits_it():
+    def program():
+        jax.nn.softmax(jnp.full(2, -jnp.inf))
+        jax.jit(jax.nn.softmax)(jnp.full(2, -jnp.inf))  # culprit
+
+    assert_blames(diagnosis_of(program), FORWARD)
+
+
 def test_a_moved_private_name_leaves_the_program_unrecorded(tmp_path):
     script = """
         import sys

@@ -13,6 +13,8 @@ from .arrays import floats
 
 #: Any NaN or inf in a "gradient" or a "loss" has arrived. In an "output", it depends on its origin.
 Role = Literal["gradient", "loss", "output"]
+#: What the gradient that a pullback starts from is called among its inputs, and likewise for `jvp`.
+COTANGENT, TANGENT = "the cotangent", "the tangent"
 
 
 class Leaf(NamedTuple):

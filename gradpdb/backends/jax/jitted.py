@@ -8,6 +8,7 @@ import itertools
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -20,6 +21,8 @@ from .calls import Call
 _OURS = os.path.dirname(__file__)
 #: JAX's wrappers that stand for a function of the user's, even when that is one of JAX's ops.
 _TRANSFORMED = (private.API_BOUNDARY, *private.NESTING)
+#: JAX's own functions that the program jitted, as in `jit(jax.nn.softmax)`.
+_adopted: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def _is_the_users(function: Any) -> bool:
@@ -34,7 +37,7 @@ def _is_the_users(function: Any) -> bool:
         if code is None:
             if not type(function).__module__.startswith(("jax.", "jaxlib.")):
                 return True
-        elif not code.co_filename.startswith(private.DIRECTORY):
+        elif not code.co_filename.startswith(private.DIRECTORY) or function in _adopted:
             return True
         elif code in _TRANSFORMED:
             return not _called_by_jax()
@@ -117,6 +120,12 @@ def install(undo: ExitStack) -> None:
 
     def make_undonated(function: Any, **settings: Any) -> Any:
         donating = make_jit(function, **settings)
+        caller: Any = sys._getframe(2)  # past `jax.jit`
+        while caller.f_code is private.API_BOUNDARY:
+            caller = caller.f_back
+        by_jax = caller.f_code.co_filename.startswith(private.DIRECTORY)
+        if type(function) is types.FunctionType and not by_jax:
+            _adopted.add(function)
         if not (donating._jit_info.donate_argnums or donating._jit_info.donate_argnames):
             return donating
         settings.update(donate_argnums=None, donate_argnames=None)

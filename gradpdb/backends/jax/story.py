@@ -11,7 +11,7 @@ from ...model import Clue, Failure, Site, Stack, Stop, blamed_frame
 from . import earlier
 from .arrays import floats
 from .blame import Finding, Way, picking
-from .calls import Call, labelled
+from .calls import COTANGENT, TANGENT, Call, labelled
 from .graph import TapeGraph, name_of
 from .marks import read_traceback
 from .places import (
@@ -77,7 +77,8 @@ class _Story:
             clue = Clue(birth.op, operands=birth.operands, result=birth.result)
             return self._build(cause, site, birth.op, clue, birth.position)
         written = (source.value.literal and not name) or (origin and origin.how == "written")
-        if blamed := self._misuse(bool(written)):
+        is_seed = name is not None and name.startswith((COTANGENT, TANGENT))
+        if not is_seed and (blamed := self._misuse(bool(written))):
             first_use = self._first_use()
             if source.value.literal and not name and first_use:
                 held = f"{shown(source.number)} is written at {where_of(first_use.stack)}"

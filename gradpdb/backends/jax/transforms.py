@@ -13,7 +13,7 @@ import jax
 from ...frames import owner_of
 from ...patching import patch
 from . import checking, private
-from .calls import Call, Role, argument_names
+from .calls import COTANGENT, TANGENT, Call, Role, argument_names
 
 Parts = list[tuple[Role, str, Any]]
 
@@ -78,7 +78,7 @@ def _jvp(real: Callable[..., Any]) -> Callable[..., Any]:
             return real(*args)
         output = checking.run(real, args, {})
         call = partial(Call, fun, primals, {}, partial(real, *args), split)
-        checking.check(partial(call, extra={"tangents": tangents}), output, output[:2])
+        checking.check(partial(call, extra={TANGENT: tangents}), output, output[:2])
         return output
 
     return jvp
@@ -104,7 +104,7 @@ class _Pullback(partial):  # type: ignore[type-arg]
         count = len(self.primals)
         split = partial(_gradients, self.function, range(count), count)
         call = partial(Call, self.function, self.primals, {}, lambda: self.forward()[1](cotangent))
-        checking.check(partial(call, split, extra={"the cotangent": cotangent}), output, output)
+        checking.check(partial(call, split, extra={COTANGENT: cotangent}), output, output)
         return output
 
 
