@@ -433,3 +433,48 @@ def test_bad_arguments(model, optimizer, tmp_path):
         gradpdb.watch(model, optimizer, save=tmp_path / "absent" / "step")
     with pytest.raises(TypeError, match="generator"):
         gradpdb.watch(model, optimizer)(batches)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_inner_gradient_is_to_blame_only_if_it_arrives(model, optimizer, masked):
+    def masks_it(model, number, x):
+        point = torch.zeros(4, requires_grad=True)
+        (slope,) = torch.autograd.grad(point.sqrt().sum(), point, create_graph=True)
+        return loss_of(model, number, x + slope.detach().nan_to_num(0, 0, 0))
+
+    def uses_it(model, number, x):
+        point = x.clone().requires_grad_()
+        height = point.sqrt().sum()  # culprit
+        (slope,) = torch.autograd.grad(height, point, create_graph=True)
+        return (model(x) * slope).sum()
+
+    step = usual_step(model, optimizer, masks_it if masked else uses_it)
+    step(GOOD)
+    assert_blames(diagnosis_from(step, BAD), "backward-nonfinite")
+
+
+def test_a_gradient_that_the_step_cleaned_earlier_is_not_to_blame(model, optimizer):
+    @gradpdb.watch(model, optimizer)
+    def step(x):
+        (model[0].bias * 0).sqrt().sum().backward()
+        model[0].bias.grad.nan_to_num_(0, 0, 0)
+        optimizer.step()
+        loss_of(model, 0, x).backward()
+        optimizer.step()
+
+    step(GOOD)
+    assert_blames(diagnosis_from(step, BAD), "backward-nonfinite")
+
+
+def test_a_write_in_an_earlier_step_gets_no_guess(model, optimizer):
+    losses = []
+
+    @gradpdb.watch(model, optimizer)
+    def step(x):
+        losses.append(model(x).sum())
+        sum(losses).backward(retain_graph=True)
+        optimizer.step()
+
+    step(GOOD)
+    diagnosis = gradpdb.diagnose(raised_by(step, GOOD))
+    assert diagnosis.culprit is None

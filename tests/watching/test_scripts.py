@@ -161,6 +161,15 @@ def test_a_bad_batch_early_or_late(run, name, bad):
     assert len(run.log) == bad - 1
 
 
+def test_the_stack_is_that_of_the_first_run(run):
+    with pytest.raises(gradpdb.NonFiniteGradientError) as caught:
+        run(SCRIPTS["a method for each step"], [8])
+    stack = session.failure_of(caught.value).culprit.stack
+    *_, loop, step, loss = (frame for frame in stack if frame.owner == "user")
+    assert (loop.function, step.function, loss.function) == ("<module>", "step", "loss_of")
+    assert loop.locals["batch"][0] == step.locals["number"] == 8
+
+
 def test_a_nan_born_while_the_batch_is_prepared(run):
     source = """
         for number, x in data:

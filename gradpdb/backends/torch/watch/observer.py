@@ -62,6 +62,8 @@ class Observer:
     optimizers: Sequence[Any] = ()
     #: With no optimizer to stop at, check after each backward call.
     at_once: bool = False
+    #: And after one that makes a graph, too.
+    checks_inner: bool = False
     #: Whether all ranks run this step, and must halt together.
     together: bool = False
     undo: Undo | None = None
@@ -69,6 +71,8 @@ class Observer:
     scale: float | None = None
 
     passes: int = 0
+    #: The number of passes made when all was last found to be finite.
+    cleared: int = 0
     updates: list[Update] = field(default_factory=list)
     scalers: list[ScalerState] = field(default_factory=list)
     #: The last exception that came out of a backward call.
@@ -95,8 +99,10 @@ class Observer:
         if session.ignoring():
             self._excused |= settings["accumulates"]
             return results
-        if settings["makes_graph"] and not settings["accumulates"] and not self.at_once:
-            return results  # part of a forward pass
+        if settings["makes_graph"] and not settings["accumulates"] and not self.checks_inner:
+            if self.at_once:  # part of a forward pass: its results can wait for the end of that
+                self._results += zip(settings["inputs"], results, strict=True)
+            return results
         with contained("noting a backward call"), quiet():
             if settings["accumulates"] or not self.at_once:
                 self._unchecked = True
@@ -165,6 +171,7 @@ class Observer:
             if (owners or losses or results) and not excused and not session.ignoring():
                 scale = self.scalers[-1].scale if self.scalers else None
                 self.finding = check(losses, owners, results, scale, self.options, self.together)
+                self.cleared = self.passes if self.finding is None else self.cleared
         return self.finding
 
     def _is_covered(self, optimizer: Any) -> bool:

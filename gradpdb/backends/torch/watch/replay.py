@@ -38,6 +38,7 @@ class Replay:
     ) -> None:
         self._step, self._before, self._first, self._error = step, before, first, error
         self._passes = 0
+        self._is_final = self._is_tentative = False
         self._updates = list(first.updates)
         self._optimizers = [*step.optimizers, *(each.optimizer for each in first.updates)]
         self.failure: Failure | None = None
@@ -96,8 +97,10 @@ class Replay:
                 patch(undo, cls, "step", lambda *args, **kwargs: None)
 
     def _arrived(self, failure: Failure) -> None:
-        self.failure = self.failure or failure
-        if not self._first.together:  # the other ranks would wait for this one
+        """A bad result of `grad` may yet be masked: then a later arrival has another culprit."""
+        if self.failure is None or (self._is_tentative and failure.culprit is not None):
+            self.failure, self._is_tentative = failure, not self._is_final
+        if not self._is_tentative and not self._first.together:  # other ranks would wait
             raise Halt
 
     def _raised(self, error: Exception) -> None:
@@ -137,9 +140,10 @@ class Replay:
 
     def backward(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
         self._passes += 1
-        if self._error is None:
+        self._is_final = settings["accumulates"] or self._first.at_once
+        if self._error is None and self._passes > self._first.cleared:
             return run()
-        with session.ignored():  # it is the exception that needs explaining
+        with session.ignored():  # a bad value here is not what stopped the step
             return run()
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -171,6 +171,8 @@ class ScriptWatcher:
                 self._running = None
                 self._record(True)
             raise
+        if is_inner:
+            return results
         if observer.finding is None:
             self._habits.written.update(running.before.lost())
             return results
@@ -184,7 +186,7 @@ class ScriptWatcher:
         """A backward call that the first steps did not have. What follows it is recorded."""
         loops = self._loops
         moment = Moment(Step(run, (), {}, loops.modules(), (), loops.leaves()), Habits())
-        observer = Observer(moment.parameters, self._options, at_once=True)
+        observer = Observer(moment.parameters, self._options, at_once=True, checks_inner=True)
         if self._scaler is not None:
             observer.scaled(self._scaler)
         why = "--watch had not seen this backward call before, and could not run its step again"
@@ -205,6 +207,11 @@ class ScriptWatcher:
     def _explained(self, inquiry: Inquiry, running: _Running, goes_on: bool) -> Failure:
         failure = inquiry.hold(goes_on, partial(_keep_namespace, running.frame.f_globals))
         lines, file = running.region.lines, short_path(running.region.code.co_filename)
+        if failure.graph is not None:  # a replay's stacks end at its statements
+            callers = frames.stack_of_frame(running.frame.f_back)
+            for site in filter(None, {failure.culprit, *failure.sites}):
+                site.stack = callers + site.stack
+            failure.call = callers + failure.call
         for sentence in inquiry.remarks:
             verdicts.remark(failure, sentence)
         verdicts.remark(

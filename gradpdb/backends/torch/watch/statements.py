@@ -9,6 +9,8 @@ from functools import cached_property
 from types import CodeType, FunctionType
 from typing import Any
 
+from .... import frames
+
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await)
@@ -57,6 +59,7 @@ class Region:
             else:
                 FunctionType(self._function(once, own), namespace)(**own)
 
+        frames.mark_root(run.__code__)  # above it, the same function is at its backward call
         return run
 
     def _function(self, body: ast.stmt, own: dict[str, Any]) -> CodeType:

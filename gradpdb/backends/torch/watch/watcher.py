@@ -94,12 +94,14 @@ class Watcher:
             undo = Undo(before.parameters, self._midway, first=self._habits.steps == 1)
         # An optimizer of another sort runs no hooks.
         has_hooks = [isinstance(each, torch.optim.Optimizer) for each in step.optimizers]
+        at_once = not (has_hooks and all(has_hooks))
         options = session.options() if session.recording() else _DEFAULTS
         return Observer(
             before.parameters,
             options if options.checks_values else _DEFAULTS,
             step.optimizers,
-            at_once=not (has_hooks and all(has_hooks)),
+            at_once=at_once,
+            checks_inner=at_once,
             together=is_shared(before),
             undo=undo,
             scale=scale,
