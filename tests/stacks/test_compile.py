@@ -213,6 +213,15 @@ def test_a_mask_out_of_a_region_is_innocent():
     assert_blames(diagnosis_of(program), "forward-nonfinite")
 
 
+def test_a_mask_is_no_failure_when_its_region_cannot_be_run_again():
+    weight, bias = torch.ones(2, requires_grad=True), torch.tensor([0.0, float("-inf")])
+    with gradpdb.record():
+        logits = compile(lambda bias: weight + bias)(bias)
+        bias.zero_()
+        logits.backward(torch.ones(2))
+    assert weight.grad.tolist() == [1, 1]
+
+
 def test_a_value_that_leaves_as_an_attribute():
     class Routed(nn.Linear):
         def forward(self, x):

@@ -14,7 +14,7 @@ from ..calls import Unrepeatable, objects_in
 from ..passes import Pass
 from ..regions import Region
 from ..taint import Link
-from ..tensors import NAN, floats, kinds_of, quiet
+from ..tensors import NAN, NEGATIVE, floats, kinds_of, quiet
 from . import eager
 from .attempts import (
     at_backward,
@@ -54,7 +54,7 @@ def trace(run: Pass, found: Failure, verdict: Verdict) -> Failure | None:
         return found
     while (region := _region_of(link)) is not None:
         if (given_up := attempt(found, region, _Splice(run, link))) is not None:
-            return given_up
+            return None if _may_be_masked(run) else given_up
         link = link.chain()[0]  # it may have been handed the value by an earlier region
     with quiet():
         run.bad_roots = [root for root in run.bad_roots if not arrivals.is_masked(run, root)]
@@ -71,6 +71,13 @@ def _region_of(link: Link | None) -> Region | None:
     if link is None:
         return None
     return link.region or getattr(link.token, "region", None)
+
+
+def _may_be_masked(run: Pass) -> bool:
+    """Logits with -inf in them and finite gradients are no failure, unless shown to be one."""
+    masks = [root.kinds == NEGATIVE and root.tensor.numel() > 1 for root in run.bad_roots]
+    with quiet():
+        return bool(masks) and all(masks) and not arrivals.all_gradients(run)
 
 
 def _is_overflow(run: Pass) -> bool:
