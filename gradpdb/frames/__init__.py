@@ -2,17 +2,9 @@
 
 from .budget import SMALL, Budget, Kept
 from .code import add_framework, mark_module_call, mark_root, owner_of, pin_source
-from .held import (
-    Held,
-    attributes_of,
-    freed,
-    held_items,
-    hold,
-    hold_weakly,
-    large_in,
-    register_holder,
-    thawed,
-)
+from .containers import held_items
+from .held import Held, freed, hold, large_in, register_holder, thawed
+from .objects import attributes_of, hold_weakly
 from .present import format_stack, stack_of_frame, stack_of_traceback, thaw
 from .snapshot import Snapshot
 from .store import Store, store

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..model import describe
 from .budget import SMALL
-from .held import Held, budget, freed, hold_weakly, register_holder
+from .held import Held, budget, freed, register_holder
+from .objects import hold_weakly
 
 
 class _Array(Held):
@@ -30,7 +31,7 @@ class _Array(Held):
         return freed(describe(self.dtype.name, self.shape)) if array is None else array
 
     def note(self) -> str | None:
-        array = self.kept and self.kept.get()
+        array = self.kept.get() if self.kept else None
         return "written to since" if array is not None and _sample(array) != self.content else None
 
     def large(self) -> list[Any]:

@@ -50,7 +50,7 @@ class Snapshot:
 
     def origin(self) -> tuple[str, int] | None:
         blamed = self.blamed()
-        return blamed and (blamed.info.code.co_filename, blamed.line)
+        return (blamed.info.code.co_filename, blamed.line) if blamed else None
 
     def text(self) -> str:
         """The source lines of the expression that the blamed frame was running."""

@@ -14,6 +14,7 @@ from ..faults import contained
 from ..model import Absent
 from . import held
 from .code import CodeInfo, info_of, known
+from .containers import settle_loans
 from .snapshot import Call, Snapshot
 
 #: Snapshots keep their arrays and objects through this many backward passes.
@@ -147,7 +148,7 @@ class Store:
         self.passes += 1
         self._next_generation()
         self._compact_at = 1024
-        held.settle_loans()
+        settle_loans()
 
     def _next_generation(self) -> None:
         young, self._young = self._young, []
@@ -175,7 +176,7 @@ class Store:
             thread.busy = True
             try:
                 thread.cut(thread.shared(frame)[0])
-                held.settle_loans()
+                settle_loans()
             finally:
                 thread.busy = False
 
@@ -186,7 +187,7 @@ class Store:
         with contained("releasing frames"):
             if thread is not None:
                 thread.cut(0)
-            held.settle_loans(everything=not keep_locals)
+            settle_loans(everything=not keep_locals)
         for generation in () if keep_locals else (*self._old, self._young):
             _age(generation, [])
         self._old.clear()

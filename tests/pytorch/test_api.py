@@ -249,7 +249,7 @@ LAYERS = [
     "backends.torch.forward.Recorder.observe",
     "backends.torch.writes.before",
     "backends.torch.passes.Pass._walk",
-    "backends.torch.passes._is_tame",
+    "backends.torch.vigilance.all_is_ordinary",
     "backends.torch.gradients.Flow.observe",
     "backends.torch.arrivals.check_gradients",
     "backends.torch.blame.raised",

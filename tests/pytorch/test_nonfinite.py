@@ -353,6 +353,26 @@ def test_the_share_that_makes_a_sum_of_finite_gradients_overflow(through_leaf):
     assert "two finite gradients" in found.summary
 
 
+@pytest.mark.parametrize("fault", ["growth", "hook", "huge operand", "masked NaN"])
+def test_a_fault_in_a_node_that_healthy_steps_left_unhooked(fault):
+    def program():
+        w = torch.eye(2, requires_grad=True)
+        for step in range(5):
+            now, h = step == 4 and fault, torch.zeros(2, 2)
+            for t in range(100):
+                h = (h @ w).tanh() * (3 if now == "growth" else 1)  # growth
+            x = torch.full((2, 2), 3e38 if now == "huge operand" else 1.0)
+            x = x / torch.tensor([[1.0], [0.0 if now == "masked NaN" else 1.0]])  # masked NaN
+            out = (x @ (w * 1e-30)).view(4)  # hook, huge operand
+            if now == "hook":
+                out.register_hook(lambda grad: grad / 0)
+            (h.sum() + 2 * out[:2].sum()).backward()
+
+    found = diagnosis_of(program)
+    assert (found.kind, found.culprit.locals["step"]) == (BACKWARD, "4")
+    assert fault in line_at(found.culprit).partition("#")[2]
+
+
 def test_a_sum_with_the_gradient_of_an_earlier_pass():
     def program():
         w = torch.zeros(2, requires_grad=True)

@@ -95,7 +95,12 @@ def test_the_planted_line_and_iteration_are_named(seed, both_paths, tmp_path):
         recorded = namespace["run"](None)
     assert all(map(torch.equal, plain, recorded))
 
-    found = diagnosis_of(lambda: namespace["run"](when))
+    def program():
+        # After healthy steps, fewer nodes are hooked from the start.
+        for step in [None] * (seed % 2 * 3) + [when]:
+            namespace["run"](step)
+
+    found = diagnosis_of(program)
     culprit = found.culprit
     assert culprit is not None, f"{found}\n{source}"
     assert (found.kind, culprit.line, culprit.locals["t"]) == (kind, line, str(when)), source

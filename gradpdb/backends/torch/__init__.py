@@ -26,6 +26,7 @@ from . import (
     storages,
     tangents,
     tokens,
+    vigilance,
 )
 from .forward import recorder
 from .graph import TorchGraph
@@ -43,7 +44,7 @@ for _cls in (torch.nn.Module, torch.optim.Optimizer, torch.utils.data.DataLoader
 
 def install(undo: ExitStack) -> None:
     checks.configure()
-    for module in (storages, history, checks, births):
+    for module in (storages, history, checks, births, vigilance):
         undo.callback(module.clear)
     for part in (tokens, engine, optimizers, sameness, regions, ranks, tangents, parameters):
         part.install(undo)

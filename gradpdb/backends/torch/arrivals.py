@@ -50,7 +50,7 @@ def check_gradients(run: Pass, results: Any) -> None:
 
 
 def _seed(run: Pass, edge: Any, tensor: Tensor, norms: list[float]) -> None:
-    run.flow.is_alert |= not norms[0] < 1e18
+    run.flow.is_alert |= not norms[0] < 1e6
     if norms[0] - norms[0] and all_kinds_of(tensor):
         run.flow.seed(edge, tensor)
 

@@ -17,6 +17,7 @@ from .tensors import (
     NAN,
     NEGATIVE,
     PLAIN_TYPES,
+    SMALLEST_HALF,
     dtype_name,
     element,
     floats,
@@ -25,7 +26,6 @@ from .tensors import (
 )
 
 _HARMLESS = 0.7
-_SMALLEST_HALF = 6e-8
 _WRITTEN_OUT = re.compile(r"""(?i)["'][-+]?(inf|infinity|nan)["']|\b(inf|nan|ninf|neg_inf)\b""")
 
 #: The history of the last bad number that `.item()` took out of a tensor, and in which pass.
@@ -284,7 +284,7 @@ class Event:
         if self.has_empty:
             link.facts.add("empty")
         if link.dtype == "float16" and history.small_constants(
-            self.serials.stop - 1, _SMALLEST_HALF
+            self.serials.stop - 1, SMALLEST_HALF
         ):
             link.facts.add("tiny-epsilon")
         return link
@@ -325,34 +325,17 @@ class Event:
             if type(value) is not Operand:
                 return value
             # A copy, since some ops write to arguments without declaring it.
-            return stand_ins.get(id(value), value.get()).clone()
+            tensor = stand_ins.get(id(value), value.get())
+            if tensor is None:
+                raise LookupError(f"{value.name} was not kept")
+            return tensor.clone()
 
         values = {name: build(value) for name, value in self._arguments.items()}
         names = list(values)
         args = [values.pop(name) for name in names[: self._positional]]
         returned = self.op.call(*args, **values)
-        outputs = results_of(self.op, args, values, returned)
+        outputs = ops.results_of(self.op, args, values, returned)
         return [each for each in map(floats, outputs) if each is not None][number]
-
-
-def written_by(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    written: list[Tensor] = []
-    for position, name in op.writes:
-        value = args[position] if position < len(args) else kwargs.get(name)
-        written += value if type(value) in (list, tuple) else [value]
-    return [each for each in written if isinstance(each, Tensor)]
-
-
-def results_of(op: ops.Op, args: Any, kwargs: dict[str, Any], returned: Any) -> list[Any]:
-    """What an op returned and what it wrote to, each once."""
-    results = list(returned) if type(returned) in (list, tuple) else [returned]
-    if op.writes:
-        results += [t for t in written_by(op, args, kwargs) if all(t is not r for r in results)]
-    elif not op.plain_result:
-        named = dict(zip(op.argument_names, args, strict=False))
-        if named.get("training"):  # its schema does not declare these writes
-            results += [named["running_mean"], named["running_var"]]
-    return results
 
 
 def _is_mask(tensor: Tensor | None) -> bool:

@@ -51,6 +51,9 @@ def is_surely_finite(tensor: Tensor) -> bool:
     if forced or not private.is_dense_on_cpu(tensor):
         return False
     total = tensor.sum().item()
+    if abs(total) < history.HUGE or abs(total) < history.HUGE * tensor.numel():
+        return True
+    history.note_unusual()
     return not total - total  # NaN, unless the sum is finite
 
 

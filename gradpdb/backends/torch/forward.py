@@ -42,9 +42,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.active = False
-        #: After the last op that made a node: the number of nodes, and where its caller stood.
+        #: The number of nodes made before the last op.
         self.serial = 0
-        self.place = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -73,7 +72,10 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
                 before = writes.before(op, args, kwargs)
             except Exception as error:
                 report_fault("recording a write", error)
-        result = op.call(*args, **kwargs) if op.is_simple else run(op, args, kwargs)
+        if op.is_simple or (op.is_simple_if_real and not types and not args[0].dtype.is_complex):
+            result = op.call(*args, **kwargs)
+        else:
+            result = run(op, args, kwargs)
         try:
             self.observe(op, args, kwargs, result, before)
         except Exception as error:
@@ -90,11 +92,9 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
     ) -> None:
         """Every op of the program comes through here: the usual case is kept short."""
         serial, first = tokens.serial, self.serial + 1
-        if serial >= first:
-            self.serial = serial
-            self.place = _place()
-        elif op.is_detach and _tape and id(args[0]) in _tape[-1][2] and self.place == _place():
-            return  # autograd is saving the result of the last op
+        self.serial = serial
+        if op.is_detach and _tape and id(args[0]) in _tape[-1][2] and _is_autograds():
+            return
         inputs: list[Any] = []
         attached = op.reads_values and _describe(args, inputs)
         grad_off = not _is_grad_enabled()
@@ -103,7 +103,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             outputs: tuple[int, ...] = (id(result),)
             is_usual = not (attached and (grad_off or result.dtype not in FLOATS))
         else:
-            returned = births.results_of(op, args, kwargs, result)
+            returned = ops.results_of(op, args, kwargs, result)
             results = [each for each in returned if isinstance(each, Tensor)]
             outputs = tuple(map(id, results))
             is_usual = False
@@ -119,7 +119,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
                 with quiet():
                     collectives.note(op, args, result)
         if op.is_checked and not (before is not None and before.stays_finite):
-            for each in results:
+            for each in results[:1] if op.checks_first_only else results:
                 if not is_surely_finite(each):
                     _look_into(op, args, kwargs, results, before, range(first, serial + 1))
                     return
@@ -132,12 +132,10 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             self.observe(op, args, kwargs, result, None)
 
 
-def _place() -> int:
-    """A number for the instruction that called the op."""
-    frame = sys._getframe(2).f_back
-    if frame is not None and frame.f_code is run.__code__:  # from another mode of gradpdb's
-        frame = sys._getframe(4).f_back
-    return 0 if frame is None else id(frame.f_code) * 65536 + frame.f_lasti
+def _is_autograds() -> bool:
+    """Autograd detaches a result to save it, while the program is still where it made the node."""
+    frame, made = sys._getframe(2).f_back, tokens.latest
+    return frame is None or made == (frame.f_code, frame.f_lasti)
 
 
 def _log_unusual(
@@ -175,6 +173,7 @@ def _look_into(
         tensors = [tensor for tensor in map(floats, results) if tensor is not None]
         if not tensors:
             return
+        history.note_unusual()
         deferred = checks.is_deferred(tensors[0])
         kinds = [] if deferred else [0 if is_surely_finite(t) else kinds_of(t) for t in tensors]
         if not (deferred or any(kinds) or any(map(storages.taint_of, tensors))):
@@ -219,6 +218,8 @@ def _describe(values: Any, into: list[Any]) -> bool:
                 into.append(id(value))
         elif cls is float:
             into.append(value)
+            if not -history.HUGE < value < history.HUGE:
+                history.note_unusual()
         elif cls is list or cls is tuple:
             if value and type(value[-1]) is not int:
                 attached |= _describe(value, into)

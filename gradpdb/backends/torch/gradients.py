@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,18 +10,16 @@ import torch
 from torch import Tensor
 
 from ... import frames
-from ...model import Absent, Gradients
-from . import checks, history, ops, private, taint, tokens
+from ...model import Gradients
+from . import checks, private, taint
 from .checks import Operand
+from .derivatives import Event, link_at
 from .holding import hold_tensor
-from .taint import Link, Part, Passage, Source, What
+from .taint import Link, Part, Source
 from .tensors import (
     FLOATS,
     INF,
-    NAN,
-    broadcasts,
-    dtype_name,
-    element,
+    PLAIN_TYPES,
     extremes,
     first_index,
     floats,
@@ -30,7 +29,8 @@ from .tensors import (
 
 #: A gradient this large may overflow when it is added to others.
 _LARGE = {dtype: torch.finfo(dtype).max / 256 for dtype in FLOATS}
-_SMALLEST_HALF = 6e-8
+#: One this large is worth checking every node for.
+_STEEP = 1e6
 _norm = torch.linalg.vector_norm
 
 Edge = tuple[Any, int]
@@ -43,14 +43,6 @@ class Share(NamedTuple):
     parts: list[Part]
     peak: float
     held: Any
-
-
-class _Event(NamedTuple):
-    node: Any
-    grad_in: list[Operand | None]
-    grad_out: list[Operand | None]
-    saved: dict[str, Operand]
-    packed: bool
 
 
 class Flow:
@@ -66,85 +58,41 @@ class Flow:
         #: The storages of bad gradients that a nested pass gave to a node of this one.
         self.handed_on: set[int] = set()
         #: Whether any gradient so far may have been bad or very large.
-        self.is_alert = False
+        self.is_alert = checks.forced
+        #: Whether every node has been checked from the start.
+        self.sees_all = True
         #: The history of the newest bad gradient.
         self.latest: Link | None = None
 
-    def is_calm(self, node: Any, grad_in: tuple[Any, ...]) -> bool:
+    def is_calm(self, node: Any, grad_in: Sequence[Any]) -> bool:
         """The quick test after a node has run: plain gradients on the CPU, of ordinary size."""
-        if self.is_alert or checks.forced:
-            return False
         total = 0.0
         for grad in grad_in:
             if grad is not None:
-                if type(grad) is not Tensor or not private.is_dense_on_cpu(grad):
+                if type(grad) not in PLAIN_TYPES or not private.is_dense_on_cpu(grad):
                     return False
                 limit = _LARGE.get(grad.dtype)
                 if limit is None or not (size := _norm(grad).item()) < limit:
                     return False
                 total = math.hypot(total, size)
         self.sizes[node] = total
+        if total > _STEEP:
+            self.is_alert = True
         return True
 
     def observe(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
         """After a node has run. Call it under `quiet`."""
-        total, calm = 0.0, True
-        for grad in grad_in:
-            if grad is None:
-                continue
-            if not (type(grad) is Tensor and grad.dtype in FLOATS and private.is_dense(grad)):
-                grad = floats(grad)
-                if grad is None:
-                    continue
-            if checks.forced or not grad.is_cpu:
-                self._defer(node, grad_in, grad_out)
-                return
-            size = _norm(grad).item()
-            total = math.hypot(total, size)
-            calm = calm and size < _LARGE[grad.dtype]
-        self.sizes[node] = total
-        if calm:
-            if self.shares:
-                self._consumed(node)
+        dense = [tensor for tensor in map(floats, grad_in) if tensor is not None]
+        deferred = any(map(checks.is_deferred, dense))
+        if not deferred and self.is_calm(node, dense):
+            self._consumed(node)
             return
         self.is_alert = True
-        if checks.waiting:
+        event = Event(node, Gradients(grad_in, grad_out), self.events, deferred)
+        numbers = [n for each in dense for n in (*extremes(each), _wide_norm(each, deferred))]
+        checks.later(numbers, partial(self._settle, event))
+        if not deferred:
             checks.flush()
-        event = self._event(node, grad_in, grad_out, deferred=False)
-        self._settle(
-            event, [number.item() for number in self._measure(event, False)], can_rerun=True
-        )
-
-    def _defer(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
-        self.is_alert = True
-        event = self._event(node, grad_in, grad_out, deferred=True)
-        checks.later(self._measure(event, True), partial(self._settle, event, can_rerun=False))
-
-    def _event(self, node: Any, grad_in: Any, grad_out: Any, deferred: bool) -> _Event:
-        def operand(name: str, value: Any) -> Operand | None:
-            tensor = floats(value)
-            return None if tensor is None else Operand(name, tensor, deferred)
-
-        reader = private.Saved(node)
-        saved = {name: operand(name, value) for name, value in reader.tensors().items()}
-        return _Event(
-            node,
-            [operand(f"grad_in[{i}]", grad) for i, grad in enumerate(grad_in)],
-            [operand(f"grad_out[{i}]", grad) for i, grad in enumerate(grad_out)],
-            {name: each for name, each in saved.items() if each is not None},
-            reader.is_packed(),
-        )
-
-    def _measure(self, event: _Event, deferred: bool) -> list[Tensor]:
-        numbers: list[Tensor] = []
-        for operand in filter(None, event.grad_in):
-            tensor = operand.get()
-            assert tensor is not None
-            wide = torch.float32 if tensor.dtype is torch.float16 else None
-            if not deferred and not tensor.is_complex():
-                wide = torch.float64  # in float32 a norm overflows at 1e19
-            numbers += [*extremes(tensor), _norm(tensor, dtype=wide)]
-        return numbers
 
     def _consumed(self, node: Any) -> dict[int, list[Share]]:
         shares = self.shares.pop(node, {})
@@ -152,7 +100,7 @@ class Flow:
             self.shares[node] = kept
         return shares
 
-    def _settle(self, event: _Event, numbers: list[float], can_rerun: bool) -> None:
+    def _settle(self, event: Event, numbers: list[float]) -> None:
         node = event.node
         self.sizes[node] = math.hypot(*numbers[2::3])
         shares = self._consumed(node)
@@ -168,16 +116,25 @@ class Flow:
             parts: list[Part] = []
             if kinds:
                 sources = self._sources(event, shares) if sources is None else sources
-                parts = self._explain(event, slot, kinds, sources, can_rerun)
+                parts = self._handed_on(node, operand) or event.explain(slot, kinds, sources)
                 self.latest = parts[0].link
             if edge[0] is not None and (kinds or peak >= _LARGE[operand.geometry.dtype]):
                 tensor = operand.get()
                 share = Share(node, parts, peak, None if tensor is None else hold_tensor(tensor))
                 self.shares.setdefault(edge[0], {}).setdefault(edge[1], []).append(share)
         if sources is not None:
-            self.grads[node] = Gradients(_held(event.grad_in), _held(event.grad_out))
+            self.grads[node] = event.held()
 
-    def _sources(self, event: _Event, shares: dict[int, list[Share]]) -> list[Source]:
+    def _handed_on(self, node: Any, operand: Operand) -> list[Part]:
+        """A nested pass, as under reentrant checkpointing, may have followed it this far."""
+        if not isinstance(node, private.PythonNode) or (known := operand.record.taint) is None:
+            return []
+        self.handed_on.add(operand.record.key)
+        tensor = operand.get_bad()
+        bad = None if tensor is None else ~tensor.isfinite()
+        return list(known.parts(operand.geometry, operand.size, bad))
+
+    def _sources(self, event: Event, shares: dict[int, list[Share]]) -> list[Source]:
         sources = []
         for slot, operand in enumerate(event.grad_out):
             if operand is None:
@@ -198,7 +155,8 @@ class Flow:
                     parts = known.parts(operand.geometry, operand.size, ~tensor.isfinite())
                 if not parts:
                     bad = ~tensor.isfinite()
-                    parts = [Part(self._link("hook", event.node).locate(tensor, bad), bad)]
+                    link = link_at("hook" if self.sees_all else "unknown", event.node, self.events)
+                    parts = [Part(link.locate(tensor, bad), bad)]
             else:
                 continue
             sources += [Source(slot, tensor, parts)] if parts else []
@@ -254,157 +212,13 @@ class Flow:
                         break
             else:
                 addends = []
-        link = self._link("sum", guilty.node).locate(tensor, mask)
+        link = link_at("sum", guilty.node, self.events).locate(tensor, mask)
         link.kinds, link.operands = link.kinds or INF, tuple(addends)
         return link
 
-    def _explain(
-        self, event: _Event, slot: int, kinds: int, sources: list[Source], can_rerun: bool
-    ) -> list[Part]:
-        operand = event.grad_in[slot]
-        assert operand is not None
-        node, tensor = event.node, operand.get_bad()
-        name = ops.forward_name(node.name())
-        is_python = isinstance(node, private.PythonNode)
-        if is_python and (known := operand.record.taint) is not None:
-            # A nested backward pass, as under reentrant checkpointing, has followed it this far.
-            self.handed_on.add(operand.record.key)
-            bad = None if tensor is None else ~tensor.isfinite()
-            return list(known.parts(operand.geometry, operand.size, bad))
-        pointwise = not is_python and ops.is_pointwise(name)
-        parts: list[Part] = []
-        left = None
-        if sources:
-            safe = can_rerun and not (is_python or event.packed or "::" in node.name())
-            rerun = partial(_rerun, event, slot) if safe else _reshaping(name, operand, sources)
-            passage = Passage(pointwise, name in ops.SELECTS, rerun, 0.0)
-            parts, left = taint.follow(tensor, sources, passage)
 
-            def turned(link: Link, mask: Tensor | None) -> Link:
-                return self._detailed("turned", event, operand, mask, link, NAN)
-
-            parts = taint.with_turns(tensor, kinds, parts, turned)
-            if left is None:
-                return parts
-        elif tensor is not None:
-            left = ~tensor.isfinite()
-        for cause, mask in self._causes(event, left, pointwise):
-            masks = [None] if tensor is None or mask is None else taint.split_nans(tensor, mask)
-            for each in masks:
-                if each is not None or len(masks) == 1:
-                    link = self._detailed("derivative", event, operand, each, cause, kinds)
-                    parts.append(Part(link, each))
-        return parts
-
-    def _causes(
-        self, event: _Event, left: Tensor | None, pointwise: bool
-    ) -> list[tuple[Link | None, Tensor | None]]:
-        """Split a node's own bad elements by the bad forward value, if any, that they come from."""
-        saved: list[Part] = []
-        for operand in event.saved.values():
-            if (known := operand.record.taint) is not None:
-                tensor = operand.get()
-                bad = None if tensor is None else ~tensor.isfinite()
-                if bad is None or bad.any():
-                    saved += known.parts(operand.geometry, operand.size, bad)
-        if event.packed and (token := tokens.token_of(event.node)) is not None:
-            made = [each for each in list(history.spoiled) if token.serial in each.serials]
-            saved += [Part(link) for each in made for link in each.links]
-        saved.sort(key=lambda part: taint.urgency(part.link))
-        causes: list[tuple[Link | None, Tensor | None]] = []
-        for link, mask in saved:
-            if left is None or mask is None:
-                return [*causes, (link, left)]
-            fits = broadcasts(mask.shape, left.shape) if pointwise else mask.shape == left.shape
-            if fits and (mask := mask & left).any():
-                causes.append((link, mask))
-                left = left & ~mask
-                if not left.any():
-                    return causes
-            elif not fits and pointwise:  # this operand was broadcast, and its gradient summed
-                return [*causes, (link, left)]
-        return [*causes, (saved[0].link if saved and not pointwise else None, left)]
-
-    def _link(self, what: What, node: Any, previous: Link | None = None) -> Link:
-        token = tokens.token_of(node)
-        snapshot = tokens.own_snapshot(node)
-        link = Link(what, node.name(), snapshot and snapshot.lasting(large=True), 0, previous)
-        link.token = token or tokens.new_token(None, None, 0)
-        self.events.setdefault(node, link)
-        return link
-
-    def _detailed(
-        self,
-        what: What,
-        event: _Event,
-        result: Operand,
-        mask: Tensor | None,
-        previous: Link | None,
-        kinds: int,
-    ) -> Link:
-        link = self._link(what, event.node, previous)
-        link.kinds = kinds
-        link.locate(result.get(), mask)
-        link.dtype = dtype_name(result.geometry.dtype)
-        operands = [*event.saved.values(), *filter(None, (*event.grad_in, *event.grad_out))]
-        link.values = {each.name: each.kept() for each in operands[:16]}
-        link.large = frames.large_in(link.values.values())
-        shape, index = result.geometry.shape, link.index
-
-        def at(operand: Operand | None) -> Any:
-            tensor = operand and operand.get()
-            return None if tensor is None or index is None else element(tensor, index, shape)
-
-        link.incoming = at(next(filter(None, event.grad_out), None))
-        link.saved = {name: at(each) for name, each in event.saved.items()}
-        if what == "derivative":
-            link.facts = _facts(event)
-            assert link.token is not None
-            if link.dtype == "float16" and history.small_constants(
-                link.token.serial, _SMALLEST_HALF
-            ):
-                link.facts.add("tiny-epsilon")
-            if not isinstance(event.node, private.PythonNode):
-                link.saved |= private.Saved(event.node).numbers()
-        return link
-
-
-def _facts(event: _Event) -> set[str]:
-    facts = set()
-    for name, operand in event.saved.items():
-        tensor = operand.get()
-        if tensor is None:
-            continue
-        if name == "result" and (tensor == 0).any():
-            facts.add("zero-result")
-        if name in ("eigenvalues", "S") and tensor.shape[-1] > 1:
-            gaps = (tensor[..., :, None] - tensor[..., None, :]).abs()
-            ties = gaps <= 4 * torch.finfo(tensor.dtype).eps * tensor.abs().max()
-            if ties.sum() > tensor.numel():
-                facts.add("repeated-values")
-    return facts
-
-
-def _held(operands: list[Operand | None]) -> tuple[Any, ...]:
-    def held(operand: Operand) -> Any:
-        tensor = operand.get()
-        return operand.value or Absent("overwritten") if tensor is None else hold_tensor(tensor)
-
-    return tuple(operand and held(operand) for operand in operands)
-
-
-def _rerun(event: _Event, slot: int, replaced: dict[int, Tensor]) -> Tensor:
-    """A built-in node is a pure function of its gradients while it has its saved tensors."""
-    grads = [replaced.get(i, each and each.get()) for i, each in enumerate(event.grad_out)]
-    computed = event.node(*grads)
-    result = computed[slot] if isinstance(computed, tuple) else computed
-    operand = event.grad_in[slot]
-    assert operand is not None
-    return result.sum_to_size(operand.geometry.shape)  # type: ignore[no-any-return]
-
-
-def _reshaping(name: str, result: Operand, sources: list[Source]) -> taint.Rerun | None:
-    """The derivatives of the commonest rearrangements, for a node that cannot be run again."""
-    if name in ("view", "unsafe_view", "reshape_alias", "squeeze", "unsqueeze", "clone", "alias"):
-        return lambda replaced: replaced[sources[0].position].reshape(result.geometry.shape)
-    return (lambda replaced: replaced[sources[0].position].t()) if name == "t" else None
+def _wide_norm(tensor: Tensor, deferred: bool) -> Tensor:
+    """In float32 a norm overflows at 1e19. On a device, widening every gradient costs too much."""
+    if tensor.is_complex() or (deferred and tensor.dtype is not torch.float16):
+        return _norm(tensor)  # type: ignore[no-any-return]
+    return _norm(tensor, dtype=torch.float32 if deferred else torch.float64)  # type: ignore[no-any-return]

@@ -132,7 +132,7 @@ class TorchGraph:
         token = tokens.token_of(self.real(node))
         if token is None or token.snapshot is None:
             return None
-        return token.snapshot.origin() or (token.call and token.call.origin())
+        return token.snapshot.origin() or (token.call.origin() if token.call else None)
 
     def grads(self, node: Node) -> Gradients | None:
         real = self.real(node)

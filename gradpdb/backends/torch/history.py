@@ -61,6 +61,10 @@ calls: deque[int] = deque(maxlen=_WRITE_PASSES)
 kept_graphs = 0
 #: Whether any op has given float16, where casting or summing an ordinary gradient can overflow.
 saw_half = False
+#: The pass before which a bad or huge forward value was last seen.
+unusual_at = -2
+#: Values and constants beyond this are huge: a few products of such can overflow.
+HUGE = 1e3
 
 
 def end_of_pass() -> None:
@@ -73,6 +77,11 @@ def end_of_pass() -> None:
                 log.popleft()
         except IndexError:
             continue
+
+
+def note_unusual() -> None:
+    global unusual_at
+    unusual_at = frames.store.passes
 
 
 def entries() -> list[Entry]:
@@ -96,13 +105,16 @@ def small_constants(serial: int, below: float) -> list[float]:
 
 def makers(serial: int, op: str) -> list[str]:
     """The ops that, just before, made this op's operands."""
-    last, *before = _lately(serial) or [None]
-    if last is None or last.op != op:
+    entries = _lately(serial)
+    if not entries or entries[0].op != op:
         return []
+    last, *before = entries
     given = {x & ~(ATTACHED | PARAMETER) for x in last.inputs if type(x) is int}
-    return [entry.op for entry in before if entry and given.intersection(entry.outputs)]
+    return [entry.op for entry in before if given.intersection(entry.outputs)]
 
 
 def clear() -> None:
+    global saw_half, unusual_at
+    saw_half, unusual_at = False, -2
     for log in (tape, writes, spoiled, losses, calls):
         log.clear()

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from . import private
 
@@ -38,6 +39,11 @@ TAME = _names("""
     view unsafe_view reshape_alias clone alias squeeze unsqueeze t transpose permute expand select
     slice split split_with_sizes unbind cat stack neg relu add sub sum masked_fill where
 """)
+#: Their derivatives are sums of products of ordinary numbers.
+BOUNDED_SLOPE = _names("""
+    mm addmm bmm baddbmm mul mean convolution embedding tanh sigmoid gelu silu leaky_relu softmax
+    log_softmax sin cos native_layer_norm native_batch_norm max_pool2d_with_indices avg_pool2d
+""")
 #: They never read the old content of the tensor that they write.
 OVERWRITES = _names("""
     copy fill zero set normal uniform bernoulli random exponential cauchy geometric log_normal
@@ -50,6 +56,9 @@ SHAPE_ONLY = UNINITIALISED | _names("""
 #: Data enters torch through these.
 ENTRIES = _names("lift_fresh set")
 _BOUNDED = _names("relu tanh sigmoid hardtanh abs neg")
+_WORKHORSES = _names("""
+    mm addmm bmm convolution native_layer_norm native_batch_norm softmax log_softmax sum mean
+""")
 _LAYOUT_ONLY = _names("resize resize_as record_stream")
 
 
@@ -78,10 +87,7 @@ class Op:
         self.plain_result = not {"running_mean", "training"} <= set(self.argument_names)
         self.is_foreach = self.name.startswith("foreach_")
         self.is_pointwise = torch.Tag.pointwise in tags or self.name == "to_copy"
-        self.has_indices = bool(schema) and [r.name for r in schema.returns] == [
-            "values",
-            "indices",
-        ]
+        self.has_indices = [r.name for r in getattr(schema, "returns", ())] == ["values", "indices"]
         self.is_entry = self.name in ENTRIES
         self.is_detach = self.name == "detach"
         self.is_item = self.name == "local_scalar_dense"
@@ -93,12 +99,16 @@ class Op:
         self.is_checked = self.is_entry or not (is_view or changes_layout or is_collective)
         #: Whether what it writes depends on what was there.
         self.updates = self.is_checked and self.name not in OVERWRITES and not self.outs
+        #: Its other results are statistics, which are bad only if the first is.
+        self.checks_first_only = self.name.endswith(("layer_norm", "batch_norm", "group_norm"))
         self.keeps_finite = self.name in _BOUNDED
         #: It gives one new tensor or view, and nothing more need be noted of it.
         self.is_usual = self.plain_result and not (
             self.writes or self.is_entry or self.is_detach or self.is_item or is_collective
         )
         self.is_simple = is_view or self.is_pointwise
+        #: On real numbers its kernel has no use for lazy conjugation.
+        self.is_simple_if_real = self.name in _WORKHORSES
         self.can_rerun = namespace == "aten" and torch.Tag.nondeterministic_seeded not in tags
 
 
@@ -109,6 +119,26 @@ table: dict[int, Op] = {}
 def describe(func: Any) -> Op:
     op = table[id(func)] = Op(func)
     return op
+
+
+def written_by(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    written: list[Any] = []
+    for position, name in op.writes:
+        value: Any = args[position] if position < len(args) else kwargs.get(name)
+        written += value if type(value) in (list, tuple) else [value]
+    return [each for each in written if isinstance(each, Tensor)]
+
+
+def results_of(op: Op, args: Any, kwargs: dict[str, Any], returned: Any) -> list[Any]:
+    """What an op returned and what it wrote to, each once."""
+    results = list(returned) if type(returned) in (list, tuple) else [returned]
+    if op.writes:
+        results += [t for t in written_by(op, args, kwargs) if all(t is not r for r in results)]
+    elif not op.plain_result:
+        named = dict(zip(op.argument_names, args, strict=False))
+        if named.get("training"):  # its schema does not declare these writes
+            results += [named["running_mean"], named["running_var"]]
+    return results
 
 
 @cache

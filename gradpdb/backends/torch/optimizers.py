@@ -17,11 +17,11 @@ from torch import Tensor
 from ... import session
 from ...faults import contained
 from ...frames import Snapshot
-from . import checks, collectives, private, regions, storages, taint, tokens, writes
+from . import checks, collectives, history, private, regions, storages, taint, tokens, writes
 from .forward import recorder
 from .holding import evidence
 from .taint import Geometry, Link, Part
-from .tensors import element, floats, kinds_of, quiet
+from .tensors import SMALLEST_HALF, element, floats, kinds_of, quiet
 
 STEP = "optimizer.step"
 #: Each of these modules of `torch.optim` has a function of its own name that does the update.
@@ -75,6 +75,8 @@ def _settle(
     norms: list[float],
 ) -> None:
     for (param, grad), norm in zip(pairs, norms, strict=True):
+        if not norm < history.HUGE**2:
+            history.note_unusual()
         if not norm - norm or storages.taint_of(param) is not None or not kinds_of(param):
             continue
         bad = ~param.isfinite()
@@ -87,7 +89,7 @@ def _settle(
             elif kinds_of(grad) and (received := collectives.link_for(grad.untyped_storage())):
                 received.kinds = kinds_of(grad)
                 link.what, link.previous = "stored", received
-        if param.dtype is torch.float16 and isinstance(eps, float) and 0 < eps < 6e-8:
+        if param.dtype is torch.float16 and isinstance(eps, float) and 0 < eps < SMALLEST_HALF:
             link.facts.add("tiny-epsilon")
         storage = param.untyped_storage()
         taint.stain(

@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import frames, session
 from ...faults import contained, report_fault
 from ...model import Gradients
-from . import checks, history, ops, private, tokens
+from . import checks, private, tokens, vigilance
 from .forward import recorder
 from .gradients import Edge, Flow
 from .graph import TorchGraph
@@ -25,26 +25,7 @@ _ANOMALY_WARNING = re.compile(r"\s*(Error detected in|Previous calculation was i
 _HIDE_WARNING: Any = ("ignore", _ANOMALY_WARNING, UserWarning, None, 0)
 
 
-_tame: dict[type, bool] = {}
-
-
-def _is_tame(node: Any) -> bool:
-    tame = _tame.get(type(node))
-    if tame is None:
-        if (
-            isinstance(node, private.PythonNode)
-            or type(node).__name__ != node.name().rpartition(":")[2]
-        ):
-            return False  # many kinds of node share this type
-        tame = type(node) is private.AccumulateGrad or ops.forward_name(node.name()) in ops.TAME
-        _tame[type(node)] = tame
-    return tame
-
-
 class Pass:
-    #: How many hooks had been registered when the last pass ended.
-    _hooks_seen = -1
-
     def __init__(
         self,
         roots: Sequence[Any],
@@ -67,9 +48,11 @@ class Pass:
         self.nodes: list[Any] = []
         self.leaves: dict[int, Any] = {}
         self._unrecorded: list[Any] = []
+        self._tokens: list[Any] = []
+        self._python_nodes: list[Any] = []
         self._walk()
         self.flow = Flow(self.call, set(filter(None, map(self.edge_of, inputs))))
-        self.follows = self.options.checks_values or tokens.believed == (True, True)
+        self.follows = self.options.check != "none" or tokens.believed == (True, True)
         self._predicate = self.options.predicate
         #: The node that raised, or the first for which the predicate fired.
         self.failed: Any = None
@@ -99,12 +82,16 @@ class Pass:
         seen = set(nodes)
         for node in nodes:
             token = node.metadata.get("traceback_")
+            self._tokens.append(token)
             if token is None:
                 self._unrecorded.append(node)
             elif type(token) is Token and token.scale is not None:
                 self.scale = token.scale
             if type(node) is private.AccumulateGrad:
                 self.leaves[id(node.variable)] = node
+                continue
+            if isinstance(node, private.PythonNode):
+                self._python_nodes.append(node)
             for earlier, _ in node.next_functions:
                 if earlier is not None and earlier not in seen:
                     seen.add(earlier)
@@ -141,20 +128,22 @@ class Pass:
             or private.in_transform()
         )
         self._hooks_before = private.hooks_registered()
-        others_hooked = self._hooks_before != Pass._hooks_seen
-        sleeping, hook, handles = self._sleeping, self._hook, self._handles
-        for node in self.nodes:
-            if _is_tame(node) or not self.follows:
-                sleeping.append(node)
-            else:
-                handles.append(node.register_hook(hook))
-            if isinstance(node, private.PythonNode):
-                handles.append(node.register_prehook(partial(self._before_python, node)))
-        # A tame node matters after all if a hook may spoil its gradient, if a cast to float16 may
-        # overflow, or if nothing will be known of any gradient until the pass has ended.
-        wary = others_hooked or history.saw_half or checks.waiting or self.flow.is_alert
-        if self._predicate or session.node_listener or (self.follows and (wary or self.is_nested)):
-            self.wake(leaves=bool(self._predicate or session.node_listener))
+        for node in self._python_nodes:
+            self._handles.append(node.register_prehook(partial(self._before_python, node)))
+        self._sleeping = list(self.nodes)
+        if self._predicate or session.node_listener:
+            self.wake(leaves=True)
+        elif self.follows and self._may_rest():
+            checked, self._sleeping = vigilance.split(self.nodes, self._tokens)
+            self._handles += [node.register_hook(self._hook) for node in checked]
+            self.flow.sees_all = False
+        elif self.follows:
+            self.wake()
+
+    def _may_rest(self) -> bool:
+        # Under a deferred check nothing is known of any gradient until the pass has ended.
+        busy = self.is_nested or checks.waiting or self.flow.is_alert or self._unrecorded
+        return not busy and vigilance.all_is_ordinary() and vigilance.are_recorded(self._tokens)
 
     def wake(self, leaves: bool = False) -> None:
         """Hook the nodes that were left alone while all gradients were ordinary."""
@@ -178,9 +167,8 @@ class Pass:
         for handle in self._handles:
             handle.remove()
         self._handles, self._sleeping, self._sleeping_leaves = [], [], []
-        if self.is_nested or (self.keeps_graph and self._hooks_before != Pass._hooks_seen):
-            return  # those hooks may be on a graph that is yet to be used
-        Pass._hooks_seen = private.hooks_registered()
+        if not self.is_nested:
+            vigilance.pass_ended(self._hooks_before, self.keeps_graph)
         for node in self._unrecorded:
             node.metadata.pop("traceback_", None)
 
@@ -198,11 +186,11 @@ class Pass:
             flow.grads.pop(node, None)
         if self.follows and grad_in:  # a leaf's gradient is looked at when the pass has ended
             try:
-                if not (self._bare and flow.is_calm(node, grad_in)):
+                if not (self._bare and not flow.is_alert and flow.is_calm(node, grad_in)):
                     with quiet():
                         flow.observe(node, grad_in, grad_out)
-                    if self._sleeping and flow.is_alert:
-                        self.wake()
+                if flow.is_alert and self._sleeping:
+                    self.wake()
             except Exception as error:
                 report_fault("checking a gradient", error)
         if self._predicate and self._predicate(node, grad_in, grad_out) and self.fired is None:
@@ -251,8 +239,7 @@ class Pass:
 
     def mark_freed(self) -> None:
         mark = (self.call, self.serial)
-        for node in self.nodes:
-            token = node.metadata.get("traceback_")
+        for token in self._tokens:
             if type(token) is Token and token.freed is None:
                 token.freed = mark
 

@@ -50,6 +50,10 @@ def taint_of(tensor: Tensor) -> Any:
     return record and record.taint
 
 
+def any_tainted() -> bool:
+    return bool(_tainted)
+
+
 def set_taint(record: Record, taint: Any) -> None:
     record.taint = taint
     if taint is None:

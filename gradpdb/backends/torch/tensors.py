@@ -12,6 +12,9 @@ from . import private
 NAN, POSITIVE, NEGATIVE = 1, 2, 4
 INF = POSITIVE | NEGATIVE
 
+#: Anything smaller rounds to zero in float16.
+SMALLEST_HALF = 6e-8
+
 FLOATS = frozenset(
     (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 )

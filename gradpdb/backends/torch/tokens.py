@@ -24,6 +24,8 @@ from . import private
 
 #: How many nodes have been made; a token's serial number orders it among ops and writes.
 serial = 0
+#: The code and instruction that made the newest node.
+latest: Any = None
 #: The anomaly mode that the program believes in: on, and checking for NaN.
 believed = (False, True)
 #: The backward passes in progress, in all threads, oldest first.
@@ -159,7 +161,7 @@ def install(undo: ExitStack) -> None:
     original = getattr(*private.FORMAT_STACK)
 
     def format_stack() -> list[str]:
-        global serial
+        global serial, latest
         if private.is_preserving_meta():  # torch.compile is tracing, and wants its own answer
             return original()  # type: ignore[no-any-return]
         if regions and (region := regions.get(threading.get_ident())) is not None:
@@ -171,6 +173,7 @@ def install(undo: ExitStack) -> None:
         try:
             if not session.pauses and not private.is_tracing():
                 frame = sys._getframe().f_back
+                latest = frame and (frame.f_code, frame.f_lasti)
                 if passes and (running := current_pass()) is not None:
                     call = running.call
                 if frame is None or frame.f_code is private.ENGINE_CODE:

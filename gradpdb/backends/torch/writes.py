@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ... import frames
-from . import births, checks, history, ops, private, storages, tokens
+from . import checks, history, ops, private, storages, tokens
 from .births import Event
-from .tensors import PLAIN_TYPES, quiet
+from .tensors import FLOATS, PLAIN_TYPES, quiet
 
 #: After these, memory may be written to where no op shows it.
 _UNSURE = ops.UNINITIALISED | {"detach", "backward", "grad", "lift_fresh", "set_"}
@@ -29,7 +29,7 @@ class Before:
 
 
 def before(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Before | None:
-    written = births.written_by(op, args, kwargs)
+    written = ops.written_by(op, args, kwargs)
     if len(written) == 1 and type(written[0]) in PLAIN_TYPES:
         return _before(op, args, kwargs, written)
     with quiet():
@@ -53,14 +53,15 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
             noted.bases.append(base)
         tainted = op.is_checked and storages.taint_of(tensor) is not None
         noted.tainted |= tainted
-        if deferred or not op.updates:
+        if deferred or not op.updates or tensor.dtype not in FLOATS:
             continue
         # The old values are gone afterwards. Bad ones show that the op made nothing, and small
         # ones explain what it made. What the last op gave has just been checked.
         fresh = not tainted and base is tensor and id(tensor) in last[2] and last[0] not in _UNSURE
         noted.stays_finite = fresh and op.keeps_finite
         if not noted.stays_finite:
-            copied = tensor.nbytes <= frames.SMALL or not (fresh or checks.is_surely_finite(tensor))
+            telling = tensor.nbytes <= frames.SMALL and op.name not in ("add", "sub")
+            copied = telling or not (fresh or checks.is_surely_finite(tensor))
             noted.old.append((tensor, tensor.clone() if copied else None))
     log(op.label, written, tokens.capture(3))
     return noted

@@ -11,8 +11,13 @@ from . import sourceflow
 
 #: With the word for each where the line calls nothing.
 _INTERNAL = {
-    "t": "transpose", "to_copy": "a cast", "copy_slices": "an assignment", "resize_": "resize_",
-    "scalar_tensor": "a constant", "nll_loss_forward": "nll_loss", "lift_fresh": "tensor",
+    "t": "transpose",
+    "to_copy": "a cast",
+    "copy_slices": "an assignment",
+    "resize_": "resize_",
+    "scalar_tensor": "a constant",
+    "nll_loss_forward": "nll_loss",
+    "lift_fresh": "tensor",
 }
 UNRECORDED = "a line that ran while nothing was recorded"
 
@@ -73,7 +78,7 @@ def failure(
         culprit=culprit.site if culprit else None,
         op=culprit.op if culprit else "",
         trail=trail,
-        hint=clue and hints.advise("torch", kind, clue),
+        hint=hints.advise("torch", kind, clue) if clue else None,
         graph=graph,
         node=None if node is None else graph.node(node),
         call=frames.thaw(run.call),

@@ -216,6 +216,8 @@ def _sentence(link: Link, op: str, higher: bool) -> str:
             return f"{op} got a row that is -inf throughout{at}, and gave NaN"
         case "turned":
             return f"{op} got {got or 'that inf'}{at} and gave NaN"
+        case "unknown" if link.token is not None:
+            return f"the gradient that reached {op} was {bad} already"
         case "used":
             return f"{op} used that {bad}"
         case "stored":

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .... import frames
-from .. import births, forward, history, ops, private, storages
+from .. import forward, history, ops, private, storages
 from ..calls import Unrepeatable, random_state
 from ..tensors import quiet
 
@@ -217,7 +217,7 @@ class _Journal(private.DispatchMode):  # type: ignore[misc]
         if op.is_collective:
             raise Unrepeatable("it communicates with other ranks")
         with quiet():
-            for tensor in births.results_of(op, args, kwargs, ()):
+            for tensor in ops.results_of(op, args, kwargs, ()):
                 if isinstance(tensor, Tensor) and private.is_dense(tensor):
                     self._copy(tensor)
         result = forward.run(op, args, kwargs)

@@ -1,0 +1,176 @@
+"""Hold lists, tuples, dicts and sets: small ones are copied, large ones borrowed."""
+
+import sys
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from operator import is_
+from typing import Any
+
+from ..model import Absent
+from .held import (
+    COPIED_ITEMS,
+    DEPTH,
+    Held,
+    Holder,
+    hold_all,
+    large_in,
+    note_of,
+    register_holder,
+    thawed,
+    weak,
+)
+
+#: A borrowed container is copied when the program lets go of it, if it has no more than this.
+_SETTLED_ITEMS = 1024
+_SETTLED_DEPTH = 8
+
+
+class _Items(Held):
+    """A copy of a container."""
+
+    __slots__ = ("cls", "items", "keys", "original")
+
+    def __init__(self, value: Any, keys: list[Any] | None, items: list[Any]) -> None:
+        self.cls = type(value)
+        self.keys = keys
+        self.items = items
+        # A subclass, such as a model's output class, is better shown as itself while it lives.
+        self.original = weak(value) if self.cls not in _PLAIN else None
+
+    def thaw(self) -> Any:
+        cls, items = self.cls, [thawed(item) for item in self.items]
+        if self.keys is not None:
+            content = dict(zip(map(thawed, self.keys), items, strict=True))
+            original = self.original() if self.original else None
+            if original is not None and _same(list(dict.values(original)), items):
+                return original
+            return OrderedDict(content) if issubclass(cls, OrderedDict) else content
+        if issubclass(cls, tuple):
+            try:
+                return tuple.__new__(cls, items)
+            except TypeError:  # a struct sequence, such as the result of torch.max
+                return cls(items)
+        return next(base for base in (list, deque, set, frozenset) if issubclass(cls, base))(items)
+
+    def note(self) -> str | None:
+        inner = next(filter(None, map(note_of, self.items)), None)
+        return inner and f"an item: {inner}"
+
+    def large(self) -> list[Any]:
+        return large_in(self.items)
+
+
+_PLAIN = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict)
+_NOTHING = [None] * _SETTLED_ITEMS
+
+
+def _same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _copy(value: Any, base: Any, previous: Any, depth: int) -> _Items:
+    # Through the base class: a subclass's own `__iter__` is the user's code.
+    before = previous if type(previous) is _Items and previous.cls is type(value) else None
+    old = before.items + _NOTHING[:COPIED_ITEMS] if before else _NOTHING
+    keys = None
+    if base is dict:
+        pairs = list(value.items() if type(value) is OrderedDict else dict.items(value))
+        old_keys = (before.keys or []) + _NOTHING[:COPIED_ITEMS] if before else _NOTHING
+        keys = hold_all([key for key, _ in pairs], old_keys, depth + 1)
+        items = hold_all([item for _, item in pairs], old, depth + 1)
+    else:
+        items = hold_all(list(base.__iter__(value)), old, depth + 1)
+    if before and _same(items, before.items) and _same(keys or [], before.keys or []):
+        return before
+    return _Items(value, keys, items)
+
+
+def _container_holder(base: Any) -> Holder:
+    def holder(value: Any, previous: Any, depth: int) -> Any:
+        length = base.__len__(value)
+        if length <= COPIED_ITEMS and depth < DEPTH:
+            return _copy(value, base, previous, depth)
+        if type(previous) is _Lent and previous.loan.value is value and previous.length == length:
+            return previous
+        return _Lent(_lend(value, base), length)
+
+    return holder
+
+
+class _Loan:
+    """A container too large to copy each time. It is held for as long as the program holds it."""
+
+    __slots__ = ("__weakref__", "base", "copy", "value")
+
+    def __init__(self, value: Any, base: Any) -> None:
+        self.value = value
+        self.base = base
+        self.copy: Any = None
+
+    def settle(self) -> None:
+        value, self.value = self.value, None
+        if self.base.__len__(value) <= _SETTLED_ITEMS:
+            self.copy = _copy(value, self.base, None, DEPTH - 1)
+
+
+class _Lent(Held):
+    __slots__ = ("length", "loan")
+
+    def __init__(self, loan: _Loan, length: int) -> None:
+        self.loan = loan
+        self.length = length
+
+    def thaw(self) -> Any:
+        loan = self.loan
+        whole = thawed(loan.copy) if loan.value is None else loan.value
+        if whole is None:
+            return Absent(f"freed {loan.base.__name__} of {self.length}")
+        grew = loan.base is list and list.__len__(whole) > self.length
+        return list.__getitem__(whole, slice(self.length)) if grew else whole
+
+    def note(self) -> str | None:
+        if self.loan.base in (tuple, frozenset):
+            return None
+        return f"too large to copy: it had {self.length} items then, and they are as they are now"
+
+
+_loans: "weakref.WeakValueDictionary[int, _Loan]" = weakref.WeakValueDictionary()
+_settle_at = 0
+
+
+def _lend(value: Any, base: Any) -> _Loan:
+    global _settle_at
+    loan = _loans.get(id(value))
+    if loan is None or loan.value is not value:
+        if len(_loans) >= _settle_at:
+            _settle_at = sys.maxsize  # settling may lend
+            settle_loans()
+            _settle_at = 2 * len(_loans) if len(_loans) > 64 else 0
+        loan = _loans[id(value)] = _Loan(value, base)
+    return loan
+
+
+def settle_loans(everything: bool = False) -> None:
+    """Let go of the containers that only a snapshot still holds."""
+    for _ in range(_SETTLED_DEPTH):  # settling a container lends the containers in it
+        settled = False
+        for reference in _loans.valuerefs():
+            loan = reference()
+            # Two references: the loan's own, and the argument.
+            if loan and loan.value is not None and (everything or sys.getrefcount(loan.value) <= 2):
+                _loans.pop(id(loan.value), None)
+                loan.settle()
+                settled = True
+        if not settled:
+            return
+
+
+def held_items(held: Any) -> list[Any]:
+    """A held value, or, for a container, all that it holds."""
+    if type(held) is not _Items:
+        return [held]
+    return [each for item in held.items for each in held_items(item)]
+
+
+for _cls in (list, tuple, dict, set, frozenset, deque):
+    register_holder(_cls, _container_holder(_cls))
