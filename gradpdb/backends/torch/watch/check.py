@@ -13,6 +13,8 @@ from .. import private
 from ..tensors import INF, NAN, all_kinds_of, floats, quiet
 
 _FUSABLE = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+#: Left by the last healthy check, to be used again.
+_clear_flags: dict[torch.device, Tensor] = {}
 
 
 class Finding(NamedTuple):
@@ -40,6 +42,7 @@ def check(
         gradients = [each.grad for each in parameters]
         flags = _flags(losses, gradients, [result for _, result in results])
         if not _is_any_set(flags, together):
+            _clear_flags.update({each.device: each for each in flags})
             return None
         if scale is not None and scale.item() > 1:
             return None  # the scaler skips an overflow, and lowers the scale
@@ -83,7 +86,8 @@ def _fuse(tensors: list[Tensor], flags: dict[torch.device, Tensor]) -> list[Tens
     left = []
     for (device, dtype), group in private.by_device_and_dtype(tensors) if tensors else ():
         if device not in flags:
-            flags[device] = torch.zeros(1, dtype=torch.float32, device=device)
+            spare = _clear_flags.pop(device, None)
+            flags[device] = torch.zeros_like(_one(device)) if spare is None else spare
         try:
             if dtype in _FUSABLE:
                 private.flag_nonfinite(group, flags[device], _one(device))

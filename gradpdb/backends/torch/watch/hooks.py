@@ -2,15 +2,13 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch.amp import GradScaler
 
 from .... import session
-from ....patching import patch
 from .. import private
 
 _KEY = "gradpdb"
@@ -39,29 +37,34 @@ class _Local(threading.local):
 _local = _Local()
 _lock = threading.Lock()
 _listeners = 0
-_undo = ExitStack()
+_patches: list[tuple[Any, str, Any, Any]] = []
 
 
 def current() -> Listener | None:
     return None if session.pauses else _local.listener
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    global _listeners
-    with _lock:
-        if not _listeners:
-            _install(_undo)
-        _listeners += 1
-    outer, _local.listener = _local.listener, listener
-    try:
-        yield
-    finally:
-        _local.listener = outer
+class listening:
+    """A block in which a listener hears of this thread. It is entered at every step, so is lean."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def __enter__(self) -> None:
+        global _listeners
+        with _lock:
+            if not _listeners:
+                _install()
+            _listeners += 1
+        self._outer, _local.listener = _local.listener, self._listener
+
+    def __exit__(self, *details: object) -> None:
+        global _listeners
+        _local.listener = self._outer
         with _lock:
             _listeners -= 1
             if not _listeners:
-                _undo.close()
+                _uninstall()
 
 
 def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
@@ -69,15 +72,33 @@ def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., A
     return closure if callable(closure) and not isinstance(closure, torch.nn.Module) else None
 
 
-def _install(undo: ExitStack) -> None:
-    patch(undo, *private.RUN_BACKWARD, _backward(getattr(*private.RUN_BACKWARD)))
-    scale, step = _scaler_methods(GradScaler.scale, GradScaler.step)
-    patch(undo, GradScaler, "scale", scale)
-    patch(undo, GradScaler, "step", step)
-    before, after = _update_hooks(private.is_dynamo_loaded())
+def _install() -> None:
+    backward, scale, step = getattr(*private.RUN_BACKWARD), GradScaler.scale, GradScaler.step
+    *patches, before, after = _wrappers(backward, scale, step, private.is_dynamo_loaded())
+    _patches[:] = patches
+    for owner, name, _, replacement in patches:
+        setattr(owner, name, replacement)
     private.BEFORE_UPDATE[_KEY], private.AFTER_UPDATE[_KEY] = before, after
-    undo.callback(private.BEFORE_UPDATE.pop, _KEY, None)
-    undo.callback(private.AFTER_UPDATE.pop, _KEY, None)
+
+
+def _uninstall() -> None:
+    for owner, name, original, replacement in _patches:
+        if getattr(owner, name) is replacement:  # a later patch by someone else stays
+            setattr(owner, name, original)
+    private.BEFORE_UPDATE.pop(_KEY, None)
+    private.AFTER_UPDATE.pop(_KEY, None)
+
+
+@functools.lru_cache(maxsize=2)
+def _wrappers(backward: Any, scale: Any, step: Any, dynamo_is_loaded: bool) -> tuple[Any, ...]:
+    """The same ones at every step, or a compiled step would be compiled again."""
+    watched_scale, watched_step = _scaler_methods(scale, step)
+    return (
+        (*private.RUN_BACKWARD, backward, _backward(backward)),
+        (GradScaler, "scale", scale, watched_scale),
+        (GradScaler, "step", step, watched_step),
+        *_update_hooks(),
+    )
 
 
 def _is_tracing() -> bool:
@@ -98,7 +119,6 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
-@functools.lru_cache(maxsize=1)
 def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     def watched_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         listener = current()
@@ -111,8 +131,7 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     return watched_backward
 
 
-@functools.lru_cache(maxsize=1)
-def _update_hooks(dynamo_is_loaded: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _update_hooks() -> tuple[Callable[..., Any], Callable[..., Any]]:
     def before(optimizer: Any, args: Any, kwargs: Any) -> Arguments | None:
         listener = current()
         return None if listener is None else listener.before_update(optimizer, args, kwargs)
@@ -124,7 +143,6 @@ def _update_hooks(dynamo_is_loaded: bool) -> tuple[Callable[..., Any], Callable[
     return _uncompiled(before), _uncompiled(after)
 
 
-@functools.lru_cache(maxsize=1)
 def _scaler_methods(
     scale: Callable[..., Any], step: Callable[..., Any]
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:

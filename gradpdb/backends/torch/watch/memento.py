@@ -5,7 +5,7 @@ import functools
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import CellType, SimpleNamespace
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from .layout import is_copyable
 from .randomness import GENERATORS
 
 _PLAIN = frozenset((int, float, bool, str, bytes, complex, type(None)))
+_NO_STATE = _PLAIN | {ModuleType, FunctionType, type}
 _LONGEST = 1024
 _UNBOUND: Any = object()
 
@@ -107,7 +108,8 @@ class Memento:
     def add_variable(self, holder: CellType | dict[str, Any], name: str) -> Any:
         value = _read(holder, name)
         self._variables.append((holder, name, value))
-        self.add(name, value)
+        if type(value) not in _NO_STATE:
+            self.add(name, value)
         return value
 
     def add_tensors(self, named: list[tuple[str, Tensor]]) -> None:

@@ -103,9 +103,8 @@ class Observer:
             if self.at_once:  # part of a forward pass: its results can wait for the end of that
                 self._results += zip(settings["inputs"], results, strict=True)
             return results
+        self._unchecked |= settings["accumulates"] or not self.at_once
         with contained("noting a backward call"), quiet():
-            if settings["accumulates"] or not self.at_once:
-                self._unchecked = True
             scalars = [each for each in roots if isinstance(each, Tensor) and each.numel() == 1]
             self._losses += [each.detach() for each in map(floats, scalars) if each is not None]
             if self.at_once and not settings["accumulates"]:
@@ -162,6 +161,8 @@ class Observer:
 
     def look(self, optimizer: Any = None) -> Finding | None:
         """Check what has not been checked: the step's gradients, and this optimizer's."""
+        if optimizer is None and not (self._unchecked or self._losses or self._results):
+            return self.finding
         with contained("checking a step"), private.no_torch_function():
             owners = self.parameters if self._unchecked else []
             if optimizer is not None and not self._is_covered(optimizer):

@@ -39,7 +39,7 @@ def state_of(generator: Any) -> Any:
 def _numpy_state() -> Any:
     """Reading it is slow, and most steps draw nothing: see first whether its memory has changed."""
     global _last_numpy
-    source = np.random.get_bit_generator()
+    source = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(source) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
