@@ -12,6 +12,7 @@ from .held import (
     DEPTH,
     Held,
     Holder,
+    are_atoms,
     hold_all,
     large_in,
     note_of,
@@ -88,6 +89,10 @@ def _copy(value: Any, base: Any, previous: Any, depth: int) -> _Items:
 def _container_holder(base: Any) -> Holder:
     def holder(value: Any, previous: Any, depth: int) -> Any:
         length = base.__len__(value)
+        if type(value) is tuple and (previous is value or (length < 8 and are_atoms(value))):
+            return value  # a shape, say: it cannot change, and refers to nothing
+        if not length and type(previous) is _Items and previous.cls is base and not previous.items:
+            return previous
         if length <= COPIED_ITEMS and depth < DEPTH:
             return _copy(value, base, previous, depth)
         if type(previous) is _Lent and previous.loan.value is value and previous.length == length:

@@ -69,6 +69,10 @@ def hold_all(values: Any, previous: Any, depth: int) -> list[Any]:
     ]
 
 
+def are_atoms(values: Iterable[Any]) -> bool:
+    return all(holders.get(type(value), _UNKNOWN) is None for value in values)
+
+
 def thawed(held: Any) -> Any:
     return held.thaw() if issubclass(type(held), Held) else held
 

@@ -8,12 +8,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, TextIO
 
-from rich.cells import cell_len
-from rich.color import ColorSystem
-from rich.style import Style
-
 from ..faults import report_fault
 from ..model import Failure, Frame, Stack, blamed_frame, brief, is_array, short_path
+from .terminal import ColorSystem, Style, cell_len
 
 _MOST_STEPS = 8
 _MOST_VARIABLES = 6

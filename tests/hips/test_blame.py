@@ -257,7 +257,7 @@ def test_a_sum_of_finite_gradients_overflows():
 
 def test_an_exploding_recurrence_blames_the_step_that_overflowed():
     def loss(h):
-        for t in range(40):  # noqa: B007
+        for t in range(40):
             h = np.sin(h * 1e10)  # culprit
         return h
 
@@ -419,7 +419,7 @@ def test_third_derivative():
 def test_a_bad_inner_gradient_that_reaches_the_outer_loss():
     def potential(positions, scale):
         total = 0.0
-        for pair, (a, b) in enumerate([(0, 1), (1, 2), (0, 2)]):  # noqa: B007
+        for pair, (a, b) in enumerate([(0, 1), (1, 2), (0, 2)]):
             total = total + scale * np.linalg.norm(positions[a] - positions[b])  # culprit
         return total
 

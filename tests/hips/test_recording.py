@@ -194,7 +194,7 @@ def test_ignore():
 
 def test_underflow_opens_the_iteration_that_made_the_node():
     def loss(h):
-        for t in range(40):  # noqa: B007
+        for t in range(40):
             h = np.sin(h * 1e-10 + 1e-9)  # culprit
         return np.sum(h)
 

@@ -125,6 +125,22 @@ def test_keep_going_reports_each_line_once(capsys):
     assert all(grad.isinf().all() for grad in grads)
 
 
+def test_a_report_leaves_the_random_streams_alone(tmp_path):
+    script = write(
+        tmp_path,
+        """
+        import random, numpy, torch
+        random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
+        torch.zeros(1, requires_grad=True).sqrt().backward()
+        print(random.random(), numpy.random.rand(), torch.rand(()))
+        """,
+    )
+    files = ["--report", tmp_path / "r.html", "--dump", tmp_path / "r.dump"]
+    run = python("-m", "gradpdb", "--keep-going", *files, "-c", "saved", script)
+    assert "SqrtBackward0" in run.stderr
+    assert run.stdout.endswith(python(script).stdout)
+
+
 def test_the_error_is_a_runtime_error_that_survives_pickling_and_wrapping():
     with pytest.raises(RuntimeError) as caught, gradpdb.record():
         bad_step()

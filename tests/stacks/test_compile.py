@@ -13,7 +13,6 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import gradpdb
-import gradpdb.report.text  # its import of rich draws a random number
 from gradpdb.backends.torch import private
 
 

@@ -15,6 +15,7 @@ from . import (
     births,
     checks,
     compiled,
+    composites,
     engine,
     history,
     optimizers,
@@ -46,7 +47,8 @@ def install(undo: ExitStack) -> None:
     checks.configure()
     for module in (storages, history, checks, births, vigilance):
         undo.callback(module.clear)
-    for part in (tokens, engine, optimizers, sameness, regions, ranks, tangents, parameters):
+    parts = (tokens, engine, optimizers, composites, sameness, regions, ranks, tangents, parameters)
+    for part in parts:
         part.install(undo)
     recorder.active = True
     undo.callback(setattr, recorder, "active", False)

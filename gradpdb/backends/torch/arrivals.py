@@ -79,6 +79,9 @@ def _is_mask(run: Pass, root: Tensor, link: taint.Link) -> bool:
 
 
 def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[float]) -> None:
+    total = sum(norms)
+    if not (total - total or run.flow.shares or storages.any_tainted()):
+        return
     sizes = iter(norms)
     for target, tensor in pairs:
         edge = run.edge_of(target)

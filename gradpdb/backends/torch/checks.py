@@ -67,10 +67,10 @@ def later(numbers: Sequence[Tensor], then: Callable[[list[float]], None]) -> Non
 def when_read(tensors: list[Tensor], then: Callable[[list[float]], None]) -> None:
     """Call `then` with the tensors' norms: at once on the CPU, else at the next flush."""
     norms = list(private.foreach_norm(tensors)) if tensors else []
-    if waiting or any(map(is_deferred, tensors)):
+    if waiting or forced or not all(tensor.is_cpu for tensor in tensors):
         later(norms, then)
     else:
-        then(read(norms))
+        then([norm.item() for norm in norms])
 
 
 def flush() -> None:
@@ -84,7 +84,7 @@ def flush() -> None:
             with contained("following a non-finite value"):
                 then(own)
         while _marked:
-            _marked.pop().waiting.clear()
+            _marked.pop().waiting = None
 
 
 def read(numbers: Sequence[Tensor]) -> list[float]:
@@ -121,6 +121,7 @@ class Operand:
         self.record = storages.record_of(storage)
         self.value: Any = HeldTensor(tensor) if deferred else tensor
         if deferred:
+            self.record.waiting = self.record.waiting or []
             self.record.waiting.append(self)
             _marked.append(self.record)
 

@@ -126,11 +126,6 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         if before is not None and before.tainted:
             _look_into(op, args, kwargs, results, before, range(first, serial + 1))
 
-    def note_whole(self, op: ops.Op, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """For an op that ran with the mode off, above autograd."""
-        with quiet():
-            self.observe(op, args, kwargs, result, None)
-
 
 def _is_autograds() -> bool:
     """Autograd detaches a result to save it, while the program is still where it made the node."""

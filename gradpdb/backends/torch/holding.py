@@ -102,7 +102,9 @@ def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.
             return previous if _is_current(tensor, previous) else _hold_odd(tensor, previous)  # type: ignore[no-any-return]
     if _is_current(tensor, previous):
         return previous  # type: ignore[no-any-return]
-    if private.is_dense_on_cpu(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+    if private.is_dense_on_cpu(tensor) and not (
+        tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
+    ):
         return HeldTensor(tensor)
     return _hold_odd(tensor, previous)
 

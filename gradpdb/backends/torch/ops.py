@@ -82,11 +82,12 @@ class Op:
             for position, argument in enumerate(arguments)
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
+        self.writes_self = self.writes == [(0, "self")] and len(schema.returns) == 1  # type: ignore[union-attr]
         self.outs = {argument.name for argument in arguments if argument.is_out}
         #: Batch norm updates its running statistics without declaring it.
         self.plain_result = not {"running_mean", "training"} <= set(self.argument_names)
         self.is_foreach = self.name.startswith("foreach_")
-        self.is_pointwise = torch.Tag.pointwise in tags or self.name == "to_copy"
+        self.is_pointwise = torch.Tag.pointwise in tags or self.name in ("to_copy", "dropout")
         self.has_indices = [r.name for r in getattr(schema, "returns", ())] == ["values", "indices"]
         self.is_entry = self.name in ENTRIES
         self.is_detach = self.name == "detach"
@@ -122,6 +123,8 @@ def describe(func: Any) -> Op:
 
 
 def written_by(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if op.writes_self and isinstance(args[0], Tensor):
+        return [args[0]]
     written: list[Any] = []
     for position, name in op.writes:
         value: Any = args[position] if position < len(args) else kwargs.get(name)
@@ -131,6 +134,8 @@ def written_by(op: Op, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 def results_of(op: Op, args: Any, kwargs: dict[str, Any], returned: Any) -> list[Any]:
     """What an op returned and what it wrote to, each once."""
+    if op.writes_self and returned is args[0]:
+        return [returned]
     results = list(returned) if type(returned) in (list, tuple) else [returned]
     if op.writes:
         results += [t for t in written_by(op, args, kwargs) if all(t is not r for r in results)]

@@ -54,7 +54,7 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
         snapshot, pairs = None, []
         with contained("recording an optimizer's step"), quiet():
             snapshot = tokens.capture()
-            dense = zip(map(floats, params), map(floats, grads), strict=False)
+            dense = zip(map(floats, params), grads, strict=False)
             pairs = [(param, grad) for param, grad in dense if param is not None]
             writes.log(STEP, [param for param, _ in pairs], snapshot)
         with private.without_mode(recorder):
@@ -79,7 +79,7 @@ def _settle(
             history.note_unusual()
         if not norm - norm or storages.taint_of(param) is not None or not kinds_of(param):
             continue
-        bad = ~param.isfinite()
+        bad, grad = ~param.isfinite(), floats(grad)
         link = Link("optimizer", STEP, snapshot and snapshot.lasting(), 0).locate(param, bad)
         link.values = {"parameter": evidence(param), "gradient": evidence(grad)}
         if grad is not None and link.index is not None:

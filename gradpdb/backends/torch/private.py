@@ -63,7 +63,7 @@ NO_DISPATCH = need("_C._disabled_torch_dispatch_impl")
 
 _KeySet = need("_C.DispatchKeySet")
 _mode_at = need("_C._get_dispatch_stack_at")
-_push_mode = need("_C._push_on_torch_dispatch_stack")
+push_mode = need("_C._push_on_torch_dispatch_stack")
 _pop_mode = need("_C._pop_torch_dispatch_stack")
 _has_storage = need("_C._has_storage")
 _is_key_included = need("_C._dispatch_tls_is_dispatch_key_included")
@@ -251,7 +251,14 @@ def _restack(modes: list[Any]) -> None:
     for _ in _user_modes():
         _pop_mode(None)
     for mode in modes:
-        _push_mode(mode)
+        push_mode(mode)
+
+
+def pop_if_alone(mode: Any) -> bool:
+    if mode_count() != 1 or _mode_at(0) is not mode:
+        return False
+    _pop_mode(None)
+    return True
 
 
 def add_mode(mode: Any) -> bool:

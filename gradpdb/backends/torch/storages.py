@@ -22,7 +22,7 @@ class Record(weakref.ref):  # type: ignore[type-arg]
     #: Whether every write to it was checked, so that no taint means no bad element.
     checked: bool
     #: Operands of deferred checks, which must be copied before the next write.
-    waiting: list[Any]
+    waiting: list[Any] | None
 
 
 records: dict[int, Record] = {}
@@ -41,7 +41,7 @@ def record_of(storage: UntypedStorage) -> Record:
     if record is None:
         record = records[id(storage)] = Record(storage, _forget)
         record.key, record.written, record.taint = id(storage), 0, None
-        record.checked, record.waiting = False, []
+        record.checked, record.waiting = False, None
     return record
 
 

@@ -59,6 +59,8 @@ def floats(value: object) -> Tensor | None:
     """`dense`, for a tensor that can hold a non-finite value."""
     if not isinstance(value, Tensor) or value.dtype not in FLOATS:
         return None
+    if type(value) in PLAIN_TYPES and private.is_dense_on_cpu(value):
+        return value if value.numel() else None
     tensor = dense(value)
     return tensor if tensor is not None and tensor.numel() and is_backed(tensor) else None
 

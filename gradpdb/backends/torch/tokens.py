@@ -6,11 +6,11 @@ NaN check off, and shows the program the setting that the program itself made.
 """
 
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import takewhile
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -26,6 +26,9 @@ from . import private
 serial = 0
 #: The code and instruction that made the newest node.
 latest: Any = None
+#: By thread, while an op is watched whole: the one snapshot that all its nodes share.
+whole: dict[int, Snapshot | None] = {}
+_COMPOSITE_CODE = private.call_composite.__code__
 #: The anomaly mode that the program believes in: on, and checking for NaN.
 believed = (False, True)
 #: The backward passes in progress, in all threads, oldest first.
@@ -39,7 +42,9 @@ def current_pass() -> Any:
     running = passes[::-1]
     if not running or private.current_task() == -1:
         return None
-    thread = threading.get_ident()
+    if len(running) == 1:
+        return running[0]
+    thread = get_ident()
     return next((each for each in running if each.thread == thread), running[0])
 
 
@@ -162,9 +167,12 @@ def install(undo: ExitStack) -> None:
 
     def format_stack() -> list[str]:
         global serial, latest
+        if whole and (snapshot := whole.get(get_ident())) is not None:
+            serial += 1
+            return new_token(snapshot, None, serial)
         if private.is_preserving_meta():  # torch.compile is tracing, and wants its own answer
             return original()  # type: ignore[no-any-return]
-        if regions and (region := regions.get(threading.get_ident())) is not None:
+        if regions and (region := regions.get(get_ident())) is not None:
             serial += 1
             token = new_token(region.call, None, serial)
             token.region = region
@@ -174,12 +182,16 @@ def install(undo: ExitStack) -> None:
             if not session.pauses and not private.is_tracing():
                 frame = sys._getframe().f_back
                 latest = frame and (frame.f_code, frame.f_lasti)
+                while frame is not None and frame.f_code is _COMPOSITE_CODE:
+                    frame = frame.f_back and frame.f_back.f_back  # two frames of gradpdb's
                 if passes and (running := current_pass()) is not None:
                     call = running.call
                 if frame is None or frame.f_code is private.ENGINE_CODE:
                     snapshot = call
                 else:
                     snapshot = _capture(frame)
+                    if whole and call is None and get_ident() in whole:
+                        whole[get_ident()] = snapshot
         except Exception as error:
             report_fault("recording a node", error)
         serial += 1

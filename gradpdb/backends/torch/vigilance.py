@@ -13,7 +13,7 @@ from .tokens import Token
 
 #: One bounded node in this many is checked.
 _SAMPLE = 8
-_TAME, _BOUNDED, _SINGULAR = range(3)
+_TAME, _BOUNDED, _SINGULAR = 1, 2, 3
 
 _sorts: dict[type, int] = {}
 #: How many hooks the process had registered when the last pass ended.
@@ -46,9 +46,7 @@ def split(nodes: list[Any], made: list[Any]) -> tuple[list[Any], list[Any]]:
     checked, resting = [], []
     countdown = 1
     for node, token in zip(nodes, made, strict=True):
-        sort = _sorts.get(type(node))
-        if sort is None:
-            sort = _sort_of(node)
+        sort = _sorts.get(type(node)) or _sort_of(node)
         if sort == _BOUNDED and (token.call is None or not _is_from_singular(node)):
             countdown = (countdown - 1) % _SAMPLE
             sort = _TAME if countdown else _SINGULAR
@@ -71,8 +69,7 @@ def _sort_of(node: Any) -> int:
 def _is_from_singular(node: Any) -> bool:
     """What a derivative formula saved was not checked, and may be infinite if the formula is."""
     while (node := tokens.parent_of(node)) is not None:
-        sort = _sorts.get(type(node))
-        if (_sort_of(node) if sort is None else sort) == _SINGULAR:
+        if (_sorts.get(type(node)) or _sort_of(node)) == _SINGULAR:
             return True
     return False
 

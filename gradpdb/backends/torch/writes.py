@@ -37,7 +37,7 @@ def before(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Before | None:
 
 
 def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Before | None:
-    written = [tensor for tensor in written if private.is_dense(tensor)]
+    written = [t for t in written if private.is_dense_on_cpu(t) or private.is_dense(t)]
     if not written or op.is_entry:
         return None
     if op.name == "copy" and written[0].dtype is torch.uint8 and isinstance(args[1], Tensor):

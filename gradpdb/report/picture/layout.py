@@ -7,8 +7,7 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rich.cells import cell_len
-
+from ..terminal import cell_len
 from . import walks
 from .scene import Arrow, Box, Scene
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from rich.cells import cell_len, set_cell_size
-
 from ...model import Failure, Graph, Node, ancestry
+from ..terminal import cell_len, set_cell_size
 from . import words
 
 _DEPTH = 4

@@ -2,9 +2,8 @@
 
 import os
 
-from rich.cells import cell_len, set_cell_size
-
 from ...model import Failure, Node
+from ..terminal import cell_len, set_cell_size
 
 
 def printable(text: str) -> str:
