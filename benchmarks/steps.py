@@ -100,7 +100,7 @@ def main():
         return
     if args.only != "memory":
         print(
-            "| time | plain | `detect_anomaly` | `record()` | added, over `detect_anomaly`'s | `watch()` |"
+            "| time | plain | `detect_anomaly` | `record()` | share of its cost | `watch()` |"
         )
         print("|---|---|---|---|---|---|")
         for name in names:

@@ -7,11 +7,12 @@ import os
 import sysconfig
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from types import CodeType
 from typing import Any
 
-from ..model import Owner, Span
+from ..model import Frame, Owner, Span
 
 _MOST_KNOWN = 20_000
 _STDLIB = os.path.join(sysconfig.get_path("stdlib"), "")
@@ -123,7 +124,15 @@ class CodeInfo:
             versions = _sources.get(file) or [linecache.getlines(file)]
             matching = (lines for lines in reversed(versions) if _defines(lines, self.code))
             self._source = next(matching, versions[0]) if len(versions) > 1 else versions[0]
+            if self.owner == "user" and _has_moved(self._source, self.code):
+                self._source = ()
         return self._source
+
+    def frame(self, lasti: int) -> Frame:
+        """The model's frame for this code at an instruction, with no variables yet."""
+        code = self.code
+        place = (code.co_filename, self.line(lasti), code.co_name, code.co_firstlineno)
+        return Frame(*place, self.owner, self.span(lasti), self.source(), code=code, lasti=lasti)
 
 
 def info_of(code: CodeType, module_globals: dict[str, Any]) -> CodeInfo:
@@ -154,10 +163,25 @@ def _stored_by_nested(code: CodeType, opname: str) -> set[str]:
     }
 
 
-def _defines(lines: Sequence[str], code: CodeType) -> bool:
+@lru_cache(maxsize=8)
+def _compiled(text: str, file: str) -> list[CodeType]:
+    """A file's code objects; none if it is not plain Python, as a notebook's cell may not be."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            module = compile("".join(lines), code.co_filename, "exec", dont_inherit=True)
-    except (SyntaxError, ValueError):
+            module = compile(text, file, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    return [module, *_nested(module)]
+
+
+def _defines(lines: Sequence[str], code: CodeType) -> bool:
+    return code in _compiled("".join(lines), code.co_filename)
+
+
+def _has_moved(lines: Sequence[str], code: CodeType) -> bool:
+    """Whether the file was edited before it was first read. No source is better than wrong."""
+    if code.co_name.startswith("<"):
         return False
-    return code == module or code in _nested(module)
+    found = _compiled("".join(lines), code.co_filename)
+    starts = [each.co_firstlineno for each in found if each.co_name == code.co_name]
+    return bool(starts) and code.co_firstlineno not in starts

@@ -23,7 +23,8 @@ from .held import (
 
 #: A borrowed container is copied when the program lets go of it, if it has no more than this.
 _SETTLED_ITEMS = 1024
-_SETTLED_DEPTH = 8
+#: The most items that are copied, by depth. Deeper than `DEPTH` lies only what is being settled.
+_COPIED_AT = (COPIED_ITEMS, 8, 4, 0, 8)
 
 
 class _Items(Held):
@@ -93,8 +94,10 @@ def _container_holder(base: Any) -> Holder:
             return value  # a shape, say: it cannot change, and refers to nothing
         if not length and type(previous) is _Items and previous.cls is base and not previous.items:
             return previous
-        if length <= COPIED_ITEMS and depth < DEPTH:
+        if depth < len(_COPIED_AT) and length <= _COPIED_AT[depth]:
             return _copy(value, base, previous, depth)
+        if depth > DEPTH:
+            return Absent(f"freed {base.__name__} of {length}")
         if type(previous) is _Lent and previous.loan.value is value and previous.length == length:
             return previous
         return _Lent(_lend(value, base), length)
@@ -115,7 +118,7 @@ class _Loan:
     def settle(self) -> None:
         value, self.value = self.value, None
         if self.base.__len__(value) <= _SETTLED_ITEMS:
-            self.copy = _copy(value, self.base, None, DEPTH - 1)
+            self.copy = _copy(value, self.base, None, DEPTH)
 
 
 class _Lent(Held):
@@ -148,7 +151,6 @@ def _lend(value: Any, base: Any) -> _Loan:
     loan = _loans.get(id(value))
     if loan is None or loan.value is not value:
         if len(_loans) >= _settle_at:
-            _settle_at = sys.maxsize  # settling may lend
             settle_loans()
             _settle_at = 2 * len(_loans) if len(_loans) > 64 else 0
         loan = _loans[id(value)] = _Loan(value, base)
@@ -157,17 +159,12 @@ def _lend(value: Any, base: Any) -> _Loan:
 
 def settle_loans(everything: bool = False) -> None:
     """Let go of the containers that only a snapshot still holds."""
-    for _ in range(_SETTLED_DEPTH):  # settling a container lends the containers in it
-        settled = False
-        for reference in _loans.valuerefs():
-            loan = reference()
-            # Two references: the loan's own, and the argument.
-            if loan and loan.value is not None and (everything or sys.getrefcount(loan.value) <= 2):
-                _loans.pop(id(loan.value), None)
-                loan.settle()
-                settled = True
-        if not settled:
-            return
+    for reference in _loans.valuerefs():
+        loan = reference()
+        # Two references: the loan's own, and the argument.
+        if loan and loan.value is not None and (everything or sys.getrefcount(loan.value) <= 2):
+            _loans.pop(id(loan.value), None)
+            loan.settle()
 
 
 def held_items(held: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..model import Frame, Stack
 from . import held
-from .code import CodeInfo, info_of
+from .code import info_of
 from .snapshot import Call, Snapshot, read_locals
 
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
@@ -20,7 +20,7 @@ def thaw(snapshot: Snapshot | None) -> Stack:
     # What lies outside the user's outermost frame only launched it: pytest, a kernel, a thread.
     start = next((n for n, each in enumerate(chain) if each.info.owner == "user"), 0)
     for each in chain[start:]:
-        frame = _bare(each.info, each.lasti)
+        frame = each.info.frame(each.lasti)
         if (call := each.call) is not None:
             _fill(frame, each.names, each.values)
             frame.live = partial(_live, call)
@@ -65,24 +65,9 @@ def format_stack(stack: Stack) -> list[str]:
     return lines
 
 
-def _bare(info: CodeInfo, lasti: int) -> Frame:
-    code = info.code
-    return Frame(
-        code.co_filename,
-        info.line(lasti),
-        code.co_name,
-        code.co_firstlineno,
-        info.owner,
-        info.span(lasti),
-        info.source(),
-        code=code,
-        lasti=lasti,
-    )
-
-
 def _real(real: FrameType, lasti: int) -> Frame:
     info = info_of(real.f_code, real.f_globals)
-    frame = _bare(info, lasti)
+    frame = info.frame(lasti)
     if not info.hidden:
         frame.locals = _visible(read_locals(real, info))
         frame.globals = real.f_globals
@@ -104,7 +89,7 @@ def _live(call: Call) -> Frame | None:
         return _real(real, real.f_lasti)
     if call.lasti < 0:
         return None
-    frame = _bare(call.info, call.lasti)
+    frame = call.info.frame(call.lasti)
     _fill(frame, call.names, call.values)
     frame.globals = call.globals
     return frame

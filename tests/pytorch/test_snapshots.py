@@ -4,6 +4,7 @@ import asyncio
 import collections
 import dataclasses
 import gc
+import runpy
 import sys
 import threading
 import tracemalloc
@@ -244,6 +245,22 @@ def test_recording_and_diagnosing_run_none_of_the_locals_code():
     assert shown["huge"] == "<list of 10000000>"
 
 
+@pytest.mark.parametrize("edited_before_first_use", [True, False])
+def test_an_edited_file_never_shows_another_line(edited_before_first_use, tmp_path):
+    path = tmp_path / "layers.py"
+    path.write_text("def root(x):\n    return x.sqrt()\n")
+    root = runpy.run_path(str(path))["root"]
+
+    def program():
+        if not edited_before_first_use:
+            root(zero())
+        path.write_text("import os\nimport sys\n" + path.read_text())
+        root(zero()).sum().backward()
+
+    frame = culprit_frame(program)
+    assert (frame.line, frame.text) == (2, "" if edited_before_first_use else "return x.sqrt()")
+
+
 def test_names_of_leaves_and_modules():
     class Root(nn.Module):
         def forward(self, x):
@@ -312,6 +329,15 @@ def test_a_graph_that_the_program_drops_is_freed(wrap):
         marker = forward()
         gc.collect()
         assert marker() is None
+
+
+def test_the_work_on_nested_containers_is_bounded():
+    def held(value):
+        items = frames.held_items(frames.hold(value))
+        return len(items)
+
+    assert held([[[0.0] * 30 for _ in range(30)] for _ in range(30)]) == 30
+    assert held([[[0.0] * 4 for _ in range(8)] for _ in range(32)]) == 1024
 
 
 def test_del_frees_at_once():

@@ -117,20 +117,8 @@ def stack_of(tape: Tape, place: Place | None, batch: Batch = ()) -> Stack:
 
 
 def frame_of(tape: Tape, shot: Shot, path: Path, batch: Batch) -> Frame:
-    code, lasti = shot.code, shot.lasti
-    info = info_of(code, shot.globals)
-    frame = Frame(
-        code.co_filename,
-        info.line(lasti),
-        code.co_name,
-        code.co_firstlineno,
-        info.owner,
-        info.span(lasti),
-        info.source(),
-        globals=shot.globals,
-        code=code,
-        lasti=lasti,
-    )
+    frame = info_of(shot.code, shot.globals).frame(shot.lasti)
+    frame.globals = shot.globals
 
     def fill(slot: Slot) -> Any:
         notes = tape.lookup(slot.key, path)
