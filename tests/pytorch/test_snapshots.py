@@ -370,6 +370,7 @@ def growth(step, settle, count):
     """Bytes of Python objects, and live tensors, that `count` more steps leave."""
 
     def tensors():
+        sys._clear_type_cache()  # it keeps a few thousand attribute names
         gc.collect()
         return sum(type(each) in (torch.Tensor, torch.UntypedStorage) for each in gc.get_objects())
 
@@ -402,9 +403,9 @@ def test_training_does_not_grow(both_paths):
         return history
 
     with gradpdb.record():
-        tensors, size = growth(step, 50, 150)
+        tensors, size = growth(step, 50, 100)
     assert tensors <= 0
-    assert size < 30_000
+    assert size < 10_000
 
 
 def test_a_run_that_never_calls_backward_is_bounded():

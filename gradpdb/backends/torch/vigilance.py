@@ -43,7 +43,8 @@ def clear() -> None:
 
 def split(nodes: list[Any], made: list[Any]) -> tuple[list[Any], list[Any]]:
     """The nodes to check and those to leave alone. `made` has the token of each."""
-    checked, resting = [], []
+    checked: list[Any] = []
+    resting: list[Any] = []
     countdown = 1
     for node, token in zip(nodes, made, strict=True):
         sort = _sorts.get(type(node)) or _sort_of(node)
