@@ -7,6 +7,7 @@ import pkgutil
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -56,6 +57,27 @@ def test_switched_off_nothing_is_left_behind():
         assert state_of_the_process() == before
     assert bad_step().isinf().all()
     assert torch.ones(1, requires_grad=True).exp().grad_fn.metadata == {}
+
+
+def test_scopes_open_and_close_while_other_threads_compute():
+    def compute():
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Dropout())
+        while not done.is_set():
+            model(torch.ones(64, 64)).sum().backward()
+
+    done = threading.Event()
+    with ThreadPoolExecutor(2) as pool, warnings.catch_warnings(action="error"):
+        results = [pool.submit(compute) for _ in range(2)]
+        try:
+            for _ in range(300):
+                with gradpdb.record():
+                    done.wait(0.001)
+        finally:
+            done.set()
+    assert [each.exception() for each in results] == [None, None]
+    with gradpdb.record():
+        pass
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::linear", "AutogradCPU")
 
 
 def test_the_innermost_scope_decides():

@@ -319,6 +319,15 @@ def torchscript():
 
 
 @program
+def export_and_tracing():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()).eval()
+    x = torch.ones(3, 4)
+    return torch.export.export(model, (x,)).graph_module.code, make_fx(model)(x).code
+
+
+@program
 def cond_and_flex_attention():
     from torch.nn.attention.flex_attention import flex_attention
 

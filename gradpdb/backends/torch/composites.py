@@ -4,16 +4,18 @@ Some take another algorithm under any mode, and would give other bits. The rest 
 for one call of the program's: watching each would cost more and name the same line.
 """
 
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from threading import get_ident
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import session
+from ... import frames, session
 from ...faults import report_fault
 from . import ops, private, tokens
 from .forward import recorder
@@ -26,14 +28,38 @@ MANY_SMALL = (
 )
 
 
+_library: torch.library.Library | None = None
+
+
 def install(undo: ExitStack) -> None:
-    library = torch.library.Library("aten", "IMPL")
-    undo.callback(private.destroy, library)
+    global _library
+    undo.callback(_uninstall)
+    if _library is not None:
+        return
+    _library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         for name in MODE_SENSITIVE + MANY_SMALL:
             kernel = _whole(getattr(torch.ops.aten, name).default)
             for key in ("AutogradCPU", "AutogradCUDA"):
-                library.impl(name, kernel, key)
+                _library.impl(name, kernel, key)
+
+
+def _uninstall() -> None:
+    """Torch would free a kernel under a thread that is entering it.
+
+    So while another thread may be in torch, the kernels stay, and only pass calls on.
+    """
+    global _library
+    others = [frame for thread, frame in sys._current_frames().items() if thread != get_ident()]
+    if _library is not None and not any(map(_may_be_in_torch, others)):
+        private.destroy(_library)
+        _library = None
+
+
+def _may_be_in_torch(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_users = frames.owner_of(frame.f_code.co_filename) == "user"
+    return is_users or package in ("torch", "gradpdb") or "torch" in frame.f_globals
 
 
 def _whole(func: Any) -> Callable[..., Any]:
