@@ -99,9 +99,7 @@ def main():
         print(peak_here(names[0], args.peak_of))
         return
     if args.only != "memory":
-        print(
-            "| time | plain | `detect_anomaly` | `record()` | share of its cost | `watch()` |"
-        )
+        print("| time | plain | `detect_anomaly` | `record()` | share of its cost | `watch()` |")
         print("|---|---|---|---|---|---|")
         for name in names:
             title, build = WORKLOADS[name]
