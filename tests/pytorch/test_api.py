@@ -280,6 +280,35 @@ def test_a_torch_that_lacks_a_private_name_runs_unrecorded(tmp_path):
     assert "supports torch 2.13 and 2.14" in message
 
 
+def test_a_very_deep_graph_is_freed_without_a_crash(tmp_path):
+    script = write(
+        tmp_path,
+        """
+        import gc, threading, weakref, torch, gradpdb
+
+        def main():
+            weight = state = torch.ones(1, requires_grad=True)
+            with gradpdb.record():
+                for step in range(20_000):
+                    state = state.sin() if step % 3 else state + state.neg()
+                    if step == 15_000:
+                        middle = state
+                state.backward()
+            leaf = weakref.ref(weight)
+            del weight, state
+            gc.collect()
+            del middle
+            gc.collect()
+            print(leaf())
+
+        threading.stack_size(2**20)
+        threading.Thread(target=main).start()
+        """,
+    )
+    run = python(script)
+    assert (run.returncode, run.stdout) == (0, "None\n"), run.stderr
+
+
 LAYERS = [
     "frames.Store.capture",
     "frames.Store.end_of_pass",

@@ -5,7 +5,7 @@ from typing import Any
 from ... import frames
 from ...frames import Snapshot
 from ...model import Absent, Gradients, Node, Site, Stack
-from . import private, tokens
+from . import private, tokens, unwinding
 from .gradients import Flow
 from .names import Names
 from .taint import Link
@@ -70,6 +70,7 @@ class TorchGraph:
                     users[earlier] = []
                     queue.append(earlier)
                 users[earlier].append(node)
+        unwinding.protect(queue)
 
     def adopt(self, nested: "TorchGraph") -> None:
         """Take in the evidence of a pass that ran inside this one."""

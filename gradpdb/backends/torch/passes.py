@@ -13,7 +13,7 @@ from torch import Tensor
 from ... import frames, session
 from ...faults import contained, report_fault
 from ...model import Gradients
-from . import checks, private, tokens, vigilance
+from . import checks, private, tokens, unwinding, vigilance
 from .forward import recorder
 from .gradients import Edge, Flow
 from .graph import TorchGraph
@@ -96,6 +96,7 @@ class Pass:
                 if earlier is not None and earlier not in seen:
                     seen.add(earlier)
                     nodes.append(earlier)
+        unwinding.protect(nodes)
 
     def edge_of(self, value: Any) -> Edge | None:
         """Of a tensor or a `GradientEdge`. None for a leaf that is not in this graph."""

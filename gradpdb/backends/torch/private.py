@@ -164,6 +164,11 @@ def whole_batch(tensor: torch.Tensor) -> torch.Tensor | None:
     return None if _is_legacy_batched(whole) else whole
 
 
+def sequence_number(node: Any) -> int:
+    """It falls along every edge of a graph that one thread made."""
+    return int(node._sequence_nr())
+
+
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 

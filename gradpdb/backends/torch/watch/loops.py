@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ....faults import contained
 from ....frames import Snapshot
-from .. import private, tokens
+from .. import private, tokens, unwinding
 from .statements import Region, region_of
 
 
@@ -128,4 +128,5 @@ def _nodes(roots: Any) -> list[Any]:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
+    unwinding.protect(nodes)
     return nodes
