@@ -80,11 +80,11 @@ def outcome(op, sample):
 
 def samples_of(op, dtype):
     torch.default_generator.manual_seed(0)
-    found = list(op.sample_inputs("cpu", dtype, requires_grad=False))
+    found = list(op.sample_inputs("cpu", dtype, requires_grad=False, set_seed=False))
     if op.supports_autograd:
-        found += op.sample_inputs("cpu", dtype, requires_grad=True)
+        found += op.sample_inputs("cpu", dtype, requires_grad=True, set_seed=False)
     if dtype is torch.float32 and op.error_inputs_func is not None:
-        found += [each.sample_input for each in op.error_inputs("cpu")]
+        found += [each.sample_input for each in op.error_inputs("cpu", set_seed=False)]
     return (
         found
         if EVERYTHING or op.name == "matmul"
