@@ -27,7 +27,7 @@ class Heading(pl.LightningModule):
     def training_step(self, batch, batch_idx):
         heading, control, target = batch
         predicted = nn.functional.normalize(heading + control * self.turn(heading), dim=-1)
-        cosine = (predicted * target).sum(-1).clamp(-1, 1)
+        cosine = (predicted * target).sum(-1)
         angle = cosine.acos()  # culprit
         self.log("angle", angle.mean())
         return angle.mean()

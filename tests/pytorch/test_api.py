@@ -309,6 +309,28 @@ def test_a_very_deep_graph_is_freed_without_a_crash(tmp_path):
     assert (run.returncode, run.stdout) == (0, "None\n"), run.stderr
 
 
+def test_what_was_traced_while_recording_is_traced_alike_afterwards(tmp_path):
+    script = write(
+        tmp_path,
+        """
+        import torch, gradpdb
+
+        def gradient():
+            torch.compiler.reset()
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
+            torch.compile(model, backend="aot_eager")(torch.ones(3, 4)).sum().backward()
+            return model[0].weight.grad.tolist()
+
+        with gradpdb.record():
+            recorded = gradient()
+        assert gradient() == recorded
+        """,
+    )
+    run = python(script)
+    assert (run.returncode, run.stderr) == (0, "")
+
+
 LAYERS = [
     "frames.Store.capture",
     "frames.Store.end_of_pass",

@@ -28,6 +28,7 @@ MANY_SMALL = (
 )
 
 
+_OPS = [getattr(torch.ops.aten, name).default for name in MODE_SENSITIVE + MANY_SMALL]
 _library: torch.library.Library | None = None
 
 
@@ -38,10 +39,10 @@ def install(undo: ExitStack) -> None:
         return
     _library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
-        for name in MODE_SENSITIVE + MANY_SMALL:
-            kernel = _whole(getattr(torch.ops.aten, name).default)
+        for func in _OPS:
+            kernel = _whole(func)
             for key in ("AutogradCPU", "AutogradCUDA"):
-                _library.impl(name, kernel, key)
+                _library.impl(func, kernel, key)
 
 
 def _uninstall() -> None:
@@ -52,7 +53,7 @@ def _uninstall() -> None:
     global _library
     others = [frame for thread, frame in sys._current_frames().items() if thread != get_ident()]
     if _library is not None and not any(map(_may_be_in_torch, others)):
-        private.destroy(_library)
+        private.destroy(_library, _OPS)
         _library = None
 
 

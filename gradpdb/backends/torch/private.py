@@ -207,8 +207,10 @@ def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
         return op._op_dk(COMPOSITE_KEY, *args, **kwargs)
 
 
-def destroy(library: torch.library.Library) -> None:
+def destroy(library: torch.library.Library, ops: list[Any]) -> None:
     library._destroy()
+    for op in ops:  # tracing remembers that they had kernels, and would then lose their gradients
+        op._dispatch_cache.clear()
 
 
 def hide_from_dynamo(function: Callable[..., Any], and_callees: bool = True) -> None:
