@@ -50,7 +50,7 @@ def time_ratios(build, rounds):
     once = seconds_per_step(*modes["plain"], 1, 2)
     count = max(1, round(0.1 / once))
     taken = {mode: [] for mode in MODES}
-    for number in range(rounds if once < 1 else max(3, rounds // 8)):
+    for number in range(rounds if once < 1 else max(3, rounds // 3)):
         for mode in MODES[number % 4 :] + MODES[: number % 4]:
             taken[mode].append(seconds_per_step(*modes[mode], count, warm_up=once < 1))
     ratios = {
@@ -86,7 +86,7 @@ def peak(name, mode):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", choices=["time", "memory"])
     parser.add_argument("--peak-of", choices=MODES, help=argparse.SUPPRESS)
     args = parser.parse_args()
