@@ -1,4 +1,6 @@
 import os
+import signal
+import threading
 
 import pytest
 
@@ -8,6 +10,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # xdist passes these on to its workers, where they would override each test terminal's own size.
 for name in ("COLUMNS", "LINES"):
     os.environ.pop(name, None)
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+in_main_thread = threading.current_thread() is threading.main_thread()
+if in_main_thread and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
