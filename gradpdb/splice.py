@@ -7,6 +7,7 @@ from functools import partial
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
+from .frames import entries_of
 from .model import Failure, Frame
 
 #: Of a deep stack, this many of the innermost frames are spliced.
@@ -21,7 +22,7 @@ def forward_pass() -> FrameType:
 
 def splice(error: BaseException, failure: Failure) -> None:
     """Append a marker frame and the culprit's stack. A second call changes nothing."""
-    entries = list(_walk(error.__traceback__))
+    entries = entries_of(error.__traceback__)
     if failure.culprit is None or any(map(_is_marker, entries)):
         return
     frames = [frame for frame in failure.culprit.stack if frame.owner != "framework"]
@@ -37,7 +38,7 @@ def splice(error: BaseException, failure: Failure) -> None:
 
 def unspliced(traceback: TracebackType | None) -> TracebackType | None:
     """The traceback as Python made it. The given one is left as it is."""
-    entries = list(_walk(traceback))
+    entries = entries_of(traceback)
     end = next((index for index, entry in enumerate(entries) if _is_marker(entry)), None)
     if end is None:
         return traceback
@@ -45,12 +46,6 @@ def unspliced(traceback: TracebackType | None) -> TracebackType | None:
     for entry in reversed(entries[:end]):
         copy = TracebackType(copy, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return copy
-
-
-def _walk(traceback: TracebackType | None) -> Iterator[TracebackType]:
-    while traceback is not None:
-        yield traceback
-        traceback = traceback.tb_next
 
 
 def _is_marker(entry: TracebackType) -> bool:

@@ -5,7 +5,7 @@ from .code import add_framework, mark_module_call, mark_root, owner_of, pin_sour
 from .containers import held_items
 from .held import Held, freed, hold, large_in, register_holder, thawed
 from .objects import attributes_of, hold_weakly
-from .present import format_stack, stack_of_frame, stack_of_traceback, thaw
+from .present import entries_of, format_stack, stack_of_frame, stack_of_traceback, thaw
 from .snapshot import Snapshot
 from .store import Store, store
 
@@ -18,6 +18,7 @@ __all__ = [
     "Store",
     "add_framework",
     "attributes_of",
+    "entries_of",
     "format_stack",
     "freed",
     "held_items",

@@ -47,12 +47,17 @@ def stack_of_frame(frame: FrameType | None) -> Stack:
     return tuple(reversed(frames))
 
 
-def stack_of_traceback(traceback: TracebackType | None) -> Stack:
-    frames = []
+def entries_of(traceback: TracebackType | None) -> list[TracebackType]:
+    """A traceback's entries, outermost first."""
+    entries = []
     while traceback is not None:
-        frames.append(_real(traceback.tb_frame, traceback.tb_lasti))
+        entries.append(traceback)
         traceback = traceback.tb_next
-    return tuple(frames)
+    return entries
+
+
+def stack_of_traceback(traceback: TracebackType | None) -> Stack:
+    return tuple(_real(entry.tb_frame, entry.tb_lasti) for entry in entries_of(traceback))
 
 
 def format_stack(stack: Stack) -> list[str]:

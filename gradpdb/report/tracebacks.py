@@ -8,7 +8,7 @@ from types import CodeType, TracebackType
 
 from .. import session
 from ..faults import contained
-from ..frames import owner_of
+from ..frames import entries_of, owner_of
 from ..model import Failure, NonFiniteGradientError
 from ..splice import unspliced
 
@@ -45,7 +45,7 @@ def is_quit(error: BaseException) -> bool:
 
 def drop_launcher(error: BaseException, launcher: CodeType) -> None:
     """Make the traceback start below the frame of this code."""
-    for entry in _entries(error.__traceback__):
+    for entry in entries_of(error.__traceback__):
         if entry.tb_frame.f_code is launcher:
             _set_traceback(error, entry.tb_next)
             return
@@ -53,7 +53,7 @@ def drop_launcher(error: BaseException, launcher: CodeType) -> None:
 
 def has_program_frames(error: BaseException) -> bool:
     """False when nothing ran, as after a syntax error."""
-    files = map(_file_of, _entries(error.__traceback__))
+    files = map(_file_of, entries_of(error.__traceback__))
     return any(not file.startswith("<frozen ") for file in files)
 
 
@@ -88,14 +88,6 @@ def _is_ours(note: object) -> bool:
     return isinstance(note, str) and note.startswith("gradpdb:")
 
 
-def _entries(traceback: TracebackType | None) -> list[TracebackType]:
-    entries = []
-    while traceback is not None:
-        entries.append(traceback)
-        traceback = traceback.tb_next
-    return entries
-
-
 def _file_of(entry: TracebackType) -> str:
     return entry.tb_frame.f_code.co_filename
 
@@ -105,7 +97,7 @@ def _in_gradpdb(entry: TracebackType) -> bool:
 
 
 def _own_traceback(error: BaseException) -> TracebackType | None:
-    entries = _entries(unspliced(error.__traceback__))
+    entries = entries_of(unspliced(error.__traceback__))
     # An error of gradpdb's own making keeps its frames: they are what a bug report needs.
     if not entries or not _in_gradpdb(entries[-1]) or isinstance(error, NonFiniteGradientError):
         entries = [entry for entry in entries if not _in_gradpdb(entry)]

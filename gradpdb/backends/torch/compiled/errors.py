@@ -87,7 +87,7 @@ def add_eager_frames(error: BaseException) -> None:
     if region is None or not isinstance(error, Exception):
         return
     region.raised = 0
-    entries = _entries(error.__traceback__)
+    entries = frames.entries_of(error.__traceback__)
     calls = [n for n, e in enumerate(entries) if private.is_compiled_call(e.tb_frame.f_code)]
     if not calls or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         return
@@ -101,7 +101,7 @@ def add_eager_frames(error: BaseException) -> None:
     except Unrepeatable:
         return
     except Exception as raised:
-        own = [e for e in _entries(raised.__traceback__) if _is_program(e)]
+        own = [e for e in frames.entries_of(raised.__traceback__) if _is_program(e)]
         if own:
             for entry in own:
                 copy = TracebackType(None, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
@@ -116,11 +116,3 @@ def add_eager_frames(error: BaseException) -> None:
 
 def _is_program(entry: TracebackType) -> bool:
     return frames.owner_of(entry.tb_frame.f_code.co_filename) != "framework"
-
-
-def _entries(entry: TracebackType | None) -> list[TracebackType]:
-    entries = []
-    while entry is not None:
-        entries.append(entry)
-        entry = entry.tb_next
-    return entries
