@@ -15,6 +15,25 @@ from gradpdb import session
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
+#: The examples that fail in one process under the runner, each with the options that it needs.
+RUNNER_EXAMPLES = {
+    "autograd_second_order": (),
+    "autograd_underflow": (),
+    "autograd_where": (),
+    "custom_function": (),
+    "gpt2_penalty": (),
+    "hidden_state": (),
+    "jax_flax": (),
+    "jax_scan": (),
+    "nested_grad": (),
+    "recurrent_sqrt": (),
+    "residual_in_place": (),
+    "running_scale": (),
+    "steep_gradient": (),
+    "summed_items": (),
+    "watch_long_run": (),
+    "watch_unchanged": ("--watch",),
+}
 
 
 def write(folder, source, name="script.py"):
