@@ -11,10 +11,10 @@ from contextlib import ExitStack
 import torch
 from workloads import WORKLOADS
 
-from gradpdb import session
 from gradpdb.backends.torch.watch import script
 from gradpdb.cli.watching import watch
-from gradpdb.options import Options
+from gradpdb.runtime import session
+from gradpdb.runtime.options import Options
 
 
 def with_python_loader():

@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from . import ranks, session
 from .model import Diagnosis, Failure, Level, levels_of
-from .options import DEFAULT_BUDGET, Options, Predicate, parse_size
+from .runtime import ranks, session
+from .runtime.options import DEFAULT_BUDGET, Options, Predicate, parse_size
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

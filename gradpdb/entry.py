@@ -6,11 +6,11 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from . import prompt as prompts
-from . import ranks, session
-from .faults import contained
 from .model import Failure
-from .options import Options
-from .splice import splice
+from .runtime import ranks, session
+from .runtime.faults import contained
+from .runtime.options import Options
+from .runtime.splice import splice
 
 #: The base of the prompts that open from here. The runner sets it from `--debugger`.
 default_debugger = "auto"

@@ -18,7 +18,7 @@ if in_main_thread and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 @pytest.fixture(autouse=True)
 def recording_is_left_off():
-    from gradpdb import session
+    from gradpdb.runtime import session
 
     yield
     left_open = list(session._scopes)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gradpdb
-from gradpdb import session
+from gradpdb.runtime import session
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"

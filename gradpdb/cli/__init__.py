@@ -2,7 +2,7 @@
 
 import sys
 
-from ..faults import say
+from ..runtime.faults import say
 from .arguments import UsageError, parse
 from .run import reopen, run
 

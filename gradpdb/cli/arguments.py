@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..options import CHECKS, DEFAULT_BUDGET, parse_size
+from ..runtime.options import CHECKS, DEFAULT_BUDGET, parse_size
 
 _USAGE = """\
 %(prog)s [options] (script.py | -m module) [args ...]

@@ -6,10 +6,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from .. import entry, prompt, ranks, session
-from ..faults import contained, say
+from .. import entry, prompt
 from ..model import Failure
-from ..patching import patch
+from ..runtime import ranks, session
+from ..runtime.faults import contained, say
+from ..runtime.patching import patch
 from .arguments import Arguments
 from .namesakes import Namesakes
 from .outputs import outputs_of

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from .. import ranks
-from ..faults import contained, say
 from ..model import Failure
+from ..runtime import ranks
+from ..runtime.faults import contained, say
 from .arguments import Arguments, UsageError
 
 

@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from .. import entry, prompt, ranks, session
-from ..faults import contained, say
+from .. import entry, prompt
 from ..model import Failure, NonFiniteGradientError
-from ..options import Options
-from ..patching import patch
 from ..report import tracebacks
+from ..runtime import ranks, session
+from ..runtime.faults import contained, say
+from ..runtime.options import Options
+from ..runtime.patching import patch
 from .arguments import Arguments, UsageError
 from .handler import Handler
 from .namesakes import Namesakes

@@ -4,10 +4,10 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
-from .. import session
-from ..faults import UnsupportedError, contained
-from ..options import Options
-from ..patching import when_imported
+from ..runtime import session
+from ..runtime.faults import UnsupportedError, contained
+from ..runtime.options import Options
+from ..runtime.patching import when_imported
 
 
 def watch(undo: ExitStack, options: Options) -> None:

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from ..faults import contained
 from ..model import Absent
+from ..runtime.faults import contained
 from . import held
 from .code import CodeInfo, info_of, known
 from .containers import settle_loans

@@ -10,14 +10,15 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
-from .. import api, entry, frames, prompt, session
-from ..faults import contained
+from .. import api, entry, frames, prompt
 from ..model import Failure, blamed_frame, brief
 from ..model.frame import file_namers
-from ..options import Options
-from ..patching import patch
 from ..report import tracebacks
-from ..splice import splice
+from ..runtime import session
+from ..runtime.faults import contained
+from ..runtime.options import Options
+from ..runtime.patching import patch
+from ..runtime.splice import splice
 
 _NOT_RECORDED = """\
 gradpdb: nothing was being recorded when that {name} was raised, so there are no forward frames.

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from ..backends.torch.watch import Step, Watcher
-from ..faults import say_once
-from ..patching import patch
+from ..runtime.faults import say_once
+from ..runtime.patching import patch
 
 
 def attach(trainer: Any, watcher: Watcher) -> None:

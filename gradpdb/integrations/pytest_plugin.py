@@ -10,12 +10,13 @@ from typing import Any
 import pluggy
 import pytest
 
-from .. import frames, session
-from ..faults import contained
+from .. import frames
 from ..model import Failure
-from ..options import Options
-from ..patching import patch
 from ..report import tracebacks
+from ..runtime import session
+from ..runtime.faults import contained
+from ..runtime.options import Options
+from ..runtime.patching import patch
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from .. import entry
-from ..faults import UnsupportedError, say_once
 from ..model import Failure
+from ..runtime.faults import UnsupportedError, say_once
 
 _REACTIONS = ("raise", "prompt", "skip")
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from ..faults import contained, say
 from ..model import Failure, Graph, Node
+from ..runtime.faults import contained, say
 
 DEBUGGERS = ("auto", "pdb", "pdbpp", "ipython")
 _PACKAGES = {"pdbpp": "pdbpp", "ipython": "IPython"}

@@ -15,8 +15,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
-from ..faults import say_once
 from ..report.text import is_terminal, wants_color
+from ..runtime.faults import say_once
 from .loop import Prompt
 from .places import Entry, Place
 from .values import exception_text

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import session
 from ..model import Failure, Graph, Node, Site, blamed_frame, brief, is_array, short_path
 from ..report import text
+from ..runtime import session
 from .ducks import is_duck
 from .places import CALL, CommandError, Place, made_at, source_of
 from .python import PythonLayer

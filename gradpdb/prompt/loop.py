@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from .. import session
-from ..faults import report_fault
 from ..report.text import printable
+from ..runtime import session
+from ..runtime.faults import report_fault
 from .node_breaks import breaks
 from .places import CommandError, Tour
 from .running import RunningLayer, stop_tracing

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
 
-from .. import session
-from ..faults import contained
 from ..model import Graph, Node, Site, Stack, short_path
+from ..runtime import session
+from ..runtime.faults import contained
 from . import namespace
 from .places import place_of
 from .python import dollar

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from .. import session
-from ..faults import contained
 from ..model import Graph, Node, short_path
+from ..runtime import session
+from ..runtime.faults import contained
 from .ducks import is_duck, is_framework, is_own, is_root
 from .graph import GraphLayer, not_located
 from .node_breaks import breaks

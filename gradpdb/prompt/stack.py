@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-from .. import session
 from ..report.text import blank, printable, underline, write
-from ..splice import unspliced
+from ..runtime import session
+from ..runtime.splice import unspliced
 from .ducks import Duck, Sources, is_duck, is_own, is_root
 from .places import CommandError, Entry, Place, Tour
 

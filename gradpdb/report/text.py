@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, TextIO
 
-from ..faults import report_fault
 from ..model import Failure, Frame, Stack, blamed_frame, brief, is_array, short_path
+from ..runtime.faults import report_fault
 from .terminal import ColorSystem, Style, cell_len
 
 _MOST_STEPS = 8

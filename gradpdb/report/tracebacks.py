@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, TracebackType
 
-from .. import session
-from ..faults import contained
 from ..frames import entries_of, owner_of
 from ..model import Failure, NonFiniteGradientError
-from ..splice import unspliced
+from ..runtime import session
+from ..runtime.faults import contained
+from ..runtime.splice import unspliced
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _set_traceback = BaseException.with_traceback  # works on frozen exception classes too

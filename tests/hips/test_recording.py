@@ -19,8 +19,8 @@ from autograd.tracer import getval
 from support import EXAMPLES, assert_blames, diagnosis_of, failure_of, line_at, python, write
 
 import gradpdb
-from gradpdb import session
 from gradpdb.model import Absent, blamed_frame
+from gradpdb.runtime import session
 
 
 def root(x):

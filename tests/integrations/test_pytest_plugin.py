@@ -103,7 +103,7 @@ def test_without_the_flag_nothing_happens(tmp_path):
 def test_the_plugin_imports_no_framework(tmp_path, options):
     source = f"""
         import sys
-        from gradpdb import session
+        from gradpdb.runtime import session
 
         def test_it():
             assert "gradpdb.integrations.pytest_plugin" in sys.modules

@@ -144,7 +144,7 @@ def test_set_trace_on_a_tensor_and_on_older_nodes(piped, tmp_path):
     gradpdb.set_trace("text")
     (old - 2).sqrt().backward()
     gradpdb.disable()
-    print("recording", gradpdb.session.recording())
+    print("recording", gradpdb.runtime.session.recording())
     """,
     )
     run = piped(script, commands=["c", "p t", "c", "c"])

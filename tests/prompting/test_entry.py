@@ -11,7 +11,8 @@ from autograd import grad
 from support import write
 
 import gradpdb
-from gradpdb import entry, session, splice
+from gradpdb import entry
+from gradpdb.runtime import session, splice
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 PROGRAM = """
@@ -151,7 +152,7 @@ def test_a_fault_of_ours_never_hides_the_users_error(target, monkeypatch, typed,
     import gradpdb.prompt.bases
 
     monkeypatch.delenv("GRADPDB_STRICT")
-    monkeypatch.setattr("gradpdb.faults._said", set())
+    monkeypatch.setattr("gradpdb.runtime.faults._said", set())
     monkeypatch.setattr("gradpdb.prompt.has_input", lambda: True)
     monkeypatch.setattr(target, lambda *_, **__: 1 / 0, raising=False)
     typed("saved\n")

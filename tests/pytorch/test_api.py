@@ -364,7 +364,7 @@ def test_a_fault_inside_gradpdb_hides_nothing(layer, monkeypatch, capsys):
     plain = program()
     diagnosis_of(bad_step)
     monkeypatch.setenv("GRADPDB_STRICT", "0")
-    monkeypatch.setattr("gradpdb.faults._said", set())
+    monkeypatch.setattr("gradpdb.runtime.faults._said", set())
     monkeypatch.setattr(
         pkgutil.resolve_name(f"gradpdb.{layer}".rpartition(".")[0]),
         layer.rpartition(".")[2],

@@ -17,8 +17,9 @@ from support import assert_blames, diagnosis_of, failure_of
 from torch import nn
 
 import gradpdb
-from gradpdb import frames, session
+from gradpdb import frames
 from gradpdb.model import blamed_frame
+from gradpdb.runtime import session
 
 Pair = collections.namedtuple("Pair", "left right")
 

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradpdb
-from gradpdb import ranks
+from gradpdb.runtime import ranks
 
 dist.init_process_group("gloo")
 RANK = dist.get_rank()

@@ -11,8 +11,8 @@ import pexpect
 import pytest
 from support import EXAMPLES, python, write
 
-from gradpdb import ranks
 from gradpdb.report import dump
+from gradpdb.runtime import ranks
 
 SCENARIOS = Path(__file__).with_name("rank_scenarios.py")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

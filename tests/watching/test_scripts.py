@@ -12,15 +12,15 @@ from support import EXAMPLES, assert_blames, line_at, python, report_of, write
 from watch_support import assert_same, state_of
 
 import gradpdb
-from gradpdb import faults, session
 from gradpdb.backends.torch.watch import script as watching
 from gradpdb.cli.watching import watch
-from gradpdb.options import Options
+from gradpdb.runtime import faults, session
+from gradpdb.runtime.options import Options
 
 START = """
 import torch
 from torch import nn
-from gradpdb.session import recording
+from gradpdb.runtime.session import recording
 from watch_support import batches, loss_of, network
 
 model, other = network(), network()

@@ -10,7 +10,7 @@ from torch import nn
 from watch_support import assert_same, batches, diagnosis_from, loss_of, network, state_of
 
 import gradpdb
-from gradpdb import session
+from gradpdb.runtime import session
 
 
 def plainly(*args):

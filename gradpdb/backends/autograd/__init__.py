@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from ...model import Failure, Graph, Node
-from ...patching import patch
+from ...runtime.patching import patch
 from . import internals, nodes
 from .backward import backward_pass
 from .graph import View

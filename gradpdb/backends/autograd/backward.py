@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ... import session
-from ...faults import contained, report_fault
 from ...frames import store
 from ...model import Failure
+from ...runtime import session
+from ...runtime.faults import contained, report_fault
 from . import explain, internals, nodes, values
 from .graph import View
 from .internals import SparseObject, add_outgrads, box_types, is_builtin, toposort, unbox

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ... import frames, hints, session
+from ... import frames, hints
 from ...model import Clue, Failure, Kind, Site, Stack, Stop, describe
+from ...runtime import session
 from . import blame, clues, story, untraced, values
 from .blame import Event
 from .graph import View, unboxed

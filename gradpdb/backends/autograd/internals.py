@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...faults import UnsupportedError
+from ...runtime.faults import UnsupportedError
 
 try:
     from autograd import core

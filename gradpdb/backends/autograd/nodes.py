@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ... import frames, session
-from ...faults import report_fault
+from ... import frames
 from ...frames import SMALL, Snapshot, store
 from ...frames.code import info_of, known
 from ...model import register_array
+from ...runtime import session
+from ...runtime.faults import report_fault
 from . import internals, untraced, values
 from .internals import SparseObject, VJPNode, box_types, unbox
 

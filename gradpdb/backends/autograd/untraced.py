@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import session
-from ...faults import contained
 from ...frames import Snapshot, store
 from ...frames.code import info_of
 from ...frames.snapshot import read_locals
-from ...patching import patch
+from ...runtime import session
+from ...runtime.faults import contained
+from ...runtime.patching import patch
 from . import internals, values
 
 _MESSAGE = re.compile(r"(invalid value|overflow|divide by zero) encountered in (?:scalar )?(\w+)")

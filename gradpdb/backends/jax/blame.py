@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...model import Kind
-from ...options import Options
+from ...runtime.options import Options
 from .calls import Call, Leaf
 from .rerun import Run
 from .tape import Returned, Tape, Value

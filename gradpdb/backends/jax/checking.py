@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from ... import session
-from ...faults import contained
+from ...runtime import session
+from ...runtime.faults import contained
 from . import earlier, private
 from .arrays import all_finite, on_host
 from .calls import Call

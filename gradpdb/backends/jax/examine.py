@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from ... import frames
-from ...faults import say_once
 from ...model import Failure, Kind, Site, Stack, Stop
-from ...options import Options
+from ...runtime.faults import say_once
+from ...runtime.options import Options
 from . import earlier, private
 from .arrays import floats
 from .blame import Finding, UndecidedError, bad_elements, judge

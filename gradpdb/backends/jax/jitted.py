@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from ... import session
-from ...patching import patch
+from ...runtime import session
+from ...runtime.patching import patch
 from . import checking, earlier, private
 from .calls import Call
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ...frames.code import info_of
 from ...frames.snapshot import read_locals
-from ...patching import patch
+from ...runtime.patching import patch
 from . import private
 from .notes import freeze, note_p
 from .tape import Mark, Scope, Shot

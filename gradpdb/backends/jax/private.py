@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from ...faults import UnsupportedError
+from ...runtime.faults import UnsupportedError
 
 SUPPORTED = "0.10.2"
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from ...patching import patch
+from ...runtime.patching import patch
 from . import private
 from .interpreter import (
     PASTED,

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from ...frames import owner_of
-from ...patching import patch
+from ...runtime.patching import patch
 from . import checking, private
 from .calls import COTANGENT, TANGENT, Call, Role, argument_names
 

@@ -10,7 +10,7 @@ import torch
 
 from ... import frames
 from ...model import Failure, Graph, Node, register_array
-from ...patching import patch
+from ...runtime.patching import patch
 from . import (
     births,
     checks,

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ... import frames
-from ...faults import contained
 from ...model import Absent
+from ...runtime.faults import contained
 from . import history, private, storages
 from .holding import HeldTensor, evidence
 from .taint import Geometry

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from ...faults import contained
 from ...frames import Snapshot
+from ...runtime.faults import contained
 from . import checks, ops, private, storages, taint, tokens
 from .taint import Link
 from .tensors import floats

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import frames, session
-from ...faults import report_fault
+from ... import frames
+from ...runtime import session
+from ...runtime.faults import report_fault
 from . import ops, private, tokens
 from .forward import recorder
 from .tensors import PLAIN_TYPES, quiet

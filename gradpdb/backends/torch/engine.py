@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from ... import frames, session
-from ...faults import contained, say_once
+from ... import frames
 from ...model import Failure
-from ...patching import patch
+from ...runtime import session
+from ...runtime.faults import contained, say_once
+from ...runtime.patching import patch
 from . import (
     arrivals,
     blame,

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import frames, session
-from ...faults import report_fault
+from ... import frames
+from ...runtime import session
+from ...runtime.faults import report_fault
 from . import births, checks, collectives, history, ops, private, storages, tokens, writes
 from .births import Event
 from .checks import is_surely_finite

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import session
-from ...faults import contained
 from ...frames import Snapshot
+from ...runtime import session
+from ...runtime.faults import contained
 from . import checks, collectives, history, private, regions, storages, taint, tokens, writes
 from .forward import recorder
 from .holding import evidence

@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from ... import frames, session
-from ...faults import contained
+from ... import frames
+from ...runtime import session
+from ...runtime.faults import contained
 from . import history, private, regions, tokens
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import frames, session
-from ...faults import contained, report_fault
+from ... import frames
 from ...model import Gradients
+from ...runtime import session
+from ...runtime.faults import contained, report_fault
 from . import checks, private, tokens, unwinding, vigilance
 from .forward import recorder
 from .gradients import Edge, Flow

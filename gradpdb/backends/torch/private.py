@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.fx.traceback
 
-from ...faults import UnsupportedError
+from ...runtime.faults import UnsupportedError
 
 SUPPORTED = "2.13 and 2.14"
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ... import ranks
 from ...model import Failure, Stop
-from ...patching import patch
-from ...ranks import Job
+from ...runtime import ranks
+from ...runtime.patching import patch
+from ...runtime.ranks import Job
 from . import arrivals, collectives, private
 from .blame.common import call_stop, failure
 from .passes import Pass

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import frames, session
-from ...faults import contained, say_once
-from ...patching import patch, when_imported
+from ... import frames
+from ...runtime import session
+from ...runtime.faults import contained, say_once
+from ...runtime.patching import patch, when_imported
 from . import checks, history, private, taint, tokens
 from .calls import Surroundings, keep, tensors_in
 from .checks import Operand

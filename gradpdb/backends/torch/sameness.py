@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...patching import patch
+from ...runtime.patching import patch
 from . import holding, private
 from .forward import recorder
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from ... import frames, session
-from ...faults import contained
+from ... import frames
+from ...runtime import session
+from ...runtime.faults import contained
 from . import blame, checks, private, regions, taint
 from .arrivals import Arrival
 from .passes import Pass

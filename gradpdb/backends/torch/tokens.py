@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 
-from ... import frames, session
-from ...faults import report_fault
+from ... import frames
 from ...frames import Snapshot
-from ...patching import patch
+from ...runtime import session
+from ...runtime.faults import report_fault
+from ...runtime.patching import patch
 from . import private
 
 #: How many nodes have been made; a token's serial number orders it among ops and writes.

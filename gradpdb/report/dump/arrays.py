@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...faults import contained
 from ...model import describe, summarize
 from ...model.value import reader_of
+from ...runtime.faults import contained
 
 #: Arrays of at most this many elements are compared by content as soon as they are met.
 _SMALL = 1024

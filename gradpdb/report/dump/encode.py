@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ...faults import contained
 from ...model import Absent, brief, is_array
+from ...runtime.faults import contained
 from ..secrets import ENVIRONMENT, Cleaner, fields_of, is_environment, is_secret_name, names_in
 from .arrays import Arrays
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ... import session
 from ...model import Failure, Frame, Graph, Node, Site, Stack, ancestry, blamed_frame
+from ...runtime import session
 from ..files import atomic
 from ..secrets import Cleaner, is_secret_name
 from . import container

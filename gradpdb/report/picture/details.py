@@ -5,8 +5,8 @@ from collections import Counter
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ...faults import contained
 from ...model import Culprit, Frame, Graph, Node, Site, Stack
+from ...runtime.faults import contained
 from ..secrets import Cleaner, is_secret_name
 from . import words
 from .excerpts import Sources

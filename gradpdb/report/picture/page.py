@@ -11,8 +11,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ...faults import contained
 from ...model import Diagnosis, Failure, Graph, Node, Site, blamed_frame, short_path
+from ...runtime.faults import contained
 from ..secrets import Cleaner
 from . import layout, palette, plot, words
 from .details import Details

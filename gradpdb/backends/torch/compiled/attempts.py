@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .... import frames
-from ....faults import contained
 from ....model import Failure, blamed_frame
+from ....runtime.faults import contained
 from .. import private, regions
 from ..blame.common import where
 from ..calls import Unrepeatable

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .... import frames
-from ....patching import patch
+from ....runtime.patching import patch
 from .. import arrivals, checks, private, regions
 from ..calls import DEVICES, Unrepeatable, random_state, rebuilt, tensors_in
 from ..forward import recorder

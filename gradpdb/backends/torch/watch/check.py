@@ -8,7 +8,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from ....options import Options
+from ....runtime.options import Options
 from .. import private
 from ..tensors import INF, NAN, all_kinds_of, floats, quiet
 

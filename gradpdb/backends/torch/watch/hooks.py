@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch.amp import GradScaler
 
-from .... import session
+from ....runtime import session
 from .. import private
 
 _KEY = "gradpdb"

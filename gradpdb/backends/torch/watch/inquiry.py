@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from .... import frames
-from ....faults import contained
 from ....model import Failure, Stack
+from ....runtime.faults import contained
 from ..tensors import NEGATIVE
 from . import verdicts
 from .moment import Habits, Moment, Step

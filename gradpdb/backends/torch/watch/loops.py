@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ....faults import contained
 from ....frames import Snapshot
+from ....runtime.faults import contained
 from .. import private, tokens, unwinding
 from .statements import Region, region_of
 

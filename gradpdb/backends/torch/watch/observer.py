@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.amp import GradScaler
 
-from .... import frames, session
-from ....faults import contained
+from .... import frames
 from ....model import Stack
-from ....options import Options
+from ....runtime import session
+from ....runtime.faults import contained
+from ....runtime.options import Options
 from .. import private
 from ..tensors import floats, quiet
 from .check import Finding, check

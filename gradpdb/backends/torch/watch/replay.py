@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
-from .... import session
 from ....model import Failure
-from ....options import Options
-from ....patching import patch
+from ....runtime import session
+from ....runtime.options import Options
+from ....runtime.patching import patch
 from .. import optimizers, private, tokens, writes
 from ..tensors import quiet
 from . import hooks, verdicts

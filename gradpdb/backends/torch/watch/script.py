@@ -18,10 +18,11 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 
-from .... import frames, session
-from ....faults import contained, say_once
+from .... import frames
 from ....model import Failure, short_path
-from ....options import Options
+from ....runtime import session
+from ....runtime.faults import contained, say_once
+from ....runtime.options import Options
 from . import hooks, verdicts
 from .inquiry import Inquiry, deserves_replay
 from .loops import Loops, Tripwire, frames_from

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from ....patching import patch
+from ....runtime.patching import patch
 from .. import private
 from ..tensors import floats, quiet
 from .moment import parameters_of

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .... import frames, session
-from ....faults import contained, say, say_once
+from .... import frames
 from ....model import Failure, NonFiniteGradientError
-from ....options import Options
+from ....runtime import session
+from ....runtime.faults import contained, say, say_once
+from ....runtime.options import Options
 from .. import private
 from . import hooks, saved, verdicts
 from .check import kinds_in

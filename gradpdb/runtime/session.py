@@ -10,9 +10,9 @@ from contextvars import ContextVar
 from functools import partial
 from typing import cast
 
-from . import frames
+from .. import frames
+from ..model import Backend, Failure, Graph, Node, NonFiniteGradientError
 from .faults import UnsupportedError, contained, say, say_once
-from .model import Backend, Failure, Graph, Node, NonFiniteGradientError
 from .options import Options
 from .patching import when_imported
 from .splice import splice

@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
+from ..model import Failure, Stop
 from .faults import contained, say_once
-from .model import Failure, Stop
 
 #: Seconds. A listener looks for news this often, and leaves its main thread this long to notice.
 _LISTEN, _GRACE = 0.5, 1.5

@@ -7,8 +7,8 @@ from functools import partial
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from .frames import entries_of
-from .model import Failure, Frame
+from ..frames import entries_of
+from ..model import Failure, Frame
 
 #: Of a deep stack, this many of the innermost frames are spliced.
 _MOST_FRAMES = 100

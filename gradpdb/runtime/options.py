@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .model import Failure
+from ..model import Failure
 
 CHECKS = ("nonfinite", "nan", "inf", "none")
 DEFAULT_BUDGET = 16 * 2**20
