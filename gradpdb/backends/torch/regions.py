@@ -22,10 +22,10 @@ from ...runtime import session
 from ...runtime.faults import contained, say_once
 from ...runtime.patching import patch, when_imported
 from . import checks, history, private, taint, tokens
-from .calls import Surroundings, keep, tensors_in
 from .checks import Operand
 from .forward import recorder
 from .holding import hold_tensor
+from .replay.calls import Surroundings, keep, tensors_in
 from .taint import Link, Part
 from .tensors import NAN, extremes, floats, kinds_between, quiet
 

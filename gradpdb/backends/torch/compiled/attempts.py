@@ -13,10 +13,10 @@ from ....model import Failure, blamed_frame
 from ....runtime.faults import contained
 from .. import private, regions
 from ..blame.common import where
-from ..calls import Unrepeatable
 from ..holding import HeldTensor
 from ..passes import Pass
 from ..regions import Region
+from ..replay.calls import Unrepeatable
 from ..tensors import quiet
 from . import eager
 from .eager import Rerun

@@ -1,6 +1,5 @@
 """Run one call of a compiled function again without the compiler, recorded op by op."""
 
-import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,26 +11,29 @@ from torch import Tensor
 from .... import frames
 from ....runtime.patching import patch
 from .. import arrivals, checks, private, regions
-from ..calls import DEVICES, Unrepeatable, random_state, rebuilt, tensors_in
 from ..forward import recorder
 from ..passes import Pass
 from ..regions import Region
+from ..replay.calls import Unrepeatable, rebuilt, tensors_in
+from ..replay.isolation import isolated
+from ..replay.reach import Reach
 from ..tensors import quiet
-from .preserving import Reach, preserved, set_random_state
 
 
-class Reached(BaseException):
-    """The run has come as far as it needs to."""
+class StopRerun(BaseException):
+    """Unwinds an eager run that has come as far as it needs to."""
 
 
 class Rerun:
+    """An eager run of a region, on the arguments and in the modes that it had."""
+
     def __init__(self, region: Region) -> None:
         self.region = region
         self._function = region.function()
         if self._function is None or region.arguments is None:
             raise Unrepeatable("that call is too long ago, and was not kept")
         self._args, self._kwargs = rebuilt(region.arguments)
-        self.reach = Reach(self._function, self._args, self._kwargs)
+        self.reach = Reach.thorough(self._function, self._args, self._kwargs)
         if any(map(private.is_sharded, self.reach.objects)):
             raise Unrepeatable("its parameters are sharded over the ranks")
         #: Whether it drew random numbers.
@@ -48,30 +50,21 @@ class Rerun:
         with ExitStack() as undo:
             undo.enter_context(regions.outside())
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-            undo.enter_context(preserved(self.reach))
+            undo.enter_context(isolated(self.reach))
             undo.enter_context(frames.store.beneath(self.region.call))
-            undo.enter_context(torch.inference_mode(was.inference))
-            undo.enter_context(torch.set_grad_enabled(was.grad))
-            for device in DEVICES:
-                if device in was.autocast or torch.is_autocast_enabled(device):
-                    on = device in was.autocast
-                    dtype = was.autocast.get(device)
-                    undo.enter_context(torch.autocast(device, dtype, on, cache_enabled=False))
+            was.enter(undo)
             self._divert(undo, *private.RUN_BACKWARD, self._backward)
-            # Its own forward would ready the reducer for a pass that is not coming.
+            # DDP's forward would make it wait for the gradients of a pass that is not coming.
             parallel = torch.nn.parallel.DistributedDataParallel
             self._divert(undo, parallel, "forward", _without_reducer)
-            set_random_state(was.torch_random)
-            random.setstate(was.python_random)
             try:
                 yield
             finally:
-                now = random_state()
-                with quiet():
-                    self.is_random = not all(map(torch.equal, now, was.torch_random))
+                self.is_random = was.random.has_torch_drawn()
                 checks.flush()
 
-    def _divert(self, undo: ExitStack, owner: Any, name: str, own: Callable[..., Any]) -> None:
+    def _divert(self, undo: ExitStack, owner: object, name: str, own: Callable[..., Any]) -> None:
+        """Replace a function for this thread only."""
         usual, thread = getattr(owner, name), threading.get_ident()
 
         def diverted(*args: Any, **kwargs: Any) -> Any:
@@ -88,7 +81,7 @@ class Rerun:
         self._stop_at, self._at_stop = backward, then
         try:
             self.call()
-        except Reached:
+        except StopRerun:
             return
         raise Unrepeatable("it took another path the second time")
 
@@ -97,18 +90,22 @@ class Rerun:
         given = private.backward_arguments(args, kwargs)
         if self._calls == self._stop_at and self._at_stop is not None:
             self._at_stop(roots, given["seeds"], given["inputs"])
-            raise Reached
+            raise StopRerun
         if given["accumulates"]:
             return ()  # with no gradients, optimizers leave the parameters as they are now
         with private.without_mode(recorder):
             return private.run_backward(roots, *args, **kwargs)
 
 
-def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call(
+    function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, object]
+) -> object:
     return function(*args, **kwargs)
 
 
-def _without_reducer(parallel: Any, *args: Any, **kwargs: Any) -> Any:
+def _without_reducer(
+    parallel: torch.nn.parallel.DistributedDataParallel, *args: Any, **kwargs: Any
+) -> Any:
     return parallel.module(*args, **kwargs)
 
 

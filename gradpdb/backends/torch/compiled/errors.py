@@ -11,9 +11,9 @@ from .... import frames
 from ....model import Failure
 from .. import blame, history, private, regions, tokens
 from ..blame import cut
-from ..calls import Unrepeatable
 from ..passes import Pass
 from ..regions import Region
+from ..replay.calls import Unrepeatable
 from ..tensors import quiet
 from . import eager
 from .attempts import (

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +9,10 @@ from torch import Tensor
 from .... import frames
 from ....model import Failure
 from .. import arrivals, checks, history, regions, taint, tokens
-from ..calls import Unrepeatable, objects_in
 from ..passes import Pass
 from ..regions import Region
+from ..replay.calls import Unrepeatable, objects_in
+from ..replay.reach import Reach
 from ..taint import Link
 from ..tensors import NAN, NEGATIVE, floats, kinds_of, quiet
 from . import eager
@@ -27,8 +27,7 @@ from .attempts import (
     run_forward,
     unsolved,
 )
-from .eager import Reached, Rerun
-from .preserving import Reach
+from .eager import Rerun, StopRerun
 
 Verdict = Callable[[Pass], Failure | None]
 
@@ -85,7 +84,7 @@ def _is_overflow(run: Pass) -> bool:
     made = (tokens.token_of(edge[0]) for edge in map(run.edge_of, run.roots) if edge)
     for region in {token.region for token in made if token and token.region}:
         if run.scale is None:
-            reach = Reach(region.function(), *objects_in(region.arguments))
+            reach = Reach.thorough(region.function(), *objects_in(region.arguments))
             scalers = reach.of(torch.amp.GradScaler)
             if any(each.is_enabled() and each.get_scale() > 1 for each in scalers):
                 return True
@@ -118,7 +117,9 @@ class _Splice:
         self._run.nested.append(inner)
         self._run.evidence += [k.snapshot.lasting(large=True) for k in link.chain() if k.snapshot]
 
-    def _in_values(self, region: Region, outputs: list[Tensor], last: Any) -> Link:
+    def _in_values(
+        self, region: Region, outputs: list[Tensor], last: history.Spoiled | None
+    ) -> Link:
         link, links = self._link, []
         if link.output is None:  # it left by another way, as an attribute say
             spoiled = list(history.spoiled)
@@ -179,36 +180,38 @@ def _trace_found(run: Pass, found: Failure, link: Link, verdict: Verdict) -> Fai
 
     for region in reversed(list(regions.latest.values())):
         function = region.function()
-        for optimizer in Reach(function, *objects_in(region.arguments)).of(torch.optim.Optimizer):
+        for optimizer in Reach.thorough(function, *objects_in(region.arguments)).of(
+            torch.optim.Optimizer
+        ):
             if any(is_it(p) for group in optimizer.param_groups for p in group["params"]):
                 if getattr(function, "__self__", None) is optimizer:
                     _blame_update(link, region.call)
-                elif given_up := attempt(found, region, _Update(optimizer, link)):
+                elif given_up := attempt(found, region, _UpdateFinder(optimizer, link)):
                     return given_up  # type: ignore[no-any-return]
                 with quiet():
                     return verdict(run)
     for region in regions.latest.values():
-        tensors = Reach(region.function()).of(Tensor)
+        tensors = Reach.thorough(region.function()).of(Tensor)
         if any(is_it(each) for each in tensors if type(each) is Tensor):
             return unsolved(found, region, "it may have written the value into a tensor it keeps")
     return found
 
 
-class _Update:
+class _UpdateFinder:
     """Finds the line at which a region steps an optimizer."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, link: Link) -> None:
         self._optimizer, self._link = optimizer, link
 
     def __call__(self, again: Rerun) -> None:
-        def stop(*details: Any) -> None:
+        def stop(*details: object) -> None:
             _blame_update(self._link, tokens.capture())
-            raise Reached
+            raise StopRerun
 
         with again.running(), self._optimizer.register_step_pre_hook(stop):
             try:
                 run_forward(again)
-            except Reached:
+            except StopRerun:
                 return
         raise Unrepeatable("this time it did not step the optimizer")
 

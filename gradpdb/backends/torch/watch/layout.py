@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import private
-from .randomness import GENERATORS
+from ..replay.random_state import GENERATORS
+from ..replay.reach import is_copyable
 
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
@@ -70,10 +71,6 @@ class Layouts:
 
     def forget(self) -> None:
         self._known.clear()
-
-
-def is_copyable(tensor: Tensor) -> bool:
-    return private.is_dense(tensor) and not nn.parameter.is_lazy(tensor)
 
 
 def _stateful(attributes: dict[str, Any]) -> list[str]:

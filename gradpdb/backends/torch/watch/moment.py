@@ -1,19 +1,18 @@
 """All that a step starts from, apart from the weights: enough to run it again."""
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .... import frames
 from .. import private
-from . import randomness
+from ..replay.object_state import ObjectStates
+from ..replay.random_state import RandomStates, global_generators
+from ..replay.reach import Limits, Reach
 from .layout import Layouts
-from .memento import Limits, Memento, Reach
 
 _MODEL = Limits(nbytes=2**18, depth=1, items=16)
 _INPUTS = Limits(nbytes=2**26, depth=5, items=256)
@@ -47,59 +46,65 @@ class Habits:
     """What earlier steps have shown."""
 
     steps: int = 0
+    #: The names of large tensors that steps write to: these are copied despite their size.
     written: set[str] = field(default_factory=set)
     layouts: Layouts = field(default_factory=Layouts)
 
 
 class Moment:
+    """The state that a step starts from. It is saved at every step, so the limits are tight."""
+
     def __init__(self, step: Step, habits: Habits) -> None:
-        self._habits = habits
-        self._reach = reach = Reach(habits.written)
         if habits.steps <= 2 or habits.steps % _RESCAN == 0:
             habits.layouts.forget()
-        self.model = Memento(reach, _MODEL)
-        self.inputs = Memento(reach, _INPUTS)
-        self.around = Memento(reach, _AROUND)
+        self._layouts = habits.layouts
         self.parameters: list[Tensor] = []
-        self._devices: set[Any] = set()
+        self._devices: set[torch.device] = set()
         #: The outermost modules. The step's own models are first, and have no names.
         self.roots: list[tuple[str, nn.Module]] = []
-        for model in step.models:
-            self._add_root("", model)
-        for loose in (step.tensors, *map(parameters_of, step.optimizers)):
-            if not reach.seen.issuperset(map(id, loose)):
-                self._add_parameters(loose)
-        for number, value in enumerate(step.state):
-            self.model.add(f"state {number}", value)
-        for number, value in enumerate(step.args, 1):
-            self.inputs.add(f"argument {number}", value)
-        for name, value in step.kwargs.items():
-            self.inputs.add(name, value)
-        values = [self.around.add_variable(*each) for each in step.variables]
-        self._add_surroundings([step.function, *(v for v in values if type(v) is FunctionType)])
-        for name, module in reach.modules:
-            self._add_root(name, module)
+        model, inputs, around = self._walk(step)
         with private.no_torch_function():
             self._trainable = [each.requires_grad for each in self.parameters]
             devices = self._devices | {each.device for each in self.parameters[:1]}
-        for memento in (self.model, self.inputs, self.around):
-            memento.seal()
-        self.iterators = reach.iterators
-        self.generators = reach.generators | randomness.global_generators(devices)
-        self.states = {name: randomness.state_of(each) for name, each in self.generators.items()}
+        self._model = ObjectStates(model, habits.written)
+        self._inputs = ObjectStates(inputs, habits.written)
+        self._around = ObjectStates(around, habits.written)
+        self.iterators = model.iterators
+        self.random = RandomStates(model.generators + global_generators(devices))
 
-    def _add_parameters(self, tensors: Sequence[Tensor]) -> None:
+    def _walk(self, step: Step) -> tuple[Reach, Reach, Reach]:
+        """The models' state, the arguments, and the rest: a skip treats each in its own way."""
+        model = Reach(_MODEL)
+        inputs, around = Reach(_INPUTS, model), Reach(_AROUND, model)
+        for module in step.models:
+            self._add_root(model, "", module)
+        for loose in (step.tensors, *map(parameters_of, step.optimizers)):
+            if not model.seen.issuperset(map(id, loose)):
+                self._add_parameters(model, loose)
+        for number, value in enumerate(step.state):
+            model.add(f"state {number}", value)
+        for number, value in enumerate(step.args, 1):
+            inputs.add(f"argument {number}", value)
+        for name, value in step.kwargs.items():
+            inputs.add(name, value)
+        values = [around.add_variable(*each) for each in step.variables]
+        around.add_callables([step.function, *(v for v in values if type(v) is FunctionType)])
+        for name, module in model.modules:
+            self._add_root(model, name, module)
+        return model, inputs, around
+
+    def _add_parameters(self, reach: Reach, tensors: Sequence[Tensor]) -> None:
         for each in tensors:
-            if id(each) not in self._reach.seen and each.is_leaf:
-                self._reach.seen.add(id(each))
+            if id(each) not in reach.seen and each.is_leaf:
+                reach.seen.add(id(each))
                 self.parameters.append(each)
                 self._devices.add(each.device)
 
-    def _add_root(self, name: str, root: nn.Module) -> None:
-        seen, model = self._reach.seen, self.model
+    def _add_root(self, reach: Reach, name: str, root: nn.Module) -> None:
+        seen = reach.seen
         if id(root) in seen:
             return
-        layout = self._habits.layouts.of(name, root)
+        layout = self._layouts.of(name, root)
         self.roots.append((name, root))
         if seen.isdisjoint(layout.ids):
             self.parameters += layout.parameters
@@ -107,70 +112,36 @@ class Moment:
             self.parameters += [each for each in layout.parameters if id(each) not in seen]
         seen |= layout.ids
         self._devices |= layout.devices
-        model.add_dicts(layout.dicts)
-        model.add_tensors(layout.copyable)
+        reach.dicts += layout.dicts
+        reach.tensors += layout.copyable
         for label, attributes, key in layout.attributes:
-            model.add(label, attributes.get(key))
-
-    def _add_surroundings(self, waiting: list[Any]) -> None:
-        """The closure and the globals of the step, and of the user's functions that it names."""
-        done = set()
-        for each in waiting:
-            if isinstance(each, functools.partial):
-                self.around.add("partial", (*each.args, *each.keywords.values()))
-                waiting.append(each.func)
-            elif inspect.ismethod(each):
-                self.around.add("self", each.__self__)
-                waiting.append(each.__func__)
-            elif type(each) is not FunctionType:
-                self.around.add("self", each)
-            elif each not in done:
-                done.add(each)
-                waiting += self._add_variables(each)
-
-    def _add_variables(self, function: FunctionType) -> list[Any]:
-        names = _globals_named(function.__code__)
-        if names is None:  # a library's decorator, perhaps
-            wrapped = getattr(function, "__wrapped__", None)
-            return [] if wrapped is None else [wrapped]
-        namespace, values = function.__globals__, []
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            values.append(self.around.add_variable(cell, name))
-        for name in names:
-            if name in namespace:
-                values.append(self.around.add_variable(namespace, name))
-        return [each for each in values if type(each) is FunctionType]
+            reach.add(label, attributes.get(key))
 
     def lost(self) -> list[str]:
-        return [*self.model.lost(), *self.inputs.lost(), *self.around.lost()]
+        """The names of tensors that were too large to copy, and have been written to."""
+        return [*self._model.lost(), *self._inputs.lost(), *self._around.lost()]
 
     def restore(self) -> None:
-        """Exactly as it was."""
-        for memento in (self.model, self.inputs, self.around):
-            memento.restore()
+        """Put everything back exactly as it was."""
+        for states in (self._model, self._inputs, self._around):
+            states.restore()
         self._restore_trainable()
-        self._restore_generators()
+        self.random.restore()
 
     def roll_back(self, inputs: bool, generators: bool) -> None:
         """Undo what a failed step did to training. The program's counters and logs go on."""
-        self.model.restore(progress=False)
-        self.around.restore(progress=False, lists=False)
+        self._model.restore(counters=False)
+        self._around.restore(counters=False, collections=False)
         if inputs:
-            self.inputs.restore(progress=False)
+            self._inputs.restore(counters=False)
         self._restore_trainable()
         if generators:
-            self._restore_generators()
+            self.random.restore()
 
     def _restore_trainable(self) -> None:
         for parameter, trainable in zip(self.parameters, self._trainable, strict=True):
             if parameter.requires_grad != trainable and parameter.is_leaf:
                 parameter.requires_grad = trainable
-
-    def _restore_generators(self) -> None:
-        for name, generator in self.generators.items():
-            randomness.set_state(generator, self.states[name])
 
     def named(self, buffers: bool = False) -> dict[str, Tensor]:
         """Every parameter by name, as in `state_dict` where there is one model."""
@@ -187,18 +158,3 @@ class Moment:
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
-
-
-@functools.lru_cache(maxsize=256)
-def _globals_named(code: CodeType) -> tuple[str, ...] | None:
-    """None for code that is not the user's."""
-    return tuple(names_in(code)) if frames.owner_of(code.co_filename) == "user" else None
-
-
-def names_in(code: CodeType) -> list[str]:
-    """The names that some code, or code nested in it, may look up outside a function's frame."""
-    names = list(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names += names_in(constant)
-    return list(dict.fromkeys(names))

@@ -17,9 +17,9 @@ from ....runtime import session
 from ....runtime.options import Options
 from ....runtime.patching import patch
 from .. import optimizers, private, tokens, writes
+from ..replay.object_state import restore_tensor
 from ..tensors import quiet
 from . import hooks, verdicts
-from .memento import put_back
 from .moment import Habits, Moment, Step, parameters_of
 from .observer import Halt, Observer, ScalerState, Update
 
@@ -87,7 +87,7 @@ class Replay:
         dense = [each for each in parameters if private.is_dense(each)]
         if sum(each.nbytes for each in dense) <= _MOST_WEIGHTS:
             for each in dense:
-                undo.callback(put_back, each, each.detach().to("cpu", copy=True))
+                undo.callback(restore_tensor, each, each.detach().to("cpu", copy=True))
         for optimizer in {id(each): each for each in self._optimizers}.values():
             patch(undo, optimizer, "step", partial(self._stand_in, optimizer))
             for group in optimizer.param_groups:

@@ -22,7 +22,6 @@ from torch import Tensor
 
 from ....report.files import atomic
 from .. import private
-from . import randomness
 from .moment import Moment, Step
 
 FORMAT = 1
@@ -59,7 +58,9 @@ def save(pattern: str, step: Step, moment: Moment, number: int, scale: float | N
             name: _encode(each, tensors, f"weights/{name}") for name, each in weights.items()
         },
         "evaluating": [name for name, each in _modules(moment).items() if not each.training],
-        "generators": {name: _encode(each, tensors) for name, each in moment.states.items()},
+        "generators": {
+            name: _encode(each, tensors) for name, each in moment.random.by_name().items()
+        },
     }
     with atomic(path) as file:
         file.write(safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
@@ -114,8 +115,7 @@ class Saved:
             parameter.grad = None
         for name, module in _modules(moment).items():
             module.training = name not in self.evaluating
-        for name, generator in moment.generators.items():
-            randomness.set_state(generator, self.generators.get(name))
+        moment.random.load(self.generators)
 
 
 def load(path: str | os.PathLike[str]) -> Saved:

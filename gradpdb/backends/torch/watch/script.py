@@ -23,6 +23,7 @@ from ....model import Failure, short_path
 from ....runtime import session
 from ....runtime.faults import contained, say_once
 from ....runtime.options import Options
+from ..replay.object_state import restore_dict
 from . import hooks, verdicts
 from .inquiry import Inquiry, deserves_replay
 from .loops import Loops, Tripwire, frames_from
@@ -262,12 +263,7 @@ def _observed(
 
 
 def _keep_namespace(namespace: dict[str, Any], undo: ExitStack) -> None:
-    def restore(old: dict[str, Any]) -> None:
-        for name in namespace.keys() - old.keys():
-            del namespace[name]
-        namespace.update(old)
-
-    undo.callback(restore, dict(namespace))
+    undo.callback(restore_dict, namespace, dict(namespace))
 
 
 def _close(reference: "weakref.ref[ScriptWatcher]") -> None:

@@ -1,24 +1,27 @@
 """What a call was given and what surrounded it, kept cheaply so that it can be made again."""
 
-import random
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ... import frames
-from ...model import Absent
-from .holding import HeldTensor, evidence, hold_tensor
-from .tensors import quiet
+from .... import frames
+from ....model import Absent
+from ..holding import HeldTensor, evidence, hold_tensor
+from ..tensors import quiet
+from .random_state import RandomStates, current_gpu, global_generators
 
 _DEEPEST = 4
-DEVICES = ("cpu", "cuda")
+_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
-class Argument(NamedTuple):
-    held: Any
+class _KeptTensor(NamedTuple):
+    """A tensor among the arguments that `keep` was given."""
+
+    held: object
     requires_grad: bool
 
 
@@ -28,24 +31,25 @@ class Surroundings(NamedTuple):
     grad: bool
     inference: bool
     autocast: dict[str, torch.dtype]
-    torch_random: list[Tensor]
-    python_random: Any
+    random: RandomStates
 
     @classmethod
     def now(cls) -> "Surroundings":
-        on = filter(torch.is_autocast_enabled, DEVICES)
+        on = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
         autocast = {device: torch.get_autocast_dtype(device) for device in on}
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        return cls(*modes, autocast, random_state(), random.getstate())
+        # This runs at every call, and numpy's state is slow to read once it has changed.
+        return cls(*modes, autocast, RandomStates(global_generators(current_gpu(), numpy=False)))
 
-
-def random_state() -> list[Tensor]:
-    """The CPU's generator, then the current GPU's."""
-    with quiet():
-        states = [torch.get_rng_state()]
-        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-            states.append(torch.cuda.get_rng_state())
-    return states
+    def enter(self, undo: ExitStack) -> None:
+        """Set the modes until `undo` closes. The generators are wound back, and stay so."""
+        undo.enter_context(torch.inference_mode(self.inference))
+        undo.enter_context(torch.set_grad_enabled(self.grad))
+        for device in _AUTOCAST_DEVICES:
+            on, dtype = device in self.autocast, self.autocast.get(device)
+            if on or torch.is_autocast_enabled(device):
+                undo.enter_context(torch.autocast(device, dtype, on, cache_enabled=False))
+        self.random.restore()
 
 
 def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
@@ -70,7 +74,7 @@ def keep(value: Any, copy: bool, depth: int = _DEEPEST) -> Any:
     cls = type(value)
     if issubclass(cls, Tensor):
         copied = copy and cls is Tensor
-        return Argument(evidence(value) if copied else hold_tensor(value), value.requires_grad)
+        return _KeptTensor(evidence(value) if copied else hold_tensor(value), value.requires_grad)
     if depth and cls in (tuple, list):
         return [cls, [keep(each, copy, depth - 1) for each in value]]
     if depth and issubclass(cls, tuple) and hasattr(cls, "_make"):
@@ -81,7 +85,7 @@ def keep(value: Any, copy: bool, depth: int = _DEEPEST) -> Any:
 
 
 class Unrepeatable(Exception):
-    """Why a region cannot be run again, as the end of a sentence."""
+    """Why a call cannot be run again, as the end of a sentence."""
 
 
 def rebuilt(arguments: Any) -> Any:
@@ -89,7 +93,7 @@ def rebuilt(arguments: Any) -> Any:
     made: dict[int, Tensor] = {}
 
     def build(kept: Any) -> Any:
-        if type(kept) is Argument:
+        if type(kept) is _KeptTensor:
             if type(kept.held) is not HeldTensor:
                 raise Unrepeatable("it was given a sparse, sharded or otherwise special tensor")
             if kept.held.is_stale():
@@ -110,7 +114,7 @@ def rebuilt(arguments: Any) -> Any:
         return build(arguments)
 
 
-def objects_in(arguments: Any) -> list[Any]:
+def objects_in(arguments: Any) -> list[object]:
     """The kept arguments that are no tensors, as far as they are still there."""
     found, queue = [], [arguments]
     for kept in queue:

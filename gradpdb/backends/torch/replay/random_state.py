@@ -1,0 +1,128 @@
+"""Save and restore random number generators: the global ones, and any that a call can reach."""
+
+import ctypes
+import random
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..tensors import quiet
+
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+#: A device stands for its default generator, and `random` or `np.random` for its global one.
+Generator = (
+    torch.Generator
+    | random.Random
+    | np.random.Generator
+    | np.random.RandomState
+    | torch.device
+    | ModuleType
+)
+NamedGenerators = list[tuple[str, Generator]]
+
+#: The size of a Mersenne Twister's key and position.
+_TWISTER_BYTES = 625 * 4
+#: Those bytes of numpy's global generator when its state was last read, and that state.
+_last_numpy: tuple[bytes, Mapping[str, Any]] | None = None
+
+
+def global_generators(devices: Iterable[torch.device], numpy: bool = True) -> NamedGenerators:
+    """Those of torch, Python, numpy and these devices. Saved steps hold the names."""
+    found: NamedGenerators = [("torch", torch.default_generator), ("random", random)]
+    if numpy:
+        found.append(("numpy", np.random))
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            found.append((str(device), device))
+    return found
+
+
+def current_gpu() -> list[torch.device]:
+    """Empty if CUDA is not in use, or is capturing a graph: then its generator cannot be read."""
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        return [torch.device("cuda", torch.cuda.current_device())]
+    return []
+
+
+class RandomStates:
+    """The states that some generators had when this was made."""
+
+    __slots__ = ("_saved",)
+
+    def __init__(self, generators: NamedGenerators) -> None:
+        with quiet():
+            self._saved = [(name, each, _state_of(each)) for name, each in generators]
+
+    def restore(self) -> None:
+        for _, generator, state in self._saved:
+            _set_state(generator, state)
+
+    def by_name(self) -> dict[str, object]:
+        return {name: state for name, _, state in self._saved}
+
+    def load(self, states: Mapping[str, object]) -> None:
+        """Set the generators from `by_name` of another run. One that it lacks is left alone."""
+        for name, generator in {name: each for name, each, _ in self._saved}.items():
+            _set_state(generator, states.get(name))
+
+    def has_torch_drawn(self) -> bool:
+        """Whether any of torch's generators among them has moved on since."""
+        with quiet():
+            return any(
+                isinstance(state, Tensor) and not torch.equal(state, _state_of(generator))
+                for _, generator, state in self._saved
+            )
+
+
+def _state_of(generator: Generator) -> Any:
+    """In the form that its library gives. None for one that has no state to read."""
+    if generator is random:
+        return random.getstate()
+    if generator is np.random:
+        return _numpy_state()
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, torch.device):
+        read = getattr(getattr(torch, generator.type, None), "get_rng_state", None)
+        return read and read(generator)
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+
+
+def _numpy_state() -> Mapping[str, Any]:
+    """Reading it is slow, and most steps draw nothing: see first whether its memory has changed."""
+    global _last_numpy
+    source = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(source) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
+    last = _last_numpy
+    # Normal numbers are made in pairs. Handing out the second changes the state, not that memory.
+    if last is None or last[0] != memory or last[1]["has_gauss"]:
+        last = _last_numpy = (memory, np.random.get_state(legacy=False))
+    return last[1]
+
+
+def _set_state(generator: Generator, state: Any) -> None:
+    global _last_numpy
+    if state is None:
+        return
+    _last_numpy = None
+    with quiet():
+        if isinstance(generator, torch.device):
+            getattr(torch, generator.type).set_rng_state(state, generator)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif isinstance(generator, random.Random):
+            generator.setstate(state)
+        elif generator is random:
+            random.setstate(state)
+        else:
+            generator.set_state(state)

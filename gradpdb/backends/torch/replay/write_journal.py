@@ -1,0 +1,85 @@
+"""Undo every write that ops make to tensors, whether or not a walk could find them."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from .. import forward, ops, private, storages
+from ..tensors import quiet
+from .calls import Unrepeatable
+
+
+class WriteJournal(private.DispatchMode):  # type: ignore[misc]
+    """Copies older memory before it is first written to, and lets no collective start.
+
+    The memory is put back when `undo` closes.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, undo: ExitStack) -> None:
+        super().__init__()
+        self._undo = undo
+        self._made_inside: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._copied: set[UntypedStorage] = set()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type[Tensor]],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        op, kwargs = ops.table.get(id(func)) or ops.describe(func), kwargs or {}
+        if not op.known:
+            return func(*args, **kwargs)
+        if any(cls.__torch_dispatch__ is not private.NO_DISPATCH for cls in types):
+            return NotImplemented
+        if op.is_collective:
+            raise Unrepeatable("it communicates with other ranks")
+        with quiet():
+            for tensor in ops.results_of(op, args, kwargs, ()):
+                if isinstance(tensor, Tensor) and private.is_dense(tensor):
+                    self._before_write(tensor)
+        result = forward.run(op, args, kwargs)
+        fresh = op.is_checked and not op.is_entry and not op.writes
+        if fresh and type(result) is Tensor and private.is_dense(result):
+            self._made_inside.add(result.untyped_storage())
+        return result
+
+    def _before_write(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage not in self._copied:
+            if storage in self._made_inside:
+                return
+            self._copied.add(storage)
+            _keep_record(self._undo, storage)
+            self._undo.callback(_restore_storage, storage, storage.clone())
+        if (version := private.version(tensor)) >= 0:
+            self._undo.callback(private.set_version, tensor, version)
+
+
+def _restore_storage(storage: UntypedStorage, copy: UntypedStorage) -> None:
+    with quiet():
+        if storage.nbytes() != copy.nbytes():
+            storage.resize_(copy.nbytes())
+        storage.copy_(copy)
+
+
+def _keep_record(undo: ExitStack, storage: UntypedStorage) -> None:
+    """What the recorder knows of the memory must go back with its contents."""
+    record = storages.record_of(storage)
+    undo.callback(storages.set_taint, record, record.taint)
+    for field in ("written", "checked"):
+        undo.callback(setattr, record, field, getattr(record, field))
