@@ -12,16 +12,16 @@ from ..runtime import ranks, session
 from ..runtime.faults import contained, say
 from ..runtime.patching import patch
 from .arguments import Arguments
-from .namesakes import Namesakes
 from .outputs import outputs_of
+from .shadowed_modules import Namesakes
 
 
 class Handler:
-    def __init__(self, arguments: Arguments, namesakes: Namesakes) -> None:
+    def __init__(self, arguments: Arguments, shadowed_modules: Namesakes) -> None:
         #: Whether there was a failure, which makes the exit status 1.
         self.failed = False
         self._arguments = arguments
-        self._namesakes = namesakes
+        self._namesakes = shadowed_modules
         self._outputs = outputs_of(arguments)
         self._files_are_final = False
         self._streams = {"stdin": sys.stdin, "stdout": sys.stdout}

@@ -17,8 +17,8 @@ from ..runtime.options import Options
 from ..runtime.patching import patch
 from .arguments import Arguments, UsageError
 from .handler import Handler
-from .namesakes import Namesakes
 from .program import Program
+from .shadowed_modules import Namesakes
 from .sources import pin_imports
 from .watching import watch
 
@@ -26,8 +26,8 @@ from .watching import watch
 def run(arguments: Arguments) -> int:
     _check_debugger(arguments.debugger)
     program = Program.find(arguments.program, arguments.module)
-    namesakes = Namesakes(program.folder)
-    handler = Handler(arguments, namesakes)
+    shadowed_modules = Namesakes(program.folder)
+    handler = Handler(arguments, shadowed_modules)
     process = os.getpid()
 
     with ExitStack() as undo:
@@ -40,11 +40,11 @@ def run(arguments: Arguments) -> int:
                 undo.callback(session.Scope(options).close)
             on_thread = partial(_thread_ended, handler, process, threading.excepthook)
             patch(undo, threading, "excepthook", on_thread)
-            patch(undo, sys, "breakpointhook", _breakpoint(namesakes))
+            patch(undo, sys, "breakpointhook", _breakpoint(shadowed_modules))
             patch(undo, entry, "default_debugger", arguments.debugger)
             ranks.listen(undo, handler.failure)
             pin_imports(undo)
-            namesakes.make_way()
+            shadowed_modules.make_way()
 
         ending: BaseException | None = None
         try:
@@ -92,11 +92,11 @@ def _check_debugger(name: str) -> None:
         raise UsageError(str(error)) from None
 
 
-def _breakpoint(namesakes: Namesakes) -> Callable[..., None]:
+def _breakpoint(shadowed_modules: Namesakes) -> Callable[..., None]:
     def hook(tensor: Any = None, *, header: str | None = None) -> None:
         if os.environ.get("PYTHONBREAKPOINT") == "0" and not sys.flags.ignore_environment:
             return
-        with contained("loading the prompt"), namesakes.hidden():
+        with contained("loading the prompt"), shadowed_modules.hidden():
             from ..prompt.bases import running_prompt
 
             running_prompt(entry.default_debugger)  # it is kept, with all that it imported

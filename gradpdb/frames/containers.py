@@ -97,7 +97,7 @@ def _container_holder(base: Any) -> Holder:
         if depth < len(_COPIED_AT) and length <= _COPIED_AT[depth]:
             return _copy(value, base, previous, depth)
         if depth > DEPTH:
-            return Absent(f"freed {base.__name__} of {length}")
+            return Absent.of_freed(f"{base.__name__} of {length}")
         if type(previous) is _Lent and previous.loan.value is value and previous.length == length:
             return previous
         return _Lent(_lend(value, base), length)
@@ -132,7 +132,7 @@ class _Lent(Held):
         loan = self.loan
         whole = thawed(loan.copy) if loan.value is None else loan.value
         if whole is None:
-            return Absent(f"freed {loan.base.__name__} of {self.length}")
+            return Absent.of_freed(f"{loan.base.__name__} of {self.length}")
         grew = loan.base is list and list.__len__(whole) > self.length
         return list.__getitem__(whole, slice(self.length)) if grew else whole
 

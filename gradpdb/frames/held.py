@@ -86,7 +86,7 @@ def large_in(values: Iterable[Any]) -> list[Any]:
 
 
 def freed(label: str) -> Absent:
-    return Absent(f"freed {label}; raise --budget, or budget=, to keep it")
+    return Absent.of_freed(label, "raise --budget, or budget=, to keep it")
 
 
 def _choose(cls: type) -> Holder | None:

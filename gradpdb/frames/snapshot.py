@@ -6,6 +6,7 @@ from itertools import repeat
 from types import FrameType
 from typing import Any
 
+from ..model import Frame
 from . import held
 from .code import CodeInfo
 
@@ -52,13 +53,10 @@ class Snapshot:
         blamed = self.blamed()
         return (blamed.info.code.co_filename, blamed.line) if blamed else None
 
-    def text(self) -> str:
-        """The source lines of the expression that the blamed frame was running."""
+    def place(self) -> Frame | None:
+        """The blamed frame without its variables: enough to ask `source` what it was running."""
         blamed = self.blamed()
-        span = blamed and blamed.info.span(blamed.lasti)
-        return (
-            "".join(blamed.info.source()[span.line - 1 : span.end_line]) if blamed and span else ""
-        )
+        return None if blamed is None else blamed.info.frame(blamed.lasti)
 
     def modules(self) -> list[Any]:
         """The network modules being called, outermost first."""

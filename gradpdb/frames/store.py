@@ -1,7 +1,5 @@
 """Take snapshots of the running stack cheaply, and let them age."""
 
-import gc
-import sys
 import threading
 import weakref
 from collections import deque
@@ -11,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 from ..model import Absent
-from ..runtime.faults import contained
 from . import held
 from .code import CodeInfo, info_of, known
 from .containers import settle_loans
@@ -184,30 +181,20 @@ class Store:
         """Recording is off: hold nothing. With `keep_locals`, nodes keep what they have."""
         thread = getattr(self._local, "thread", None)
         self._local = threading.local()
-        with contained("releasing frames"):
+        try:
             if thread is not None:
                 thread.cut(0)
             settle_loans(everything=not keep_locals)
-        for generation in () if keep_locals else (*self._old, self._young):
-            _age(generation, [])
-        self._old.clear()
-        self._young = []
-        self.budget.forget()
-        if self._on_collection in gc.callbacks:
-            gc.callbacks.remove(self._on_collection)
+        finally:
+            for generation in () if keep_locals else (*self._old, self._young):
+                _age(generation, [])
+            self._old.clear()
+            self._young = []
+            self.budget.forget()
 
     def _new_thread(self) -> _Thread:
-        if self._on_collection not in gc.callbacks:
-            gc.callbacks.append(self._on_collection)
         thread = self._local.thread = _Thread()
         return thread
-
-    def _on_collection(self, phase: str, details: dict[str, int]) -> None:
-        """`gc.collect()` is how programs ask for their memory back: give up ended frames."""
-        thread = getattr(self._local, "thread", None)
-        if phase == "start" and details["generation"] == 2 and thread and not thread.busy:
-            with contained("releasing frames"):
-                self.release(sys._getframe().f_back)
 
 
 def _age(generation: list["weakref.ref[Any]"], spared: list[Snapshot]) -> list["weakref.ref[Any]"]:

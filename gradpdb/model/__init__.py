@@ -5,7 +5,17 @@ from .diagnosis import FORMAT, Clue, Culprit, Diagnosis, Kind, Level, Step
 from .failure import Failure, NonFiniteGradientError, Stop, levels_of
 from .frame import Frame, Owner, Span, Stack, blamed_frame, short_path, user_frame
 from .graph import Gradients, Graph, Node, Site, ancestry
-from .value import Absent, ArrayType, Value, brief, describe, is_array, register_array, summarize
+from .value import (
+    Absent,
+    ArrayType,
+    Value,
+    brief,
+    describe,
+    is_array,
+    is_legible,
+    register_array,
+    summarize,
+)
 
 __all__ = [
     "FORMAT",
@@ -35,6 +45,7 @@ __all__ = [
     "brief",
     "describe",
     "is_array",
+    "is_legible",
     "levels_of",
     "register_array",
     "short_path",

@@ -69,6 +69,12 @@ class Absent:
     """Stands in for a value that is not there, and says what it was."""
 
     text: str
+    #: For a value that has been freed: its type and size, such as `float32[8, 3]`.
+    freed: str | None = None
+
+    @classmethod
+    def of_freed(cls, label: str, advice: str = "") -> Absent:
+        return cls(f"freed {label}; {advice}" if advice else f"freed {label}", label)
 
     def __repr__(self) -> str:
         return f"<{self.text}>"
@@ -155,6 +161,11 @@ def brief(value: Any, depth: int = 2) -> str:
             return f"{_class_name(cls)}({', '.join(pairs)})"  # the names tell a secret from data
         return _class_name(cls) + _brief_container(items, depth)
     return f"<{_class_name(cls)}>"
+
+
+def is_legible(value: object, depth: int = 2) -> bool:
+    """Whether `brief` shows the value, and not only what sort of object it is."""
+    return not brief(value, depth).startswith("<")
 
 
 def _class_name(cls: type) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from ..model import Failure, Graph, Node, Site, blamed_frame, brief, is_array, short_path
 from ..report import text
 from ..runtime import session
-from .ducks import is_duck
+from .fake_frames import is_duck
 from .places import CALL, CommandError, Place, made_at, source_of
 from .python import PythonLayer
 from .values import first_bad, table

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..model import Failure, Frame, Graph, Node, Site, Stack, ancestry, blamed_frame, short_path
-from .ducks import Duck, is_framework, is_own
+from .fake_frames import Duck, is_framework, is_own
 
 #: A frame, real or duck, and its line: what pdb's stack holds.
 Entry = tuple[Any, int]

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ..model import Absent
 from ..report.text import printable, width_of
 from . import namespace
-from .ducks import is_duck, parameters
+from .fake_frames import is_duck, parameters
 from .places import CommandError, Place
 from .stack import StackLayer
 from .values import bounded, exception_text, has_alarm

@@ -12,7 +12,7 @@ from typing import Any
 from ..model import Graph, Node, short_path
 from ..runtime import session
 from ..runtime.faults import contained
-from .ducks import is_duck, is_framework, is_own, is_root
+from .fake_frames import is_duck, is_framework, is_own, is_root
 from .graph import GraphLayer, not_located
 from .node_breaks import breaks
 from .places import CommandError, Tour, made_at

@@ -10,7 +10,7 @@ from typing import Any
 from ..report.text import blank, printable, underline, write
 from ..runtime import session
 from ..runtime.splice import unspliced
-from .ducks import Duck, Sources, is_duck, is_own, is_root
+from .fake_frames import Duck, Sources, is_duck, is_own, is_root
 from .places import CommandError, Entry, Place, Tour
 
 # The layers are mixins: `bases` puts the real Pdb class below them.

@@ -8,7 +8,18 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, TextIO
 
-from ..model import Failure, Frame, Stack, blamed_frame, brief, is_array, short_path
+from .. import source
+from ..model import (
+    Absent,
+    Failure,
+    Frame,
+    Stack,
+    blamed_frame,
+    brief,
+    is_array,
+    is_legible,
+    short_path,
+)
 from ..runtime.faults import report_fault
 from .terminal import ColorSystem, Style, cell_len
 
@@ -23,8 +34,6 @@ _GLUE = "\xa0"  # a space that wrapping does not break at
 
 # Control characters, the marks that reorder a line, and what no encoding can write.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
-_LOOP = re.compile(r"\bfor\s(.+?)\sin\b")
 
 
 def printable(text: str) -> str:
@@ -211,7 +220,7 @@ def _place(page: _Page, failure: Failure) -> None:
     stack = failure.culprit.stack if failure.culprit else ()
     frame = blamed_frame(stack)
     if frame is not None:
-        named = [*_counters(frame), *_NAME.findall(_expression_lines(frame))]
+        named = [*_counters(frame), *source.names_on_line(frame, _MOST_SOURCE_LINES)]
         details.append("  " + _variables(frame, named))
     page.sentence(place, " ".join(["", *details]).rstrip(), "bold cyan", hang=4)
     if frame is None:
@@ -231,28 +240,11 @@ def _callers(stack: Stack, frame: Frame) -> list[tuple[Frame, str]]:
     return [(each, counters) for each, counters in looping if counters][:_MOST_CALLERS]
 
 
-def _expression_lines(frame: Frame) -> str:
-    span = frame.span
-    first, last = (span.line, span.end_line) if span else (frame.line, frame.line)
-    lines = frame.source[max(first, 1) - 1 : min(last, first + _MOST_SOURCE_LINES)]
-    return "\n".join(line[:2000].partition("#")[0] for line in lines)
-
-
 def _counters(frame: Frame) -> list[str]:
     """The plain variables of the `for` loops around the frame's line, outermost first."""
-    targets: list[str] = []
-    indent = sys.maxsize
-    for line in reversed(frame.source[max(frame.first_line, 1) - 1 : frame.line]):
-        code = line.lstrip()
-        if code and not code.startswith("#") and len(line) - len(code) < indent:
-            indent = len(line) - len(code)
-            targets[:0] = _NAME.findall(" ".join(_LOOP.findall(code[:2000])))
-    values = {name: frame.locals[name] for name in targets if name in frame.locals}
-    return [
-        name
-        for name, value in values.items()
-        if not brief(value, 0).startswith("<") and not is_array(value)
-    ]
+    names = [name for name in source.loop_variables(frame) if name in frame.locals]
+    values = {name: frame.locals[name] for name in names}
+    return [name for name, value in values.items() if is_legible(value, 0) and not is_array(value)]
 
 
 def _variables(frame: Frame, names: list[str]) -> str:
@@ -261,15 +253,11 @@ def _variables(frame: Frame, names: list[str]) -> str:
         if name not in frame.locals:
             continue
         value = frame.locals[name]
-        text = brief(value)
-        if text.startswith("<") and not text.startswith("<freed"):
-            continue  # a module, a function or some object: its type says little
-        note = f" ({frame.notes[name]})" if name in frame.notes else ""
-        if text.startswith("<freed"):
-            shown.append(f"{name}: {text.partition(';')[0].rstrip('>')}>")
-        else:
-            shown.append(
-                f"{name}{':' if is_array(value) else ' ='} {_cut(text, _LONGEST_VALUE)}{note}"
-            )
+        if type(value) is Absent and value.freed:
+            shown.append(f"{name}: <freed {value.freed}>")
+        elif is_legible(value):  # the type of a module, a function or some object says little
+            note = f" ({frame.notes[name]})" if name in frame.notes else ""
+            text = _cut(brief(value), _LONGEST_VALUE)
+            shown.append(f"{name}{':' if is_array(value) else ' ='} {text}{note}")
     glued = (each.replace(" ", _GLUE) if len(each) < 15 else each for each in shown)
     return ", ".join(islice(glued, _MOST_VARIABLES))

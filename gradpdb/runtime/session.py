@@ -12,6 +12,7 @@ from typing import cast
 
 from .. import frames
 from ..model import Backend, Failure, Graph, Node, NonFiniteGradientError
+from .collector import release_frames_on_collect
 from .faults import UnsupportedError, contained, say, say_once
 from .options import Options
 from .patching import when_imported
@@ -46,6 +47,7 @@ class Scope:
             _scopes.append(self)
             frames.store.budget.resize(options.budget)
             if len(_scopes) == 1:
+                release_frames_on_collect(_undo)
                 for name in FRAMEWORKS:
                     when_imported(_undo, name, partial(_install, name))
             _each_backend("enter_thread")
@@ -66,7 +68,8 @@ class Scope:
             node_listener = None
             with contained("switching off"):
                 _undo.close()
-            frames.store.clear(keep_locals=failed)
+            with contained("releasing frames"):
+                frames.store.clear(keep_locals=failed)
 
 
 def _install(name: str) -> None:

@@ -6,6 +6,7 @@ only for the arrays that it demonstrably went into.
 """
 
 import dis
+import math
 import re
 import sys
 import threading
@@ -15,11 +16,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ... import source
 from ...frames import Snapshot, store
 from ...frames.code import info_of
 from ...frames.snapshot import read_locals
@@ -31,8 +33,8 @@ from . import internals, values
 _MESSAGE = re.compile(r"(invalid value|overflow|divide by zero) encountered in (?:scalar )?(\w+)")
 _ENDS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_", "YIELD_VALUE")
 _VARIABLES = ("FAST", "NAME", "GLOBAL", "DEREF")
-#: After a statement that masks bad values, or writes some, nobody can say whose they are.
-_DOUBTFUL = re.compile(r"(?i)where|select|fmax|fmin|is(nan|inf|finite)|nan\w*|-?inf")
+#: numpy's functions that hide or test for bad values, besides those whose names start with `nan`.
+_MASKING = frozenset({"where", "select", "fmax", "fmin", "isnan", "isinf", "isfinite"})
 _MOST_ITEMS = 200
 
 
@@ -53,6 +55,7 @@ class _Statement(NamedTuple):
     last: str
     #: Whether it is an augmented assignment, whose operand numpy has already overwritten.
     in_place: bool
+    #: Whether it masks bad values, or writes some: after that, nobody can say whose they are.
     doubtful: bool
 
 
@@ -167,6 +170,7 @@ def _follow(birth: Birth, frame: FrameType, lasti: int) -> bool:
 def _statements(frame: FrameType, lasti: int) -> Iterator[_Statement]:
     """From the bytecode: the statement at `lasti`, and those after it that may have run."""
     instructions = list(_instructions(frame.f_code))
+    variables = {**frame.f_builtins, **_variables(frame)}
     start = 0
     for end, (each, following) in enumerate(pairwise([*instructions, None]), 1):
         assert each is not None
@@ -177,7 +181,7 @@ def _statements(frame: FrameType, lasti: int) -> Iterator[_Statement]:
             if part[0].offset > lasti and lasti < frame.f_lasti < each.offset:
                 return
             if each.offset >= lasti or following is None:
-                yield _statement(part, lasti)
+                yield _statement(part, lasti, variables)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -198,18 +202,48 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
         previous = name
 
 
-def _statement(instructions: list[dis.Instruction], lasti: int) -> _Statement:
+def _statement(
+    instructions: list[dis.Instruction], lasti: int, variables: dict[str, Any]
+) -> _Statement:
     loads: set[str] = set()
     stores: set[str] = set()
-    in_place = doubtful = False
+    in_place = False
     for each in instructions:
         name, given = each.opname, each.argval
         in_place |= name == "BINARY_OP" and each.argrepr.endswith("=") and each.offset == lasti
-        doubtful |= type(given) is str and _DOUBTFUL.fullmatch(given) is not None
         if name.startswith(("LOAD_", "STORE_")) and any(sort in name for sort in _VARIABLES):
             names = given if type(given) is tuple else (given,)
             (loads if name.startswith("LOAD_") else stores).update(names)
+    doubtful = _masks_or_writes_bad_values(instructions, variables)
     return _Statement(loads, stores, instructions[-1].opname, in_place, doubtful)
+
+
+def _masks_or_writes_bad_values(
+    instructions: list[dis.Instruction], variables: dict[str, Any]
+) -> bool:
+    """Judged by the objects that the statement uses, whatever the program calls them."""
+    loaded: object = None
+    for each in instructions:
+        name, given = each.opname, each.argval
+        if name in ("LOAD_ATTR", "LOAD_METHOD"):
+            loaded = vars(loaded).get(given) if type(loaded) is ModuleType else None
+            if type(loaded) is float and not math.isfinite(loaded):  # such as `np.inf`
+                return True
+        elif name == "LOAD_CONST":
+            if loaded is float and type(given) is str and source.spells_nonfinite(given):
+                return True
+            loaded = None
+        elif name.startswith("LOAD_"):
+            loaded = variables.get(given[-1] if type(given) is tuple else given)
+        if _is_masking(loaded):
+            return True
+    return False
+
+
+def _is_masking(value: object) -> bool:
+    kinds = (np.ufunc, type(np.where), FunctionType)
+    name = getattr(value, "__name__", "") if type(value) in kinds else ""
+    return (name in _MASKING or name.startswith("nan")) and name in vars(np)
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:

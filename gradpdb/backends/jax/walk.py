@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ... import source
 from ...frames.code import info_of
 from .arrays import floats
 from .tape import Index, Op, Tape, Value
@@ -126,9 +127,8 @@ def _asks_for_filling(op: Op) -> bool:
     if op.name != "gather" or (place := op.place) is None:
         return False
     shot = place.mark.shots[-1]
-    info = info_of(shot.code, shot.globals)
-    span = info.span(shot.lasti)
-    return bool(span and "fill" in "".join(info.source()[span.line - 1 : span.end_line]))
+    call = info_of(shot.code, shot.globals).frame(shot.lasti)
+    return not source.keywords(call).isdisjoint({"mode", "fill_value"})
 
 
 def _given(value: Value) -> np.ndarray | None:

@@ -1,14 +1,14 @@
 """A forward op gave a non-finite result: find out whether it made it or was given it."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import frames
+from ... import frames, source
 from ...frames import Snapshot
+from ...model import Frame
 from . import collectives, history, ops, private, storages, taint, tokens
 from .checks import Operand
 from .taint import Link, Part, Passage, Source, What
@@ -26,7 +26,8 @@ from .tensors import (
 )
 
 _HARMLESS = 0.7
-_WRITTEN_OUT = re.compile(r"""(?i)["'][-+]?(inf|infinity|nan)["']|\b(inf|nan|ninf|neg_inf)\b""")
+#: Functions that wrap a Python number which the program gave them in a tensor of its own.
+_TAKE_NUMBERS = frozenset({"where", "tensor", "as_tensor", "scalar_tensor", "new_tensor"})
 
 #: The history of the last bad number that `.item()` took out of a tensor, and in which pass.
 escaped: tuple[Link, int] | None = None
@@ -113,7 +114,7 @@ class Event:
     def _own_sources(self, sources: list[Source], number: int) -> list[Source]:
         if not self.op.is_foreach:
             return sources
-        names = ((source, self.operands[source.position].name) for source in sources)
+        names = ((each, self.operands[each.position].name) for each in sources)
         return [each for each, name in names if name.endswith(f"[{number}]") or "[" not in name]
 
     def _obvious(self, kinds: int) -> list[Part] | None:
@@ -146,18 +147,20 @@ class Event:
         answers operands outside its domain.
         """
         if kinds == NAN and self.op.name == "scalar_tensor":
-            text = self._source_text()
-            if text and not re.search(r"(?i)nan|where|tensor|\]\s*=", text):
+            place = self._place()
+            if source.is_readable(place) and not (
+                source.called_name(place) in _TAKE_NUMBERS or source.is_subscript_store(place)
+            ):
                 return False
         return self._escaped(kinds) is None
 
     def _escaped(self, kinds: int) -> Link | None:
         if escaped is None or escaped[1] < frames.store.passes - 1 or escaped[0].kinds != kinds:
             return None
-        return None if _WRITTEN_OUT.search(self._source_text()) else escaped[0]
+        return None if source.writes_out_nonfinite(self._place()) else escaped[0]
 
-    def _source_text(self) -> str:
-        return self.snapshot.text() if self.snapshot else ""
+    def _place(self) -> Frame | None:
+        return None if self.snapshot is None else self.snapshot.place()
 
     def _sources(self) -> Iterator[Source]:
         for position, operand in enumerate(self.operands):
@@ -231,7 +234,7 @@ class Event:
         if self.op.is_entry:
             if tensor is not None and tensor.numel() == 1 and (link := self._escaped(kinds)):
                 return link
-            meant = _is_mask(tensor) or _WRITTEN_OUT.search(self._source_text())
+            meant = _is_mask(tensor) or source.writes_out_nonfinite(self._place())
             return self._link("literal" if meant else "data", kinds)
         if given and (link := self._escaped(given[0])):
             return link
@@ -242,7 +245,7 @@ class Event:
             and (
                 self.op.name in ops.FILLS
                 or (kinds & INF and self.op.name in ops.CARRY_MASKS)
-                or _WRITTEN_OUT.search(self._source_text())
+                or source.writes_out_nonfinite(self._place())
             )
         ):
             return self._link("literal", kinds)

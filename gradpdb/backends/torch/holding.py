@@ -93,7 +93,7 @@ class _Odd(frames.Held):
 
     def thaw(self) -> Any:
         original = self.original()
-        return Absent(f"freed {self.label}") if original is None else original
+        return Absent.of_freed(self.label) if original is None else original
 
 
 def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.Held:

@@ -130,7 +130,7 @@ def _decode(record: Record, tag: str, arrays: list[Any], depth: int) -> Any:
 
     match tag:
         case "absent":
-            return Absent(record.text(tag))
+            return Absent(record.text(tag), record.maybe_text("freed"))
         case "array":
             return record.pick(tag, arrays)
         case "scalar":

@@ -59,7 +59,8 @@ class Encoder:
         if value is None or cls is bool:
             return value
         if cls is Absent:
-            return absent(self._cleaner.text(value.text[:_MOST_CHARS]))
+            record = absent(self._cleaner.text(value.text[:_MOST_CHARS]))
+            return {**record, "freed": value.freed} if value.freed else record
         if issubclass(cls, (np.number, np.bool_)) and not issubclass(cls, np.timedelta64):
             return {"scalar": self._arrays.add(np.asarray(value), 0)}
         if issubclass(cls, (int, float, complex)):

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from .... import frames, hints
+from .... import frames, hints, source
 from ....frames import Snapshot
 from ....model import Clue, Failure, Kind, Site, Stop, short_path
 from .. import ops, private, tokens
 from ..passes import Pass
-from . import sourceflow
 
 #: With the word for each where the line calls nothing.
 _INTERNAL = {
@@ -39,7 +38,9 @@ def op_of(node: Any) -> str:
 def spoken(op: str, snapshot: Snapshot | None) -> str:
     """An op's name; or what the line calls, where the op is only torch's way of doing that."""
     internal = op in _INTERNAL or op.startswith(("mkldnn_", "cudnn_"))
-    return (internal and sourceflow.called(snapshot)) or _INTERNAL.get(op) or op
+    return (
+        (internal and source.called_name(snapshot and snapshot.place())) or _INTERNAL.get(op) or op
+    )
 
 
 def made(node: Any) -> str:

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .... import frames
+from .... import frames, source
 from ....model import Clue, Failure, Stop
 from .. import history
 from ..names import members_of
 from ..passes import Pass
-from . import sourceflow
 from .common import call_stop, failure, site_of, spoken, where
 from .dataflow import Dataflow, Step
 
@@ -115,7 +114,7 @@ def _tell(run: Pass, headline: str, cuts: list[_Candidate], unknown: str) -> Fai
     place = where(step.snapshot)
     op = "item" if step.how == "item" else "tensor" if step.how == "rewrap" else step.op
     if step.how == "no-grad":  # the first op of a call is often only its set-up
-        op = sourceflow.called(step.snapshot) or op
+        op = source.called_name(step.snapshot and step.snapshot.place()) or op
     op = spoken(op, step.snapshot)
     culprit = Stop(op, _SENTENCES[step.how].format(op=op, where=place), site_of(step.snapshot))
     trail = [culprit]

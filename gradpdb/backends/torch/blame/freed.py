@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from .... import frames
+from .... import frames, source
 from ....frames import Snapshot
 from ....model import Clue, Failure, Stop
 from .. import history, private, tokens
 from ..holding import HeldTensor
 from ..names import members_of
 from ..passes import Pass
-from . import sourceflow
 from .common import call_stop, failure, made, node_stop, site_of, where
 
 
@@ -48,8 +47,9 @@ def explain(run: Pass) -> Failure:
             run, "freed-graph", summary, trail, freeing, Clue(facts=frozenset({"shared", caller}))
         )
     *_, user, node = min(uses, key=lambda use: use[:2])
-    variable = _carrier(tokens.own_snapshot(user), node) or sourceflow.assigned(
-        tokens.own_snapshot(node)
+    made_at = tokens.own_snapshot(node)
+    variable = _carrier(tokens.own_snapshot(user), node) or source.assigned_name(
+        made_at and made_at.place()
     )
     name = f"`{variable}`" if variable else "a tensor"
     culprit = node_stop(run, user, f"{made(user)} used {name} again, after its graph was freed")

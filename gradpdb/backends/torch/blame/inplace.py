@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .... import source
 from ....model import Clue, Failure, Stop, brief
 from .. import history, ops, optimizers, private, tokens
 from ..history import Write
@@ -74,7 +75,9 @@ def _first_write(tensor: Tensor, version: int, serial: int) -> Write | None:
     writes = [w for w in history.writes_to(key) if w.serial >= serial and w.targets[key] == version]
     # Several can claim one version, because `.data` shares the memory and counts by itself: its
     # writes raise no error.
-    counted = [w for w in writes if not (w.snapshot and ".data" in w.snapshot.text())]
+    counted = [
+        w for w in writes if not (w.snapshot and source.writes_through(w.snapshot.place(), "data"))
+    ]
     return next(iter(counted or writes), None)
 
 

@@ -3,21 +3,22 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
+from .... import frames
 from ....frames import Snapshot
 from ....runtime.faults import contained
+from ....source import StepStatements, step_between
 from .. import private, tokens, unwinding
-from .statements import Region, region_of
 
 
 class Loops:
     def __init__(self) -> None:
         #: By the id of their code, which they keep alive.
-        self.regions: dict[int, list[Region]] = {}
+        self.steps: dict[int, list[StepStatements]] = {}
         self._tried: dict[tuple[Any, int, int], bool] = {}
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -53,28 +54,43 @@ class Loops:
 
     def _add(self, start: Snapshot, last: int) -> bool:
         code, source = start.info.code, start.info.source()
-        region = None if start.info.resumable else region_of(code, source, start.line, last)
-        if region is None:
+        statements = None if start.info.resumable else step_between(code, source, start.line, last)
+        if statements is None:
             return False
-        known = self.regions.get(id(code), [])
-        apart = [each for each in known if set(each.lines).isdisjoint(region.lines)]
+        known = self.steps.get(id(code), [])
+        apart = [each for each in known if set(each.lines).isdisjoint(statements.lines)]
         if len(apart) < len(known):  # backward calls that share a forward pass, as in a GAN
-            lines = [n for each in (region, *known) if each not in apart for n in each.lines]
-            region = region_of(code, source, min(lines), max(lines))
-        if region is not None:
-            self.regions[id(code)] = [*apart, region]
-        return region is not None
+            lines = [n for each in (statements, *known) if each not in apart for n in each.lines]
+            statements = step_between(code, source, min(lines), max(lines))
+        if statements is not None:
+            self.steps[id(code)] = [*apart, statements]
+        return statements is not None
+
+
+def runner_of(
+    statements: StepStatements, namespace: dict[str, Any], own: dict[str, Any] | None
+) -> Callable[[], None]:
+    """Runs the statements: at module level, or with `own` as a function's variables."""
+
+    def run() -> None:
+        if own is None:
+            exec(statements.as_module(), namespace)
+        else:
+            FunctionType(statements.as_function(own), namespace)(**own)
+
+    frames.mark_root(run.__code__)  # above it, the same function is at its backward call
+    return run
 
 
 class Tripwire:
     """A trace function that is set only between a backward call and the start of the next step."""
 
-    def __init__(self, loops: Loops, on_start: Callable[[FrameType, Region], bool]) -> None:
-        self._regions, self._on_start = loops.regions, on_start
-        regions = self._regions
+    def __init__(self, loops: Loops, on_start: Callable[[FrameType, StepStatements], bool]) -> None:
+        self._steps, self._on_start = loops.steps, on_start
+        steps = self._steps
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-            return self._follower(None) if id(frame.f_code) in regions else None
+            return self._follower(None) if id(frame.f_code) in steps else None
 
         private.hide_from_dynamo(on_call)
         self._on_call = on_call
@@ -87,7 +103,7 @@ class Tripwire:
         if sys.gettrace() is not None:
             return
         for frame in frames_from(sys._getframe()):
-            if id(frame.f_code) in self._regions:
+            if id(frame.f_code) in self._steps:
                 frame.f_trace = self._follower(frame.f_lineno)
         sys.settrace(self._on_call)
 
@@ -95,7 +111,7 @@ class Tripwire:
         if sys.gettrace() is self._on_call:
             sys.settrace(None)
             for frame in frames_from(sys._getframe()):
-                if id(frame.f_code) in self._regions:
+                if id(frame.f_code) in self._steps:
                     frame.f_trace = None
 
     def _follower(self, line: int | None) -> Any:
@@ -104,10 +120,12 @@ class Tripwire:
             if event != "line" or sys.gettrace() is not self._on_call:
                 return
             previous, line = line, frame.f_lineno
-            for region in self._regions[id(frame.f_code)]:
-                if line in region.opening and (previous is None or previous not in region.lines):
+            for statements in self._steps[id(frame.f_code)]:
+                if line in statements.opening and (
+                    previous is None or previous not in statements.lines
+                ):
                     with contained("watching the start of a step"):
-                        if self._on_start(frame, region):
+                        if self._on_start(frame, statements):
                             self.disarm()
 
         private.hide_from_dynamo(on_line)

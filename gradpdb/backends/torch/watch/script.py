@@ -23,13 +23,13 @@ from ....model import Failure, short_path
 from ....runtime import session
 from ....runtime.faults import contained, say_once
 from ....runtime.options import Options
+from ....source import StepStatements
 from ..replay.object_state import restore_dict
 from . import hooks, verdicts
 from .inquiry import Inquiry, deserves_replay
-from .loops import Loops, Tripwire, frames_from
+from .loops import Loops, Tripwire, frames_from, runner_of
 from .moment import Habits, Moment, Step
 from .observer import Halt, Observer, Update
-from .statements import Region
 
 #: This many backward calls are recorded at the start, and again after anything unforeseen.
 RECORDED_CALLS = 20
@@ -38,13 +38,13 @@ RECORDED_CALLS = 20
 @dataclass
 class _Running:
     frame: FrameType
-    region: Region
+    statements: StepStatements
     step: Step
     before: Moment
     observer: Observer
 
     def is_on_the_stack(self) -> bool:
-        inside = self.frame.f_lineno in self.region.lines
+        inside = self.frame.f_lineno in self.statements.lines
         return inside and self.frame in frames_from(sys._getframe())
 
 
@@ -97,7 +97,7 @@ class ScriptWatcher:
         others = [name for name in ("jax", "autograd") if session.FRAMEWORKS[name] in sys.modules]
         return f"the program also uses {others[0]}" if others else None
 
-    def _start(self, frame: FrameType, region: Region) -> bool:
+    def _start(self, frame: FrameType, statements: StepStatements) -> bool:
         """A step is about to begin. False if it is part of one that has begun."""
         running = self._running
         if hooks.current() is not self:
@@ -110,12 +110,12 @@ class ScriptWatcher:
         own = dict(frame.f_locals) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else None
         variables = [
             (own if own and name in own else namespace, name)
-            for name in region.names
+            for name in statements.names
             if name in namespace or (own and name in own)
         ]
         loops = self._loops
         step = Step(
-            region.runner(namespace, own),
+            runner_of(statements, namespace, own),
             (),
             {},
             loops.modules(),
@@ -126,7 +126,7 @@ class ScriptWatcher:
         self._habits.steps = self._calls + 1
         before = Moment(step, self._habits)
         observer = Observer(before.parameters, self._options, at_once=True)
-        self._running = _Running(frame, region, step, before, observer)
+        self._running = _Running(frame, statements, step, before, observer)
         return True
 
     def backward(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
@@ -161,7 +161,7 @@ class ScriptWatcher:
             return self._unforeseen(run, roots, settings)
         observer = running.observer
         inquiry = Inquiry(running.step, running.before, observer, self._habits)
-        if not is_inner and running.frame.f_lineno in running.region.closing:
+        if not is_inner and running.frame.f_lineno in running.statements.closing:
             self._running = None
         try:
             results = _observed(observer, run, roots, settings)
@@ -208,7 +208,7 @@ class ScriptWatcher:
 
     def _explained(self, inquiry: Inquiry, running: _Running, goes_on: bool) -> Failure:
         failure = inquiry.hold(goes_on, partial(_keep_namespace, running.frame.f_globals))
-        lines, file = running.region.lines, short_path(running.region.code.co_filename)
+        lines, file = running.statements.lines, short_path(running.statements.code.co_filename)
         if failure.graph is not None:  # a replay's stacks end at its statements
             callers = frames.stack_of_frame(running.frame.f_back)
             for site in filter(None, {failure.culprit, *failure.sites}):

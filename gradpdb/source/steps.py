@@ -1,15 +1,14 @@
-"""Find the statements of an unchanged script that make a training step, and run them again."""
+"""Find the statements of a script that make a training step, and compile them on their own."""
 
 import ast
 import copy
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import CodeType, FunctionType
-from typing import Any
+from types import CodeType
 
-from .... import frames
+from .tree import last_name, parse
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -21,7 +20,7 @@ _TAKES = re.compile(
 
 
 @dataclass(eq=False)
-class Region:
+class StepStatements:
     """Neighbouring statements of one block, from the forward pass to a backward call."""
 
     code: CodeType
@@ -43,35 +42,32 @@ class Region:
     def names(self) -> list[str]:
         return sorted({each.id for each in _walk(self.statements) if isinstance(each, ast.Name)})
 
-    def runner(self, namespace: dict[str, Any], own: dict[str, Any] | None) -> Callable[[], Any]:
-        """Runs the statements: at module level, or with `own` as a function's variables."""
+    def as_module(self) -> CodeType:
+        """Code that runs the statements once, at module level."""
+        code = self._compiled(self._once())
+        # A module-level frame shows the variables that its code names.
+        return code.replace(co_names=tuple(dict.fromkeys(code.co_names + self.code.co_names)))
 
-        def run() -> None:
-            # The loop is for `break` and `continue`. It binds no name.
-            once: Any = ast.parse("for () in [()]: pass").body[0]
-            ast.increment_lineno(once, self.lines.start - 1)
-            once.body = copy.deepcopy(self.statements)
-            if own is None:
-                code = self._compiled(once)
-                # A module-level frame shows the variables that its code names.
-                names = tuple(dict.fromkeys(code.co_names + self.code.co_names))
-                exec(code.replace(co_names=names), namespace)
-            else:
-                FunctionType(self._function(once, own), namespace)(**own)
-
-        frames.mark_root(run.__code__)  # above it, the same function is at its backward call
-        return run
-
-    def _function(self, body: ast.stmt, own: dict[str, Any]) -> CodeType:
+    def as_function(self, parameters: Collection[str]) -> CodeType:
+        """The code of a function that takes these variables and runs the statements once."""
         code = self.code
         local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        shared = [name for name in self.names if name not in local and name not in own]
+        shared = [name for name in self.names if name not in local and name not in parameters]
         declared = f"global {', '.join(shared)}" if shared else "pass"
-        function: Any = ast.parse(f"def step({', '.join(own)}): {declared}").body[0]
+        function = ast.parse(f"def step({', '.join(parameters)}): {declared}").body[0]
+        assert isinstance(function, ast.FunctionDef)
         ast.increment_lineno(function, code.co_firstlineno - 1)
-        function.body.append(body)
+        function.body.append(self._once())
         made = next(c for c in self._compiled(function).co_consts if isinstance(c, CodeType))
         return made.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+
+    def _once(self) -> ast.For:
+        """The statements in a loop of one turn, for `break` and `continue`. It binds no name."""
+        loop = ast.parse("for () in [()]: pass").body[0]
+        assert isinstance(loop, ast.For)
+        ast.increment_lineno(loop, self.lines.start - 1)
+        loop.body = copy.deepcopy(self.statements)
+        return loop
 
     def _compiled(self, statement: ast.stmt) -> CodeType:
         return compile(
@@ -79,15 +75,15 @@ class Region:
         )
 
 
-def region_of(code: CodeType, source: Sequence[str], first: int, last: int) -> Region | None:
+def step_between(
+    code: CodeType, source: Sequence[str], first: int, last: int
+) -> StepStatements | None:
     """From the line that made a graph's first node to that of its backward call.
 
     None if there is no source, or if those statements cannot be run apart from the rest.
     """
-    try:
-        block = _body_of(code, ast.parse("".join(source)))
-    except (SyntaxError, ValueError):
-        return None
+    tree = parse(source)
+    block = None if tree is None else _body_of(code, tree)
     while block is not None and first <= last:
         start, end = _index_at(block, first), _index_at(block, last)
         if start is None or end is None:
@@ -96,7 +92,8 @@ def region_of(code: CodeType, source: Sequence[str], first: int, last: int) -> R
         both = (b for b in inner if None not in (_index_at(b, first), _index_at(b, last)))
         if (deeper := next(both, None)) is None:
             statements = block[_with_preparations(block, start, end) : end + 1]
-            return Region(code, statements) if _stands_alone(statements, source, last) else None
+            stands_alone = _stands_alone(statements, source, last)
+            return StepStatements(code, statements) if stands_alone else None
         block = deeper
     return None
 
@@ -117,7 +114,7 @@ def _with_preparations(block: list[ast.stmt], start: int, end: int) -> int:
     for index in range(start - 1, -1, -1):
         statement = block[index]
         nodes = list(ast.walk(statement))
-        called = (_name_of(each.func) for each in nodes if isinstance(each, ast.Call))
+        called = (last_name(each.func) or "" for each in nodes if isinstance(each, ast.Call))
         if any(
             isinstance(each, (*_SCOPES, *_SUSPENDS, ast.Nonlocal, ast.Global)) for each in nodes
         ):
@@ -132,7 +129,7 @@ def _with_preparations(block: list[ast.stmt], start: int, end: int) -> int:
 
 def _written_name(node: ast.AST) -> str | None:
     """The variable behind `x = `, `x[i] = `, `x.a = ` or `x.mul_()`."""
-    if isinstance(node, ast.Call) and _name_of(node.func).endswith("_"):
+    if isinstance(node, ast.Call) and (last_name(node.func) or "").endswith("_"):
         node = node.func
     elif not isinstance(getattr(node, "ctx", None), ast.Store):
         return None
@@ -170,7 +167,3 @@ def _lines(statement: ast.stmt) -> range:
 def _walk(statements: list[ast.stmt]) -> Iterator[ast.AST]:
     for statement in statements:
         yield from ast.walk(statement)
-
-
-def _name_of(called: ast.expr) -> str:
-    return getattr(called, "attr", None) or getattr(called, "id", "")
