@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _show(failure: Failure) -> None:
-    from .report.text import show
+    from .entry import show
 
     show(failure)
 

@@ -40,7 +40,7 @@ def stop_at(failure: Failure, error: BaseException | None) -> None:
     _debugged.add(failure)
     with contained("opening the prompt"), ranks.Meeting(failure) as meeting:
         with ranks.turn():
-            _show(failure)
+            show(failure)
         if meeting.has_prompt(failure.born_on is None and prompts.has_input()):
             prompts.open_failure(failure, error=error, debugger=default_debugger)
 
@@ -57,7 +57,7 @@ def post_mortem(error: BaseException | TracebackType | None = None) -> None:
     if not isinstance(error, BaseException):
         raise TypeError(f"post_mortem() takes an exception, not {type(error).__name__}")
     if (failure := session.failure_of(error)) is not None:
-        _show(failure)
+        show(failure)
         prompts.open_failure(failure, error=error, debugger=default_debugger)
     elif error.__traceback__ is None:
         raise ValueError(f"this {type(error).__name__} was never raised, so it has no frames")
@@ -80,7 +80,7 @@ def set_trace(frame: FrameType, tensor: Any = None, header: str | None = None) -
     remarks = [] if header is None else [str(header)]
     if not session.recording():
         # A breakpoint must not make the program raise where it did not before.
-        session.enabled.append(session.Scope(Options(keep_going=True, on_kept=_show)))
+        session.enabled.append(session.Scope(Options(keep_going=True, on_kept=show)))
         remarks.append("gradpdb: recording starts here; older nodes have no frames.")
     prompts.open_breakpoint(frame, tensor, remarks, debugger=default_debugger)
 
@@ -89,7 +89,8 @@ def _last_exception() -> BaseException | None:
     return getattr(sys, "last_exc", getattr(sys, "last_value", None))
 
 
-def _show(failure: Failure) -> None:
-    from .report.text import show
+def show(failure: Failure) -> None:
+    """Write the diagnosis to stderr. The code for that loads late, since it imports rich."""
+    from .report import text
 
-    show(failure)
+    text.show(failure)

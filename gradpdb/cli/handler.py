@@ -13,11 +13,11 @@ from ..runtime.faults import contained, say
 from ..runtime.patching import patch
 from .arguments import Arguments
 from .outputs import outputs_of
-from .shadowed_modules import Namesakes
+from .shadowed_modules import ShadowedModules
 
 
 class Handler:
-    def __init__(self, arguments: Arguments, shadowed_modules: Namesakes) -> None:
+    def __init__(self, arguments: Arguments, shadowed_modules: ShadowedModules) -> None:
         #: Whether there was a failure, which makes the exit status 1.
         self.failed = False
         self._arguments = arguments

@@ -18,7 +18,7 @@ from ..runtime.patching import patch
 from .arguments import Arguments, UsageError
 from .handler import Handler
 from .program import Program
-from .shadowed_modules import Namesakes
+from .shadowed_modules import ShadowedModules
 from .sources import pin_imports
 from .watching import watch
 
@@ -26,7 +26,7 @@ from .watching import watch
 def run(arguments: Arguments) -> int:
     _check_debugger(arguments.debugger)
     program = Program.find(arguments.program, arguments.module)
-    shadowed_modules = Namesakes(program.folder)
+    shadowed_modules = ShadowedModules(program.folder)
     handler = Handler(arguments, shadowed_modules)
     process = os.getpid()
 
@@ -73,7 +73,7 @@ def reopen(arguments: Arguments) -> int:
     from ..report import dump
 
     _check_debugger(arguments.debugger)
-    handler = Handler(arguments, Namesakes(None))
+    handler = Handler(arguments, ShadowedModules(None))
     try:
         failure = dump.load(os.path.expanduser(arguments.open or ""))
     except OSError as error:
@@ -92,7 +92,7 @@ def _check_debugger(name: str) -> None:
         raise UsageError(str(error)) from None
 
 
-def _breakpoint(shadowed_modules: Namesakes) -> Callable[..., None]:
+def _breakpoint(shadowed_modules: ShadowedModules) -> Callable[..., None]:
     def hook(tensor: Any = None, *, header: str | None = None) -> None:
         if os.environ.get("PYTHONBREAKPOINT") == "0" and not sys.flags.ignore_environment:
             return

@@ -24,7 +24,7 @@ _LIBRARIES = {
 }
 
 
-class Namesakes:
+class ShadowedModules:
     """The modules in the program's folder that would shadow those that gradpdb needs."""
 
     def __init__(self, folder: str | None) -> None:

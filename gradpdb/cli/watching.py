@@ -1,10 +1,9 @@
 """`--watch`: let the PyTorch backend switch the runner's recording off while steps are healthy."""
 
-import sys
 import threading
 from contextlib import ExitStack, suppress
 
-from ..runtime import session
+from ..runtime import backends, session
 from ..runtime.faults import UnsupportedError, contained
 from ..runtime.options import Options
 from ..runtime.patching import when_imported
@@ -25,7 +24,7 @@ def watch(undo: ExitStack, options: Options) -> None:
 
     def start() -> None:
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main and session.FRAMEWORKS["torch"] in sys.modules:
+        if is_main and "torch" in backends.imported():
             # The session has said so already if this torch is not supported.
             with contained("starting to watch"), suppress(UnsupportedError):
                 from ..backends.torch.watch.script import ScriptWatcher

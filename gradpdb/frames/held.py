@@ -8,10 +8,10 @@ import enum
 import pathlib
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from ..model import Absent
+from ..model import Absent, Holder
 from .budget import Budget
 
 #: Containers and objects of up to this many items are copied.
@@ -37,9 +37,6 @@ class Held:
         """What the budget may let go of. Whoever holds these keeps the value whole."""
         return []
 
-
-#: Takes a value, what was held for the same name last time, and how deep in containers it lies.
-Holder = Callable[[Any, Any, int], Any]
 
 #: By exact type; None for a value that is kept as it is.
 holders: dict[type, Holder | None] = {}

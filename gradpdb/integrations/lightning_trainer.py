@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from ..backends.torch.watch import Step, Watcher
+from ..backends.torch.watch import TrainingStep, Watcher
 from ..runtime.faults import say_once
 from ..runtime.patching import patch
 
@@ -29,9 +29,11 @@ def attach(trainer: Any, watcher: Watcher) -> None:
     manual.advance = partial(_watched_advance, watcher, advance, manual, progress)
 
 
-def _step(trainer: Any, function: Any, batch: Any, state: list[Any]) -> Step:
+def _step(trainer: Any, function: Any, batch: Any, state: list[Any]) -> TrainingStep:
     # The strategy's model is the LightningModule, or its wrapper for several ranks.
-    return Step(function, (batch,), {}, [trainer.strategy.model], trainer.optimizers, state=state)
+    return TrainingStep(
+        function, (batch,), {}, [trainer.strategy.model], trainer.optimizers, state=state
+    )
 
 
 def _watched_closure(

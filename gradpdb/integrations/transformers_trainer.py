@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..backends.torch.watch import Step, Watcher
+from ..backends.torch.watch import TrainingStep, Watcher
 
 _SKIPPED = object()
 
@@ -24,7 +24,7 @@ def attach(trainer: Any, watcher: Watcher) -> None:
             return training_step(model, batch, *args, **kwargs)
 
         optimizers = [] if trainer.optimizer is None else [trainer.optimizer]
-        loss = watcher.call(Step(step, (inputs,), {}, [model], optimizers), _SKIPPED)
+        loss = watcher.call(TrainingStep(step, (inputs,), {}, [model], optimizers), _SKIPPED)
         if loss is not _SKIPPED:
             return loss
         # With its filter on, the trainer logs the running mean in place of a NaN.

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from .. import entry
-from ..model import Failure
+from ..runtime import backends
 from ..runtime.faults import UnsupportedError, say_once
 
 _REACTIONS = ("raise", "prompt", "skip")
@@ -26,11 +26,12 @@ def watch(model: Any, optimizer: Any, on_failure: str, save: str | os.PathLike[s
     if library is not None and optimizer is not None:
         raise TypeError("a Trainer has its own optimizers: write watch(trainer, on_failure=...)")
     try:
+        backends.load("torch")
         from ..backends.torch import watch as backend
     except UnsupportedError as error:
         say_once(str(error))
         return model if library else lambda function: function
-    reactions = backend.Reactions(_show, partial(entry.failed_in_scope, prompt=True))
+    reactions = backend.Reactions(entry.show, partial(entry.failed_in_scope, prompt=True))
     make_watcher = partial(backend.Watcher, on_failure, path, reactions)
     if library is None:
         return backend.decorator(model, optimizer, make_watcher)
@@ -66,9 +67,3 @@ def _checked(save: str | os.PathLike[str]) -> str:
             f"cannot save a step to {path}: there is no folder {os.path.dirname(path)}"
         )
     return path
-
-
-def _show(failure: Failure) -> None:
-    from ..report.text import show
-
-    show(failure)

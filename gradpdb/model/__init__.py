@@ -1,8 +1,9 @@
 """What backends and front ends share. Nothing here knows a framework or a terminal."""
 
-from .backend import Backend
-from .diagnosis import FORMAT, Clue, Culprit, Diagnosis, Kind, Level, Step
+from .backend import Backend, BackendPackage, Holder, Membership
+from .diagnosis import FORMAT, Culprit, Diagnosis, Kind, Level, Step
 from .failure import Failure, NonFiniteGradientError, Stop, levels_of
+from .findings.finding import Finding, Framework
 from .frame import Frame, Owner, Span, Stack, blamed_frame, short_path, user_frame
 from .graph import Gradients, Graph, Node, Site, ancestry
 from .value import (
@@ -22,15 +23,19 @@ __all__ = [
     "Absent",
     "ArrayType",
     "Backend",
-    "Clue",
+    "BackendPackage",
     "Culprit",
     "Diagnosis",
     "Failure",
+    "Finding",
     "Frame",
+    "Framework",
     "Gradients",
     "Graph",
+    "Holder",
     "Kind",
     "Level",
+    "Membership",
     "Node",
     "NonFiniteGradientError",
     "Owner",

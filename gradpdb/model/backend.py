@@ -1,23 +1,65 @@
-"""What gradpdb needs of a framework."""
+"""All that gradpdb needs of a framework."""
 
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Protocol
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, Protocol
 
-from .failure import Failure
+from .findings.finding import Finding
 from .graph import Graph, Node
+from .value import ArrayType
+
+#: Given a value, what the last snapshot kept in its place, and how deep in containers it lies:
+#: what a snapshot is to keep.
+Holder = Callable[[Any, Any, int], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Membership:
+    """This process as one rank of a job. A backend gives the same object while the job lasts."""
+
+    rank: int
+    size: int
+    #: Opens a key-value store that all ranks share, with the methods of `torch.distributed.Store`.
+    connect: Callable[[], Any]
+    #: Whether that store is the launcher's, and so outlives every rank.
+    launched: bool
 
 
 class Backend(Protocol):
-    """Each package under `gradpdb.backends` is one: these are its module-level functions.
+    """One framework's recorder; as a rule, the module `backend` of its package.
 
-    A backend reports through `gradpdb.session`: `arrived` for a non-finite value, `attach` for
-    the framework's own exception.
+    It reports a `Finding` to `runtime.session`: with `arrived` for a non-finite value, and with
+    `attach` for the framework's own exception.
     """
+
+    @property
+    def DIRECTORIES(self) -> Sequence[str]:
+        """Where the framework's code is. Its frames are hidden and never blamed."""
+
+    @property
+    def MODULE_CALLS(self) -> Sequence[CodeType]:
+        """Code of the framework's in whose frames `self` is the network module being called."""
+
+    @property
+    def ARRAYS(self) -> Mapping[type, ArrayType]:
+        """How to read instances of these classes."""
+
+    @property
+    def HOLDERS(self) -> Mapping[type, Holder | None]:
+        """How a snapshot keeps instances of these classes. None keeps one as it is."""
 
     def install(self, undo: ExitStack) -> None:
         """Start recording, and put the undoing of each change on `undo`."""
 
-    def explain(self, error: BaseException) -> Failure | None:
+    def enter_thread(self) -> None:
+        """This thread has opened a scope."""
+
+    def leave_thread(self) -> None:
+        """This thread has closed its last scope, while another thread still has one."""
+
+    def explain(self, error: BaseException) -> Finding | None:
         """Diagnose an exception that did not pass through a backward call, if it is ours."""
 
     def running(self) -> tuple[Graph, Node] | None:
@@ -25,3 +67,19 @@ class Backend(Protocol):
 
     def locate(self, value: object) -> tuple[Graph, Node] | None:
         """The node that made this array, or that this object is."""
+
+    def membership(self) -> Membership | None:
+        """The job of several processes that this one is part of."""
+
+
+class BackendPackage(Protocol):
+    """A package under `gradpdb.backends`, named as the framework is imported.
+
+    Importing it must not import the framework.
+    """
+
+    #: A submodule that tells the framework from another package of the same name.
+    MARKER_MODULE: str
+
+    def load(self) -> Backend:
+        """Raises `UnsupportedError` for a version of the framework that cannot be recorded."""

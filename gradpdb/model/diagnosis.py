@@ -20,6 +20,8 @@ Kind = Literal[
 
 @dataclass(frozen=True)
 class Culprit:
+    """The line to blame, with summaries of its variables."""
+
     file: str
     line: int
     function: str
@@ -43,6 +45,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Level:
+    """One node of the chain from the failing node to its oldest ancestor, and where it was made."""
+
     node: str
     file: str | None
     line: int | None
@@ -52,28 +56,6 @@ class Level:
         if self.file is None:
             return f"{self.node}, made while nothing was recorded"
         return f"{self.node} at {short_path(self.file)}:{self.line} in {self.function}"
-
-
-@dataclass(frozen=True)
-class Clue:
-    """What a backend saw at the culprit, in terms that every framework shares. Hints read it."""
-
-    #: The forward op's plain name, such as `sqrt` or `linalg_eigh`.
-    op: str = ""
-    #: Whether the op's derivative went wrong, not its value.
-    derivative: bool = False
-    #: The op's operands at the bad element, in order, where they are known.
-    operands: tuple[float, ...] = ()
-    #: The value that came out there.
-    result: float | None = None
-    #: The dtype of that value.
-    dtype: str = ""
-    #: The losses of the last backward passes, oldest first.
-    losses: tuple[float, ...] = ()
-    #: The variable concerned, where one is known.
-    name: str = ""
-    #: Observations that are not numbers; `gradpdb.hints` lists them.
-    facts: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

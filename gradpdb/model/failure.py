@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .diagnosis import Culprit, Diagnosis, Kind, Level, Step
-from .frame import Stack, blamed_frame, user_frame
+from .findings.finding import Finding
+from .frame import Stack, blamed_frame
 from .graph import Graph, Node, Site, ancestry
 from .value import brief
 
@@ -17,7 +18,7 @@ class NonFiniteGradientError(RuntimeError):
 
 
 class Stop(NamedTuple):
-    """A step of the trail as a backend hands it in: the sentence, and where to stand for it."""
+    """A step of the trail as `explain` hands it in: the sentence, and where to stand for it."""
 
     op: str
     what: str
@@ -26,6 +27,8 @@ class Stop(NamedTuple):
 
 @dataclass(eq=False)
 class Failure:
+    """What every way out reads: the words, and the frames and the graph that they speak of."""
+
     diagnosis: Diagnosis
     graph: Graph | None = None
     #: Where the prompt opens. None when the culprit is not known.
@@ -38,8 +41,13 @@ class Failure:
     call: Stack = ()
     #: For an exception in a backward function or hook: its frames, the raising one last.
     raised: Stack = ()
-    #: In a job of several ranks: the other rank whose diagnosis has the cause.
-    born_on: int | None = None
+    #: What the diagnosis was made from. None for a failure from a dump or from another process.
+    finding: Finding | None = None
+
+    @property
+    def born_on(self) -> int | None:
+        """In a job of several ranks: the other rank whose diagnosis has the cause."""
+        return None if self.finding is None else self.finding.born_on
 
     @classmethod
     def build(
@@ -59,18 +67,13 @@ class Failure:
         call: Stack = (),
         raised: Stack = (),
     ) -> "Failure":
-        """Derive the plain diagnosis from the sites that a backend found."""
+        """Derive the plain diagnosis from sentences and their sites."""
         frame = blamed_frame(culprit.stack) if culprit else None
         blame = None
         if culprit and frame:
             shown = {name: brief(value) for name, value in frame.locals.items()}
             module = culprit.node.module if culprit.node else None
             blame = Culprit(frame.file, frame.line, frame.function, op, shown, position, module)
-            own = user_frame(culprit.stack)
-            if own and own is not frame:
-                summary += f"; the nearest line of your own code is {own.where}"
-        if caller := user_frame(call) or blamed_frame(call):
-            summary += f" (backward call at {caller.where})"
         steps = [_step(stop) for stop in trail]
         levels = levels_of(graph, node) if graph and node else []
         diagnosis = Diagnosis(framework, kind, summary, blame, steps, levels, hint, list(remarks))

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from ..model import Graph, Node, short_path
-from ..runtime import session
+from ..runtime import backends, session
 from ..runtime.faults import contained
 from .fake_frames import is_duck, is_framework, is_own, is_root
 from .graph import GraphLayer, not_located
@@ -29,7 +29,7 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _is_autodiff(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package in session.FRAMEWORKS and is_framework(frame)
+    return package in backends.imported() and is_framework(frame)
 
 
 def stop_tracing() -> None:

@@ -16,22 +16,10 @@ _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _set_traceback = BaseException.with_traceback  # works on frozen exception classes too
 
 
-def chain(error: BaseException) -> list[BaseException]:
-    """The exception, then those it was raised from, raised during, or groups together."""
-    found, seen = [error], {id(error)}
-    for each in found:
-        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-        for link in (each.__cause__, *members, each.__context__):
-            if link is not None and id(link) not in seen:
-                seen.add(id(link))
-                found.append(link)
-    return found
-
-
 def failure_behind(error: BaseException) -> Failure | None:
     """The failure that an exception is, or that the program turned into it."""
     with contained("explaining an exception"):
-        return next(filter(None, map(session.failure_of, chain(error))), None)
+        return session.failure_of(error)
     return None
 
 
@@ -39,7 +27,7 @@ def is_quit(error: BaseException) -> bool:
     """Whether the user left a debugger, even if the program then wrapped that exception."""
     quit_type = getattr(sys.modules.get("bdb"), "BdbQuit", ())
     with contained("explaining an exception"):
-        return any(isinstance(each, quit_type) for each in chain(error))
+        return any(isinstance(each, quit_type) for each in session.chain(error))
     return False
 
 
@@ -62,7 +50,7 @@ def as_raised(error: BaseException, keep_notes: bool = False) -> Iterator[None]:
     """Inside, the chain has no forward frames, no frames of gradpdb, and no note of ours."""
     with ExitStack() as undo:
         with contained("tidying a traceback"):
-            for each in chain(error):
+            for each in session.chain(error):
                 undo.callback(_set_traceback, each, each.__traceback__)
                 _set_traceback(each, _own_traceback(each))
                 if not keep_notes:

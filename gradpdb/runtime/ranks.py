@@ -10,10 +10,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ..model import Failure, Stop
+from .. import explain
+from ..model import Failure, Finding, Framework, Membership
+from ..model.findings.context import OnAnotherRank, StoppedByRank
+from . import backends
 from .faults import contained, say_once
 
 #: Seconds. A listener looks for news this often, and leaves its main thread this long to notice.
@@ -26,16 +30,14 @@ _PROMPT = "prompt"
 class Job:
     """This process as one of several. A store that has gone answers as an empty one would."""
 
-    def __init__(self, rank: int, size: int, connect: Callable[[], Any], launched: bool) -> None:
-        self.rank, self.size = rank, size
-        #: Whether the store is the launcher's, and so outlives every rank.
-        self.launched = launched
+    def __init__(self, membership: Membership) -> None:
+        self.membership = membership
+        self.rank, self.size, self.launched = membership.rank, membership.size, membership.launched
         self.lost = False
-        self._connect = connect
 
     @cached_property
     def _store(self) -> Any:
-        return self._connect()
+        return self.membership.connect()
 
     def _ask(self, method: str, *args: Any) -> Any:
         if not self.lost:
@@ -73,30 +75,34 @@ class Job:
         return True
 
 
-#: Set by a backend while it records: gives the job that this process is part of, if any.
-find: Callable[[], Job | None] | None = None
-
 #: Held while this rank is stopped.
 _stopped = threading.RLock()
 #: The last meeting that this rank came to, and when it last found a failure of its own.
 _attended, _failed_at = -1, float("-inf")
 #: The failure of another rank that the listener has reported here.
-_told: Failure | None = None
+_told: Finding | None = None
 _handlers: list[Callable[[Failure], None]] = []
 _listener: "_Listener | None" = None
 _joined: Job | None = None
+_latest: Job | None = None
 
 
-def _job() -> Job | None:
+def current_job() -> Job | None:
+    """The job that a backend which is recording knows this process to be part of."""
+    global _latest
     with contained("looking for other ranks"):
-        return find() if find else None
+        for backend in backends.installed():
+            if (membership := backend.membership()) is not None:
+                if _latest is None or _latest.membership is not membership:
+                    _latest = Job(membership)
+                return _latest
     return None
 
 
 def own_file(name: str) -> str:
     """`report.rank1.json` for `report.json`, in one of several ranks."""
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if (job := _job()) is not None:
+    if (job := current_job()) is not None:
         rank = str(job.rank)
     elif not (rank.isdecimal() and size.isdecimal() and int(size) > 1):
         return name
@@ -106,41 +112,37 @@ def own_file(name: str) -> str:
     return f"{stem}.rank{rank}{suffix}"
 
 
-def news_of(failure: Failure, rank: int, **more: Any) -> str:
-    """What other ranks are told of a failure."""
-    diagnosis = failure.diagnosis
-    place = next((step.what for step in diagnosis.trail[:1] if diagnosis.culprit), None)
-    news = {"rank": rank, "framework": diagnosis.framework, "kind": diagnosis.kind}
-    what = diagnosis.summary.removeprefix(f"on rank {rank}, ")
-    return json.dumps({**news, "what": what, "place": place, **more})
+def news_of(finding: Finding, rank: int, **more: Any) -> str:
+    """What other ranks are told of a failure. They quote its words, and read only its fields."""
+    news = {"rank": rank, "framework": finding.framework, "kind": finding.kind}
+    summary = explain.summary(replace(finding, rank=None))
+    cause = explain.first_sentence(finding) or summary
+    return json.dumps({**news, "summary": summary, "cause": cause, **more})
 
 
-def stopped_by(news: dict[str, Any]) -> Failure:
-    """The failure of a rank that has seen nothing itself."""
-    rank = news["rank"]
-    failure = Failure.build(
-        news["framework"],
-        news["kind"],
-        f"this rank cannot go on, because rank {rank} failed: {news['what']}",
-        trail=[Stop("rank", f"on rank {rank}, {news['place'] or news['what']}")],
-        remarks=[f"The cause is in the diagnosis of rank {rank}."],
+def stopped_by(news: dict[str, Any]) -> Finding:
+    """The finding of a rank that has seen nothing itself."""
+    return Finding(
+        framework=Framework(*news["framework"]),
+        kind=news["kind"],
+        symptom=StoppedByRank(quote=news["summary"]),
+        events=(OnAnotherRank(op="rank", rank=news["rank"], quote=news["cause"]),),
+        born_on=news["rank"],
     )
-    failure.born_on = rank
-    return failure
 
 
-def stop_elsewhere() -> Failure | None:
+def stop_elsewhere() -> Finding | None:
     """The failure at which another rank has stopped, for a collective that broke over it."""
     with _stopped:
         if _told is not None:
             return _told
-    job = _job()
+    job = current_job()
     news = json.loads(job.read("notice") or "{}") if job else {}
     return stopped_by(news) if job and news and news["rank"] != job.rank else None
 
 
 def is_told(failure: Failure | None) -> bool:
-    return failure is not None and failure is _told
+    return failure is not None and _told is not None and failure.finding is _told
 
 
 def expect_failure() -> None:
@@ -201,16 +203,16 @@ class _Listener(threading.Thread):
             if news["meeting"] <= _attended or time.monotonic() < _failed_at + _FOR_SILENT / 2:
                 return
             if news["meeting"] == self._job.count("meetings") and _handlers:
-                failure = stopped_by(news)
-                _handlers[0](failure)
-                _told = failure
+                finding = stopped_by(news)
+                _handlers[0](explain.explain(finding))
+                _told = finding
             _attended = max(_attended, news["meeting"])
 
 
 @contextmanager
 def turn(purpose: str = "text") -> Iterator[None]:
     """Have the terminal alone. A prompt keeps it for as long as it likes."""
-    job = _job()
+    job = current_job()
     if job is None:
         yield
         return
@@ -234,12 +236,12 @@ class Meeting:
     def __enter__(self) -> "Meeting":
         global _attended
         self._undo.enter_context(_stopped)
-        self._job = job = _job()
+        self._job = job = current_job()
         if job is not None and (failure := self._failure) is not None:
             self._number = _attended = job.count("meetings")
             job.count(f"{self._number}/came", 1)
-            if failure.born_on is None:
-                job.write("notice", news_of(failure, job.rank, meeting=self._number))
+            if failure.finding is not None and failure.born_on is None:
+                job.write("notice", news_of(failure.finding, job.rank, meeting=self._number))
         return self
 
     def __exit__(self, *details: Any) -> None:

@@ -1,25 +1,24 @@
 """What is switched on in this process. Front ends open scopes here; backends report here."""
 
-import importlib
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
-from typing import cast
+from dataclasses import replace
+from itertools import product
+from typing import Literal, cast
 
 from .. import frames
-from ..model import Backend, Failure, Graph, Node, NonFiniteGradientError
+from ..explain import explain
+from ..model import Failure, Finding, Graph, Node, NonFiniteGradientError
+from ..model.findings.values import Arrival
+from . import backends
 from .collector import release_frames_on_collect
-from .faults import UnsupportedError, contained, say, say_once
+from .faults import contained, say
 from .options import Options
-from .patching import when_imported
 from .splice import splice
 
-#: Each framework's import name, with a submodule that tells it from a namesake.
-FRAMEWORKS = {"torch": "torch.autograd", "jax": "jax._src", "autograd": "autograd.core"}
 _ATTRIBUTE = "_gradpdb_failure"
 
 #: Called after each node has run, with its gradients in the graph. `break_node` sets it.
@@ -32,7 +31,6 @@ enabled: list["Scope"] = []
 _lock = threading.RLock()
 _scopes: list["Scope"] = []
 _undo = ExitStack()
-_backends: dict[str, Backend] = {}
 _ignoring: ContextVar[bool] = ContextVar("gradpdb_ignoring", default=False)
 
 
@@ -48,9 +46,10 @@ class Scope:
             frames.store.budget.resize(options.budget)
             if len(_scopes) == 1:
                 release_frames_on_collect(_undo)
-                for name in FRAMEWORKS:
-                    when_imported(_undo, name, partial(_install, name))
-            _each_backend("enter_thread")
+                backends.install_when_imported(_undo)
+            for backend in backends.installed():
+                with contained("switching recording on in a thread"):
+                    backend.enter_thread()
 
     def close(self, error: BaseException | None = None) -> None:
         """Leave the scope. If `error` is a failure, its graph keeps its locals for the prompt."""
@@ -62,7 +61,9 @@ class Scope:
             if _scopes:
                 frames.store.budget.resize(_scopes[-1].options.budget)
                 if all(scope.thread != threading.get_ident() for scope in _scopes):
-                    _each_backend("leave_thread")
+                    for backend in backends.installed():
+                        with contained("switching recording off in a thread"):
+                            backend.leave_thread()
                 return
             failed = error is not None and failure_of(error) is not None
             node_listener = None
@@ -70,29 +71,6 @@ class Scope:
                 _undo.close()
             with contained("releasing frames"):
                 frames.store.clear(keep_locals=failed)
-
-
-def _install(name: str) -> None:
-    if FRAMEWORKS[name] not in sys.modules:
-        return
-    with contained(f"starting to record {name}"), ExitStack() as undo:
-        importlib.import_module("gradpdb.frames.ndarrays")
-        try:
-            backend = cast(Backend, importlib.import_module(f"gradpdb.backends.{name}"))
-            backend.install(undo)
-        except UnsupportedError as error:
-            say_once(str(error))
-            return
-        _backends[name] = backend
-        undo.callback(_backends.pop, name)
-        _undo.enter_context(undo.pop_all())
-
-
-def _each_backend(optional_hook: str) -> None:
-    """Part of torch's recording is per thread, so its backend hears who opens scopes."""
-    for backend in list(_backends.values()):
-        with contained("switching recording in a thread"):
-            getattr(backend, optional_hook, lambda: None)()
 
 
 def _scope() -> Scope | None:
@@ -134,16 +112,22 @@ def paused() -> Iterator[None]:
         pauses -= 1
 
 
-def arrived(failure: Failure) -> None:
+def arrived(finding: Finding) -> None:
     """A non-finite value arrived, or the predicate fired: raise, or report it and go on."""
     scope = _scope()
-    if scope is None or not scope.options.keep_going:
+    raises = scope is None or not scope.options.keep_going
+    way_on: Literal["keep-going"] | None = None
+    if raises and isinstance(finding.symptom, Arrival):
+        way_on = "keep-going"
+    if (failure := _explained(replace(finding, way_on=way_on))) is None:
+        return
+    if raises or scope is None:
         error = NonFiniteGradientError(failure.diagnosis.summary)
-        attach(error, failure)
+        attach_failure(error, failure)
         try:
             raise error
         finally:
-            del error, failure  # this frame is in the traceback: no cycle through it
+            del error, failure, finding  # this frame is in the traceback: no cycle through it
     culprit = failure.diagnosis.culprit
     line = (culprit.file, culprit.line) if culprit else None
     if line not in scope.reported:
@@ -155,7 +139,19 @@ def arrived(failure: Failure) -> None:
                 say(str(failure.diagnosis))
 
 
-def attach(error: BaseException, failure: Failure) -> None:
+def _explained(finding: Finding) -> Failure | None:
+    with contained("putting a diagnosis into words"):
+        return explain(finding)
+    return None
+
+
+def attach(error: BaseException, finding: Finding) -> None:
+    """The finding explains an exception that the framework or the program has raised."""
+    if not is_attached(error) and (failure := _explained(finding)) is not None:
+        attach_failure(error, failure)
+
+
+def attach_failure(error: BaseException, failure: Failure) -> None:
     """Tie a failure to its exception, and add the forward trace as a note and as frames."""
     with contained("attaching the diagnosis"):
         if is_attached(error):
@@ -176,31 +172,40 @@ def is_attached(error: BaseException) -> bool:
     return _ATTRIBUTE in vars(error)
 
 
+def chain(error: BaseException) -> list[BaseException]:
+    """The exception, then those it was raised from, raised during, or groups together."""
+    found, seen = [error], {id(error)}
+    for each in found:
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for link in (each.__cause__, *members, each.__context__):
+            if link is not None and id(link) not in seen:
+                seen.add(id(link))
+                found.append(link)
+    return found
+
+
 def failure_of(error: BaseException) -> Failure | None:
-    """The failure behind an exception, or behind one that it was raised from."""
-    seen: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and not any(link is each for each in seen):
-        if (failure := vars(link).get(_ATTRIBUTE)) is not None:
-            return cast(Failure, failure)
-        seen.append(link)
-        link = link.__cause__
-    for backend in list(_backends.values()):
+    """The failure that an exception is, or that the program turned into it."""
+    errors = chain(error)
+    for each in errors:
+        if is_attached(each):
+            return cast(Failure, vars(each)[_ATTRIBUTE])
+    for each, backend in product(errors, backends.installed()):
         with contained("explaining an exception"):
-            if (failure := backend.explain(error)) is not None:
-                attach(error, failure)
-                return failure
+            if (finding := backend.explain(each)) is not None:
+                attach(each, finding)
+                return cast(Failure | None, vars(each).get(_ATTRIBUTE))
     return None
 
 
 def running() -> tuple[Graph, Node] | None:
     """The node whose backward is running in this thread."""
-    return next(filter(None, (backend.running() for backend in list(_backends.values()))), None)
+    return next(filter(None, (backend.running() for backend in backends.installed())), None)
 
 
 def locate(value: object) -> tuple[Graph, Node] | None:
     """The node that made an array, or that an object is."""
-    return next(filter(None, (each.locate(value) for each in list(_backends.values()))), None)
+    return next(filter(None, (each.locate(value) for each in backends.installed())), None)
 
 
 def _forget_in_child() -> None:

@@ -43,7 +43,7 @@ def test_root_of_zero():
     diagnosis = blames(BACKWARD, loss, np.array([[1.0, 2.0], [0.0, 0.0]]))
     first, second, third = (step.what for step in diagnosis.trail)
     assert "got 0.0 at [1]; its gradient there is inf" in first
-    assert second.startswith("the derivative of multiply") and second.endswith("inf into NaN")
+    assert second.startswith("the derivative of multiply") and "multiplied that inf by 0.0" in second
     assert third == "the NaN reached the gradient of points at [1, 0]"
     assert diagnosis.culprit.op == "sqrt"
 
@@ -69,7 +69,7 @@ def test_unselected_branch_of_where(size):
         return np.sum(np.where(x > 0, terms, 0.0))
 
     diagnosis = blames(BACKWARD, loss, np.arange(float(size)))
-    assert "got 0.0 at [0], which gave -inf" in diagnosis.trail[0].what
+    assert "got 0.0 at [0] and gave -inf" in diagnosis.trail[0].what
     assert "kept that element out of the loss" in story(diagnosis)
     assert "mask the input too" in diagnosis.hint
 
@@ -145,7 +145,7 @@ def test_softmax_overflow_blames_exp():
         return -np.log(shares[0])
 
     diagnosis = blames(FORWARD, loss, np.array([900.0, 1.0]))
-    assert "got inf and inf at [0], which gave NaN" in story(diagnosis)
+    assert "got inf and inf at [0] and gave NaN" in story(diagnosis)
 
 
 def test_a_literal_inf_is_innocent():
@@ -177,7 +177,7 @@ def test_the_mean_of_an_empty_selection():
         return np.mean(chosen)  # culprit
 
     with pytest.warns(RuntimeWarning):
-        assert "got an empty array" in story(blames(FORWARD, loss, np.ones(2)))
+        assert "was given no elements" in story(blames(FORWARD, loss, np.ones(2)))
 
 
 def test_an_additive_mask_is_innocent_in_the_backward_pass():
@@ -210,7 +210,7 @@ def test_bad_data_is_named():
         return np.mean(predicted**2)
 
     diagnosis = blames(FORWARD, loss, np.ones(2))
-    assert "took NaN from features at [2, 1]: bad data" in diagnosis.trail[0].what
+    assert "features, which came in with NaN at [2, 1]" in diagnosis.trail[0].what
 
 
 def test_missing_targets_that_the_loss_masks():
@@ -221,7 +221,7 @@ def test_missing_targets_that_the_loss_masks():
         squared = error**2
         return np.sum(np.where(np.isnan(targets), 0.0, squared))
 
-    assert "targets at [1]" in story(blames(BACKWARD, loss, np.ones(2)))
+    assert "targets, which came in with NaN at [1]" in story(blames(BACKWARD, loss, np.ones(2)))
 
 
 def test_a_bad_argument_is_blamed_on_no_op():
@@ -234,7 +234,7 @@ def test_a_bad_argument_is_blamed_on_no_op():
 
     diagnosis = diagnosis_of(program)
     assert_blames(diagnosis, FORWARD)
-    assert diagnosis.trail[0].what.startswith("params['layers'][1] at [1] was already NaN")
+    assert diagnosis.trail[0].what.startswith("params['layers'][1] already held NaN at [1]")
 
 
 def test_a_bad_seed():
@@ -247,12 +247,12 @@ def test_a_bad_seed():
 
 def test_a_sum_of_finite_gradients_overflows():
     def loss(x):
-        first = x * 0.9e308
-        second = x * 1.5e308  # culprit
+        first = x * 0.9e308  # culprit
+        second = x * 1.5e308
         return np.sum(first + second)
 
     diagnosis = blames(BACKWARD, loss, np.full(2, 1e-300))
-    assert "overflowed to inf" in story(diagnosis)
+    assert "overflowed (1.5e+308 + 9e+307)" in story(diagnosis)
 
 
 def test_an_exploding_recurrence_blames_the_step_that_overflowed():

@@ -342,7 +342,7 @@ def test_private_names_are_where_we_expect_them():
 
     internals.check()
     failure = failure_of(lambda: grad(lambda scale, points: root(points), 1)(1, np.zeros(1)))
-    assert failure.diagnosis.trail[-1].what.endswith("points at [0]"), "make_vjp's frame changed"
+    assert failure.diagnosis.trail[-1].what.endswith("points"), "make_vjp's frame changed"
 
 
 def test_a_changed_autograd_runs_unrecorded(tmp_path):

@@ -38,7 +38,7 @@ def test_an_optimizers_step():
     diagnosis = diagnosis_of(program)
     assert_blames(diagnosis, FORWARD, step=2)
     assert diagnosis.culprit.op == "divide"
-    assert "w at [2] was already NaN" in diagnosis.trail[1].what
+    assert "w already held NaN at [2]" in diagnosis.trail[1].what
 
 
 @pytest.mark.parametrize("style", ["comprehension", "item", "in place"])
@@ -152,4 +152,4 @@ def test_a_warning_about_another_value_is_not_blamed(load):
 
     diagnosis = diagnosis_of(lambda: grad(loss)(np.ones(3), load()))
     assert_blames(diagnosis, FORWARD)
-    assert "bad data" in diagnosis.trail[0].what
+    assert "data that came in bad" in diagnosis.summary

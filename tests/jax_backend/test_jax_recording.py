@@ -214,7 +214,7 @@ def test_a_global_changed_since_compilation_does_not_hide_the_line():
     shift[0] = 5.0
     diagnosis = diagnosis_of(lambda: f(X))
     assert_blames(diagnosis, FORWARD)
-    assert diagnosis.culprit.locals == {} and "No variables" in diagnosis.remarks[-1]
+    assert diagnosis.culprit.locals == {} and "No variables" in diagnosis.remarks[0]
 
 
 def test_an_impure_function_is_not_called_finite():
@@ -287,12 +287,12 @@ def test_callers_show_the_call_that_failed_and_not_the_one_that_was_traced(wrap)
 def test_bad_data_is_named():
     batch = {"x": X, "y": np.where(X > 0, X, np.nan)}
     diagnosis = diagnosis_of(lambda: jax.grad(lambda w, batch: root(w * batch["y"]))(1.0, batch))
-    assert "bad data: batch['y'] held NaN at [2]" in diagnosis.summary
+    assert "came in bad: batch['y'] held NaN at [2]" in diagnosis.summary
 
 
 def test_a_bad_cotangent_is_not_blamed_on_the_function():
     diagnosis = diagnosis_of(lambda: jax.vjp(root, X + 1)[1](jnp.nan))
-    assert "the cotangent held NaN" in diagnosis.summary
+    assert "the cotangent was not finite" in diagnosis.summary
     assert "# culprit" not in line_at(diagnosis.culprit)
 
 

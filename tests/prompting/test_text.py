@@ -35,7 +35,10 @@ def one_line(line, span=None, **variables):
 
 @pytest.fixture
 def failure():
-    variables = {"d": np.zeros((8, 32), "float32"), "bias": Absent("freed float32[9]; raise it")}
+    variables = {
+        "d": np.zeros((8, 32), "float32"),
+        "bias": Absent.of_freed("float32[9]", "raise it"),
+    }
     inner = Frame(
         "train.py", 2, "distance", span=Span(2, 2, 11, 33), source=SOURCE, locals=variables
     )
@@ -108,15 +111,15 @@ def test_carets_count_cells_not_bytes():
 
 
 def test_an_expression_of_several_lines_is_shown_whole():
-    source = ["    y = sqrt(\n", "        d,\n", "    )\n", "    other()\n"]
-    frame = Frame("a.py", 1, "f", span=Span(1, 3, 8, 5), source=source, locals={"d": 0.0})
+    source = ["if d:\n", "    y = sqrt(\n", "        d,\n", "    )\n", "    other()\n"]
+    frame = Frame("a.py", 2, "f", span=Span(2, 4, 8, 5), source=source, locals={"d": 0.0})
     lines = text.render(failure_at(frame)).splitlines()
     assert lines[2:7] == [
-        "  a.py:1 in f   d = 0.0",
-        "  1 >  y = sqrt(",
+        "  a.py:2 in f   d = 0.0",
+        "  2 >  y = sqrt(",
         "           ^^^^^",
-        "  2        d,",
-        "  3    )",
+        "  3        d,",
+        "  4    )",
     ]
 
 

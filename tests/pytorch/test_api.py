@@ -340,11 +340,11 @@ LAYERS = [
     "backends.torch.passes.Pass._walk",
     "backends.torch.vigilance.all_is_ordinary",
     "backends.torch.gradients.Flow.observe",
-    "backends.torch.arrivals.check_gradients",
-    "backends.torch.blame.raised",
+    "backends.torch.detect.arrivals.check_gradients",
+    "backends.torch.blame.inplace.finding_of",
     "backends.torch.writes.log",
     "model.failure.brief",
-    "hints.advise",
+    "explain.hints.advise",
 ]
 
 

@@ -10,7 +10,7 @@ from support import diagnosis_of
 from torch import nn
 
 import gradpdb
-from gradpdb.hints.rules import RULES
+from gradpdb.explain.hint_rules import RULES
 
 CASES = []
 

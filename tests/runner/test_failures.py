@@ -456,7 +456,7 @@ def test_a_forked_child_leaves_the_files_and_the_prompt_to_its_parent(tmp_path):
 
 FAULTS = [
     "gradpdb.runtime.session:Scope",
-    "gradpdb.cli.namesakes:Namesakes.hidden",
+    "gradpdb.cli.shadowed_modules:ShadowedModules.hidden",
     "gradpdb.cli.outputs:Output.settle",
     "gradpdb.cli.handler:Handler.failure",
     "gradpdb.report.tracebacks:chain",

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ...frames import store
-from ...model import Failure
+from ...model import Finding
 from ...runtime import session
 from ...runtime.faults import contained, report_fault
-from . import explain, internals, nodes, values
+from . import findings, internals, nodes, values
 from .graph import View
 from .internals import SparseObject, add_outgrads, box_types, is_builtin, toposort, unbox
 from .nodes import Pass, Recorded, thread
@@ -23,7 +23,7 @@ def backward_pass(g: Any, end_node: Any) -> Any:
     if type(end_node) is not Recorded:
         result = internals.backward_pass(g, end_node)
         if _checking() and type(result) not in box_types:
-            _arrive(explain.unrecorded, result, sys._getframe(1))
+            _arrive(findings.unrecorded, result, sys._getframe(1))
         return result
 
     run = Pass(end_node, end_node, _capture(sys._getframe(1)), None, thread.running)
@@ -31,7 +31,7 @@ def backward_pass(g: Any, end_node: Any) -> Any:
         nodes.losses.append(float(end_node.value))
     # An inner gradient may yet be masked: only the outermost result arrives anywhere.
     reported = (
-        end_node.bad and not end_node.nested and _checking() and _arrive(explain.bad_loss, run, g)
+        end_node.bad and not end_node.nested and _checking() and _arrive(findings.bad_loss, run, g)
     )
     result = _run(run, g)
     if not math.isfinite(run.norms[run.node][0]):
@@ -42,7 +42,7 @@ def backward_pass(g: Any, end_node: Any) -> Any:
         if run.outer is not None:
             run.outer.inner.setdefault(run.outer.node, []).append(run)
         elif type(result) not in box_types and not reported and _checking():
-            _arrive(explain.bad_gradient, run)
+            _arrive(findings.bad_gradient, run)
     run.outer = None
     return result
 
@@ -61,12 +61,12 @@ def _checking() -> bool:
 
 
 def _arrive(diagnose: Any, *evidence: Any) -> bool:
-    failure: Failure | None = None
+    finding: Finding | None = None
     with contained("explaining a non-finite value"), np.errstate(all="ignore"):
-        failure = diagnose(*evidence)
-    if failure is not None:
-        session.arrived(failure)
-    return failure is not None
+        finding = diagnose(*evidence)
+    if finding is not None:
+        session.arrived(finding)
+    return finding is not None
 
 
 def _run(run: Pass, g: Any) -> Any:
@@ -136,7 +136,7 @@ def _show(run: Pass, predicate: Any) -> None:
         with session.paused():
             fired = predicate(run.node, grad_in, grad_out)
         if fired:
-            _arrive(explain.filtered, run)
+            _arrive(findings.filtered, run)
     if (listener := session.node_listener) is not None:
         listener(view, node)
 
@@ -146,4 +146,4 @@ def _failed(run: Pass, error: Exception) -> None:
         return
     with contained("explaining an error in the backward pass"), np.errstate(all="ignore"):
         if not session.is_attached(error):  # by a pass inside the rule
-            session.attach(error, explain.raised(run, error))
+            session.attach(error, findings.raised(run, error))

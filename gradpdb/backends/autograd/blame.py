@@ -1,10 +1,12 @@
-"""Follow one non-finite element back to where it began. The result is a list of events."""
+"""Follow one non-finite element back to where it began. The result is a list of stages."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from ...explain import rules
+from ...model.findings import values as v
 from . import elements, values
 from .nodes import Pass, Recorded
 
@@ -15,52 +17,38 @@ _TAKE_MASKS = {"where", "add", "subtract", "maximum", "minimum", "clip", "logadd
     "pad",
 }
 
-What = Literal[
-    "made",  # the op made it from finite operands
-    "literal",  # it is a constant that was written on purpose
-    "data",  # it is in an array that autograd did not compute
-    "argument",  # it is in the argument of `grad`
-    "turned",  # the op turned an inf into NaN
-    "derivative",  # the op's derivative made it from a finite gradient
-    "sum",  # finite gradients added up to it
-    "seed",  # it is in the gradient that the pass started from
-    "passed",  # the op's derivative turned an infinite gradient into NaN
-]
-
 
 @dataclass(eq=False)
-class Event:
-    what: What
+class Stage:
+    """One stage in the life of a bad element, in terms of recorded nodes."""
+
+    #: The event of the model that it will become.
+    what: type[v.BadValue]
     node: Recorded
-    #: The element of the node's result. For "sum", of its operand.
+    #: The element of the node's result. For a sum, of its operand.
     element: int
     number: Any
     #: The operand through which the value came, and its element.
     source: elements.Source | None = None
-    #: For an event of a backward pass, that pass.
+    #: For a stage of a backward pass, that pass.
     run: Pass | None = None
-    #: For "sum", the other nodes that had a share.
-    others: tuple[Recorded, ...] = ()
+    #: For a sum that overflowed: the total so far, and this node's share.
+    terms: tuple[float, ...] = ()
 
 
-def culprit_of(events: list[Event]) -> Event:
-    """The first event, except that a literal is innocent of what later ops make of it."""
-    return events[1] if events[0].what == "literal" and len(events) > 1 else events[0]
-
-
-def follow_value(node: Recorded, element: int) -> list[Event]:
+def follow_value(node: Recorded, element: int) -> list[Stage]:
     """How an element of a node's result came to be non-finite, cause first."""
     while True:
         number = values.number_at(node.result(), element)
         if node.gradient_of is not None:
             return follow_result(node.gradient_of, element)
         if not node.parents:
-            return [Event("argument", node, element, number)]
+            return [Stage(v.Entered, node, element, number)]
         sources = elements.bad_sources(node, element)
         if not sources:
-            return [Event("made", node, element, number)]
+            return [Stage(v.Made, node, element, number)]
         if np.isnan(number) and not np.isnan(sources[0].number):
-            turned = Event("turned", node, element, number, sources[0])
+            turned = Stage(v.Turned, node, element, number, sources[0])
             return [*_follow_sources(node, element, sources), turned]
         maker = node.maker_of(sources[0].argnum)
         if maker is None:
@@ -68,18 +56,18 @@ def follow_value(node: Recorded, element: int) -> list[Event]:
         node, element = maker, sources[0].element
 
 
-def _follow_sources(node: Recorded, element: int, sources: list[elements.Source]) -> list[Event]:
+def _follow_sources(node: Recorded, element: int, sources: list[elements.Source]) -> list[Stage]:
     """Of several bad operands, prefer one that was not written on purpose."""
-    first: list[Event] = []
+    first: list[Stage] = []
     for source in sources:
         if (maker := node.maker_of(source.argnum)) is not None:
-            events = follow_value(maker, source.element)
+            stages = follow_value(maker, source.element)
         else:
-            what: What = "literal" if _is_literal(node, source) else "data"
-            events = [Event(what, node, element, source.number, source)]
-        if events[0].what != "literal":
-            return events
-        first = first or events
+            what = v.Written if _is_literal(node, source) else v.Found
+            stages = [Stage(what, node, element, source.number, source)]
+        if stages[0].what is not v.Written:
+            return stages
+        first = first or stages
     return first
 
 
@@ -104,14 +92,14 @@ def first_of(numbers: np.ndarray, candidates: np.ndarray) -> int | None:
     return None
 
 
-def follow_result(run: Pass, element: int) -> list[Event]:
+def follow_result(run: Pass, element: int) -> list[Stage]:
     """How an element of a pass's result came to be non-finite, cause first."""
     shares: dict[Recorded, list[tuple[Recorded, int]]] = {}
     for user in run.norms:
         for slot, maker in enumerate(user.parents[: len(run.norms[user]) - 1], 1):
             shares.setdefault(maker, []).append((user, slot))
     node = run.node
-    later: list[Event] = []
+    later: list[Stage] = []
     while node is not run.end:
         share = _bad_share(run, shares[node], element)
         if share is None:
@@ -124,9 +112,12 @@ def follow_result(run: Pass, element: int) -> list[Event]:
         if upstream is None:
             return [*_born_in(run, user, source, fed), *later]
         if np.isnan(number) and not np.isnan(given[upstream]):
-            later = [Event("passed", user, upstream, number, source, run)]
+            later = [Stage(v.Turned, user, upstream, number, source, run)]
         node, element = user, upstream
-    return [Event("seed", node, element, _gradient(run, node, 0)[element].item(), run=run), *later]
+    return [
+        Stage(v.Seeded, node, element, _gradient(run, node, 0)[element].item(), run=run),
+        *later,
+    ]
 
 
 def _gradient(run: Pass, node: Recorded, slot: int) -> np.ndarray:
@@ -153,22 +144,22 @@ def _bad_share(
     return None
 
 
-def _overflow(run: Pass, node: Recorded, shares: list[tuple[Recorded, int]], element: int) -> Event:
-    def size(share: tuple[Recorded, int]) -> float:
+def _overflow(run: Pass, node: Recorded, shares: list[tuple[Recorded, int]], element: int) -> Stage:
+    def amount(share: tuple[Recorded, int]) -> float:
         gradient = _gradient(run, *share)
-        return float(
-            abs(gradient[element]) if element < gradient.size else run.norms[share[0]][share[1]]
-        )
+        if element >= gradient.size:  # it was large, and only its norm was kept
+            return run.norms[share[0]][share[1]]
+        return float(gradient[element].real)
 
-    # Among equals, the later share is the one that made the sum overflow.
-    ranked = sorted(shares, key=size)[::-1]
-    user, slot = ranked[0]
-    source = elements.Source(user.argnums[slot - 1], element, size(ranked[0]))
-    number = _gradient(run, node, 0)[element].item()
-    return Event("sum", user, element, number, source, run, tuple(each for each, _ in ranked[1:]))
+    total, amounts = _gradient(run, node, 0), [amount(share) for share in shares]
+    position = rules.overflowing_share(amounts, float(np.finfo(total.dtype).max))
+    user, slot = shares[position]
+    source = elements.Source(user.argnums[slot - 1], element, amounts[position])
+    terms = (sum(amounts[:position]), amounts[position]) if position else ()
+    return Stage(v.Summed, user, element, total[element].item(), source, run, terms)
 
 
-def _born_in(run: Pass, node: Recorded, source: elements.Source, fed: np.ndarray) -> list[Event]:
+def _born_in(run: Pass, node: Recorded, source: elements.Source, fed: np.ndarray) -> list[Stage]:
     """This node was given a finite gradient and computed a bad one. Were its operands sound?"""
     for inner in run.inner.get(node, ()):
         result = _gradient(inner, inner.node, 0)
@@ -182,7 +173,7 @@ def _born_in(run: Pass, node: Recorded, source: elements.Source, fed: np.ndarray
     if bad is None and fed.size:
         given = _gradient(run, node, 0)
         element = int(fed[np.argmax(np.abs(given[fed]))] if given.size == result.size else fed[0])
-    here = Event("derivative", node, element, source.number, source, run)
+    here = Stage(v.Derivative, node, element, source.number, source, run)
     if bad is not None:
         return [*follow_value(node, element), here]
     sources = elements.bad_sources(node, element) if result.size else []

@@ -15,7 +15,6 @@ import numpy as np
 from ... import frames
 from ...frames import SMALL, Snapshot, store
 from ...frames.code import info_of, known
-from ...model import register_array
 from ...runtime import session
 from ...runtime.faults import report_fault
 from . import internals, untraced, values
@@ -193,7 +192,9 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class _BoxReader:
+class BoxReader:
+    """Reads the array inside a box."""
+
     def layout(self, box: Any) -> tuple[str, tuple[int, ...]]:
         array = np.asarray(unbox(box))
         return array.dtype.name, array.shape
@@ -202,7 +203,7 @@ class _BoxReader:
         return np.asarray(unbox(box))
 
 
-def _hold_box(box: Any, previous: Any, depth: int) -> Any:
+def hold_box(box: Any, previous: Any, depth: int) -> Any:
     value = unbox(box)
     if type(value) is np.ndarray and value.nbytes <= SMALL and value.base is None:
         return value  # nothing can write to an array inside a box, so it needs no copy
@@ -210,12 +211,6 @@ def _hold_box(box: Any, previous: Any, depth: int) -> Any:
 
 
 def start(undo: ExitStack) -> None:
-    internals.check()
-    for directory in internals.directories():
-        frames.add_framework(directory)
-    frames.register_holder(internals.Box, _hold_box)
-    frames.register_holder(VJPNode, frames.hold_weakly)
-    register_array(internals.ArrayBox, _BoxReader())
     # This entry stays: another thread may be tracing with our nodes when recording ends.
     internals.notrace_primitives[Recorded] = internals.notrace_primitives[VJPNode]
     untraced.listen(undo)

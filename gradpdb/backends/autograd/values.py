@@ -184,11 +184,10 @@ def number_at(value: Any, element: int) -> Any:
     return None if type(leaf) is Large else filled(leaf)[index].item()
 
 
-def address(value: Any, element: int) -> tuple[str, str]:
-    """For messages: `['w']` and ` at [3, 0]`. Either may be empty."""
+def address(value: Any, element: int) -> tuple[str, tuple[int, ...]]:
+    """The keys that lead to the element's array, such as `['w']`, and its index there."""
     path, _, index = find(value, element)
-    keys = "".join(f"[{brief(key)}]" for key in path)
-    return keys, f" at {list(index)}" if index else ""
+    return "".join(f"[{brief(key)}]" for key in path), tuple(map(int, index))
 
 
 def is_small(value: Any) -> bool:

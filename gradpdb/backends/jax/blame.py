@@ -17,7 +17,9 @@ _ANY = Options("nonfinite")
 
 
 @dataclass
-class Finding:
+class BadResult:
+    """A result of the call that is a failure, with the way by which its bad element came."""
+
     kind: Kind
     #: From where it began to the result, or to the loss that spoiled the result.
     way: Way
@@ -34,7 +36,7 @@ class UndecidedError(Exception):
     """Only a run that knows the losses and tangents can tell."""
 
 
-def judge(run: Run, call: Call, options: Options) -> Finding | None:
+def judge(run: Run, call: Call, options: Options) -> BadResult | None:
     tape = run.tape
     find_made(tape)
     starts = [
@@ -57,7 +59,7 @@ def judge(run: Run, call: Call, options: Options) -> Finding | None:
             or ("loss" in roles and not _on_purpose(way))
         ):
             kind, way = _settle(tape, way, leaf)
-            return Finding(kind, way, leaf, element)
+            return BadResult(kind, way, leaf, element)
         undecided |= any(each.value.op and each.value.op.where.differentiated for each in way)
     if undecided and run.detail == "cached" and call.split is None:
         raise UndecidedError

@@ -47,21 +47,21 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def check(describe: Callable[[], Call], output: Any, checked: Any) -> None:
     """Raise or report if `checked`, the part of the output that counts, shows a failure."""
     options = session.options()
-    failure = None
+    finding = None
     state.busy = True
     try:
         if options.predicate is not None:  # what it raises is the user's own error
-            failure = filtered(describe(), options)
+            finding = filtered(describe(), options)
         elif not _is_finite(checked):
             with contained("diagnosing a JAX call"):
-                failure = examine(describe(), output, options)
+                finding = examine(describe(), output, options)
     finally:
         state.busy = False
-    if failure:
+    if finding:
         try:
-            session.arrived(failure)
+            session.arrived(finding)
         finally:
-            del failure
+            del finding
 
 
 def _is_finite(tree: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ... import frames
 from ...model import Stack, describe
+from ...model.findings.finding import Turn
 from . import private
 from .arrays import floats
 from .calls import badness
@@ -29,7 +30,7 @@ _POINTWISE = frozenset({"div", "log", "sqrt", "rsqrt", "exp", "pow", "mul", "sub
 class Birth(NamedTuple):
     stack: Stack
     op: str
-    position: list[int] | None = None
+    position: tuple[Turn, ...] = ()
     #: For an eager op whose operands line up with its result: their first bad element.
     at: tuple[int, ...] = ()
     operands: tuple[float, ...] = ()
@@ -75,7 +76,7 @@ def _drop(origins: dict[int, Any], key: int, _: object) -> None:
 
 def here(how: Any, op: str, *element: Any) -> Origin:
     snapshot = frames.store.capture(sys._getframe(1))
-    return Origin(how, lambda: Birth(frames.thaw(snapshot), op, None, *element))
+    return Origin(how, lambda: Birth(frames.thaw(snapshot), op, (), *element))
 
 
 def made_by(op: str, inputs: Sequence[Any], result: Any) -> Origin:

@@ -1,6 +1,8 @@
-"""From a call with a non-finite result to a `Failure`, or to the verdict that it is none."""
+"""From a call with a non-finite result to a `Finding`, or to the verdict that it is none."""
 
+import math
 import sys
+import traceback
 import weakref
 from collections import defaultdict
 from contextlib import suppress
@@ -13,17 +15,23 @@ import jax
 import numpy as np
 
 from ... import frames
-from ...model import Failure, Kind, Site, Stack, Stop
+from ...explain import obstacle_words
+from ...model import Finding, Site, Stack
+from ...model.findings import doubts
+from ...model.findings.doubts import CannotRerunError, Obstacle
+from ...model.findings.finding import Doubt
+from ...model.findings.graphs import Checked, CheckFired
+from ...model.findings.values import Arrival, Target
 from ...runtime.faults import say_once
 from ...runtime.options import Options
-from . import earlier, private
+from . import FRAMEWORK, earlier, private
 from .arrays import floats
-from .blame import Finding, UndecidedError, bad_elements, judge
+from .blame import BadResult, UndecidedError, bad_elements, judge
 from .calls import Call, Leaf, badness
+from .events import finding_of, graph_of
 from .interpreter import inside
 from .rerun import Run, one_device, rerun, unobserved
-from .story import CARRY_ON, called_at, graph_of, tell
-from .tape import CannotRerunError, Where
+from .tape import Where
 from .walk import find_made, trace
 
 #: Calls that end without a raise may be run again for this many ops, then ever more rarely.
@@ -84,33 +92,33 @@ def _call_stack() -> Stack:
     return stack
 
 
-def examine(call: Call, output: Any, options: Options) -> Failure | None:
+def examine(call: Call, output: Any, options: Options) -> Finding | None:
     leaves = call.results(output)
     found = [badness(leaf.array) for leaf in leaves]
     inputs = [array for _, array in call.inputs()]
     memory = _memory(call.function)
-    failure = None
+    finding = None
     suspect = any(options.fails(nan, False) for nan, _ in found)
     if not suspect and any(options.fails(*each) for each in found):
         suspect = call.jaxpr is None or differentiates(call.jaxpr())
     if suspect:
         habit = memory.habits[(*found, *map(badness, inputs))]
         if habit.due():
-            failure = _diagnose(call, leaves, options, habit)
-        if failure and not options.keep_going:
+            finding = _diagnose(call, leaves, options, habit)
+        if finding and not options.keep_going:
             habit.ops = 0  # a program that catches the error must get the next one too
-            return failure
-    if failure and (birth := _as_birth(failure)):
+            return finding
+    if finding and (birth := _as_birth(finding)):
         memory.origin = earlier.Origin("made", lambda: birth)
     for number, (leaf, bad) in enumerate(zip(leaves, found, strict=True)):
         if any(bad):
-            origin = memory.origin if failure else earlier.inherited(leaf.array, inputs, call.name)
+            origin = memory.origin if finding else earlier.inherited(leaf.array, inputs, call.name)
             if origin is None and not suspect:
                 where = earlier.here("made", call.name)
                 origin = earlier.Origin("made", partial(_birth, call, number, where))
             if origin := origin or memory.origin:
                 earlier.remember(leaf.array, origin)
-    return failure
+    return finding
 
 
 def _birth(call: Call, number: int, where: earlier.Origin) -> earlier.Birth | None:
@@ -123,28 +131,28 @@ def _birth(call: Call, number: int, where: earlier.Origin) -> earlier.Birth | No
             find_made(run.tape)
             element = next(bad_elements(run.value_of(leaf.array)))
             if outer and element.is_made:
-                finding = Finding("forward-nonfinite", trace(element), leaf, element)
-                return _as_birth(tell(finding, run, call, outer.stack))
+                result = BadResult("forward-nonfinite", trace(element), leaf, element)
+                return _as_birth(finding_of(result, run, call, outer.stack))
     return None
 
 
-def _as_birth(failure: Failure) -> earlier.Birth | None:
-    culprit = failure.diagnosis.culprit
-    if failure.culprit is None or culprit is None:
+def _as_birth(finding: Finding) -> earlier.Birth | None:
+    culprit = finding.culprit
+    if culprit is None or culprit.site is None:
         return None
-    return earlier.Birth(failure.culprit.stack, culprit.op, culprit.position)
+    return earlier.Birth(culprit.site.stack, culprit.op, finding.position)
 
 
-def _diagnose(call: Call, leaves: list[Leaf], options: Options, habit: _Habit) -> Failure | None:
+def _diagnose(call: Call, leaves: list[Leaf], options: Options, habit: _Habit) -> Finding | None:
     def attempt(detail: Any) -> Run:
         run = rerun(call.again, detail)
         habit.ops += max(len(run.tape.ops), _CHEAPEST_RUN)
         return run
 
-    def verdict(run: Run) -> Failure | None:
+    def verdict(run: Run) -> Finding | None:
         with one_device():
-            finding = judge(run, call, options)
-            return tell(finding, run, call, _call_stack()) if finding else None
+            result = judge(run, call, options)
+            return finding_of(result, run, call, _call_stack()) if result else None
 
     def traced_again(like: list[Leaf], exactly: bool) -> Run | None:
         for detail in ("traced", "python"):
@@ -177,8 +185,8 @@ def _diagnose(call: Call, leaves: list[Leaf], options: Options, habit: _Habit) -
         decided = False
     if decided or not habit.is_healthy:
         run = traced_again(replayed, exactly=True)
-        if run and (run.detail == "traced" or decided) and (failure := verdict(run)):
-            return failure
+        if run and (run.detail == "traced" or decided) and (finding := verdict(run)):
+            return finding
     habit.is_healthy |= not decided
     return verdict(cached) if decided else None
 
@@ -197,72 +205,79 @@ def _repeats(first: list[Leaf], second: list[Leaf], exactly: bool) -> bool:
         return any((~np.isfinite(a) & ~np.isfinite(b)).any() for a, b in known)
 
 
-def _unexplained(call: Call, leaves: list[Leaf], options: Options, why: str, hint: str) -> Failure:
+def _unexplained(call: Call, leaves: list[Leaf], options: Options, doubt: Doubt) -> Finding:
     leaf = next(leaf for leaf in leaves if options.fails(*badness(leaf.array)))
-    what = f"{leaf.label} holds {'NaN' if badness(leaf.array)[0] else 'inf'}"
-    kind: Kind = "backward-nonfinite" if leaf.role == "gradient" else "forward-nonfinite"
-    stack = _call_stack()
-    summary = f"{what}{called_at(stack)}, but {why}"
-    trail = [Stop("", what, Site(stack))]
-    return Failure.build("jax", kind, summary, trail=trail, hint=hint or None, remarks=[CARRY_ON])
+    is_gradient, stack = leaf.role == "gradient", _call_stack()
+    arrival = Arrival(
+        place="gradient" if is_gradient else "result",
+        value=math.nan if badness(leaf.array)[0] else math.inf,
+        site=Site(stack),
+        targets=(Target(leaf.label, "itself"),),
+        function=call.name,
+    )
+    return Finding(
+        framework=FRAMEWORK,
+        kind="backward-nonfinite" if is_gradient else "forward-nonfinite",
+        symptom=arrival,
+        doubt=doubt,
+        call=stack if is_gradient else (),
+    )
 
 
 def _not_rerun(
     call: Call, leaves: list[Leaf], options: Options, error: Exception
-) -> Failure | None:
+) -> Finding | None:
     if any(getattr(array, "is_deleted", bool)() for _, array in call.inputs()):
-        reason = "it was jitted before recording began, and its donated arguments are gone"
+        obstacle, detail = Obstacle.DONATED, ""
     elif isinstance(error, CannotRerunError):
-        reason = str(error)
+        obstacle, detail = error.obstacle, error.detail
     else:
-        reason = f"that raised {type(error).__name__}: {str(error).strip().splitlines()[:1]}"
-    why = f"{call.name} could not be run again op by op: {reason}"
+        obstacle, detail = (
+            Obstacle.RAISED,
+            traceback.format_exception_only(error)[0].splitlines()[0],
+        )
     if any(leaf.role == "gradient" and options.fails(*badness(leaf.array)) for leaf in leaves):
-        return _unexplained(call, leaves, options, why, "")
-    say_once(f"{call.name} returned NaN or inf, maybe on purpose; {why}")
+        doubt = doubts.CannotInterpret(call.name, obstacle, detail)
+        return _unexplained(call, leaves, options, doubt)
+    say_once(
+        f"{call.name} returned NaN or inf, maybe on purpose; {call.name} could not be run again "
+        f"op by op: {obstacle_words(obstacle, detail)}"
+    )
     return None
 
 
 def _not_repeated(
     call: Call, leaves: list[Leaf], replayed: list[Leaf], options: Options
-) -> Failure:
+) -> Finding:
     with unobserved():
         steady = call.jaxpr is not None or _repeats(leaves, call.results(call.again()), False)
         jax.effects_barrier()
-    if steady and not any(any(badness(leaf.array)) for leaf in replayed):
-        why = "the unoptimised run is finite, so no line is to blame"
-        hint = (
-            "the compiler fuses and reorders ops, which changes rounding: clamp what must not "
-            "cross zero before a sqrt, log or division."
-        )
-    else:
-        why = "running it again gave another result, so no line can be named"
-        hint = "make the function pure: pass random keys and changing state as arguments."
-    return _unexplained(call, leaves, options, why, hint)
+    is_finite = steady and not any(any(badness(leaf.array)) for leaf in replayed)
+    doubt = doubts.OnlyWhenOptimised() if is_finite else doubts.Impure()
+    return _unexplained(call, leaves, options, doubt)
 
 
-def filtered(call: Call, options: Options) -> Failure | None:
+def filtered(call: Call, options: Options) -> Finding | None:
     """Ask the user's predicate about each node of the backward pass."""
     if options.predicate is None or (call.jaxpr and not differentiates(call.jaxpr())):
         return None
     try:
         run = rerun(call.again, "traced")
     except CannotRerunError as error:
-        say_once(f"check= is not applied to {call.name}: {error}")
+        why = obstacle_words(error.obstacle, error.detail)
+        say_once(f"check= is not applied to {call.name}: {why}")
         return None
     stack = _call_stack()
     graph = graph_of(run, call, stack)
     for node in graph.differentiated():
         if (grads := graph.grads(node)) and options.predicate(node, *grads):
-            site = Site(graph.stack(node), node)
-            what = f"the check fired on the gradients of {node.name}"
-            return Failure.build(
-                "jax",
-                "filter",
-                what,
-                culprit=site,
-                op=node.name,
-                trail=[Stop(node.name, what, site)],
+            checked = Checked(op=node.name, site=Site(graph.stack(node), node))
+            return Finding(
+                framework=FRAMEWORK,
+                kind="filter",
+                symptom=CheckFired(node_label=node.label),
+                events=(checked,),
+                culprit=checked,
                 graph=graph,
                 node=node,
                 call=stack,

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ...model.findings.doubts import CannotRerunError, Obstacle
 from . import private
 from .earlier import origin_of
 from .marks import Marks
 from .notes import note_p
 from .primitives import evaluator, local, moved
 from .shards import COLLECTIVES, Shard, assemble, collective, shards_of
-from .tape import CannotRerunError, Tape, Turn, Value, Where
+from .tape import Tape, Turn, Value, Where
 
 #: Calls, each with the parameter that holds its jaxpr.
 _CALLS = {
@@ -52,9 +53,9 @@ _Steps = Generator[_Meeting, Sequence[Value], Sequence[Value]]
 
 def refuse_effects(name: str) -> None:
     if name in _STATEFUL:
-        raise CannotRerunError("it uses refs, which a second run would write to again")
+        raise CannotRerunError(Obstacle.USES_REFS)
     if name == "io_callback":
-        raise CannotRerunError("it takes values from io_callback, which would be called again")
+        raise CannotRerunError(Obstacle.USES_IO_CALLBACK)
 
 
 def inside(where: Where, name_stack: Any) -> Where:
@@ -104,7 +105,7 @@ class Interpreter:
             meeting = next(self._step_into(primitive.name, params, inputs, where, None))
         except StopIteration as done:
             return done.value
-        raise CannotRerunError(f"it uses {meeting.name} outside a shard_map")
+        raise CannotRerunError(Obstacle.COLLECTIVE_OUTSIDE_MAP, meeting.name)
 
     def _jaxpr(self, closed: Any, inputs: Sequence[Value], where: Where, shard: Any) -> _Steps:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -240,7 +241,7 @@ class Interpreter:
             if not meetings:
                 return finished
             if finished or any(each.params is not meetings[0].params for each in meetings):
-                raise CannotRerunError("its shards reach different collectives")
+                raise CannotRerunError(Obstacle.SHARDS_DIVERGE)
             replies = []
             for shard, (name, params, _, where) in zip(shards, meetings, strict=True):
                 group, evaluate = collective(name, params, shard, shards)

@@ -1,15 +1,17 @@
-"""One element on the way from cause to symptom, put into words."""
+"""One element on the way from cause to symptom, with its op, its line and its operands."""
 
-import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ...model import Site, Stack, Stop, blamed_frame, brief, summarize
+from ...model import Site
+from ...model.findings.values import BadValue
 from .graph import TapeGraph, name_of
 from .places import as_array, position_of, primal_element, primal_of, spot_of
 from .walk import ELEMENTWISE, Element, operands
+
+_Event = TypeVar("_Event", bound=BadValue)
 
 
 class Scene:
@@ -37,20 +39,22 @@ class Scene:
         self.operands = operands(primal, forward.index) if forward and lines_up else []
         self.primal = primal
 
-    def __str__(self) -> str:
-        frame = blamed_frame(self.site.stack)
-        return f"{self.name} at {frame.where}" if frame else self.name
-
-    def got(self) -> str:
-        """Such as "sqrt at f.py:3 got 0.0 at [2]"; empty if the operands do not line up."""
-        if not self.operands:
-            return ""
-        thin = self.inner.lstrip("a").replace("integer_", "") in self.name
-        who = str(self) if thin else f"{self.inner} inside {self}"
-        numbers = " and ".join(shown(each.number) for each in self.operands)
-        if self.inner == "integer_pow":
-            numbers += f" and {self.exponent}"
-        return f"{who} got {numbers}{at_index(self.spot.index)}"
+    def event(self, sort: type[_Event], **fields: Any) -> _Event:
+        """An event about this element."""
+        numbers = [each.number for each in self.operands]
+        numbers += [self.exponent] if numbers and self.inner == "integer_pow" else []
+        # `jnp.arccos` is no more than `acos`, but `softmax` is more than the `sub` inside it.
+        is_whole = self.inner.lstrip("a").replace("integer_", "") in self.name
+        usual = {
+            "op": self.name,
+            "site": self.site,
+            "value": self.element.number,
+            "index": self.spot.index,
+            "dtype": str(self.element.value.data.dtype),
+            "operands": tuple(numbers),
+            "part": None if is_whole or not numbers else self.inner,
+        }
+        return sort(**{**usual, **fields})
 
     @property
     def exponent(self) -> int:
@@ -65,41 +69,3 @@ class Scene:
                 values = min(op.outputs, key=lambda value: len(value.shape)).numbers
                 if np.any(np.diff(values) == 0):
                     yield "repeated-values"
-
-    def stop(self, what: str) -> Stop:
-        return Stop(self.name, what, self.site)
-
-
-def where_of(stack: Stack) -> str:
-    frame = blamed_frame(stack)
-    return frame.where if frame else "an unknown line"
-
-
-def sort_of(element: Element) -> str:
-    return "NaN" if element.is_nan else "inf"
-
-
-def real(number: Any) -> float:
-    return abs(number) if isinstance(number, complex) else float(number)
-
-
-def shown(number: Any) -> str:
-    if isinstance(number, complex):
-        return f"{number:.6g}"
-    if isinstance(number, float):
-        return "NaN" if math.isnan(number) else repr(float(f"{number:.6g}"))
-    return repr(number)
-
-
-def at_index(index: tuple[int, ...]) -> str:
-    return f" at [{', '.join(map(str, index))}]" if index else ""
-
-
-def glimpse(value: Any) -> str:
-    if type(value) is tuple and len(value) <= 4:
-        return f"({', '.join(map(glimpse, value))})"
-    summary = summarize(value)
-    if summary and summary.data is not None and summary.data.ndim < 2 and summary.data.size <= 3:
-        text = ", ".join(map(shown, summary.data.ravel().tolist()))
-        return f"[{text}]" if summary.data.ndim else text
-    return brief(value, 1)

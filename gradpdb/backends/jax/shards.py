@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...model.findings.doubts import CannotRerunError, Obstacle
 from .arrays import to_host
-from .tape import CannotRerunError
 
 COLLECTIVES = frozenset(
     {
@@ -33,14 +33,14 @@ class Shard(NamedTuple):
         rank = 0
         for name in _names(axes):
             if name not in self.sizes:
-                raise CannotRerunError(f"it uses the axis {name!r} of an enclosing shard_map")
+                raise CannotRerunError(Obstacle.OUTER_AXIS, repr(name))
             rank = rank * self.sizes[name] + self.coordinates[name]
         return rank
 
     def block(self, spec: Any, shape: Sequence[int]) -> tuple[slice, ...]:
         """Its part of an array of this shape."""
         if spec.unreduced:
-            raise CannotRerunError("it has unreduced shardings")
+            raise CannotRerunError(Obstacle.UNREDUCED)
         block = []
         for axes, length in zip(spec, shape, strict=False):
             names = [name for name in _names(axes) if name in self.sizes]

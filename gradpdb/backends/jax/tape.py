@@ -8,16 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ...model.findings.doubts import CannotRerunError, Obstacle
 from .arrays import floats
 
 MOST_OPS = 2_000_000
 MOST_BYTES = 4 * 2**30
 
 Index = tuple[int, ...]
-
-
-class CannotRerunError(Exception):
-    """The call cannot be stepped through. The message says why."""
 
 
 class Shot(NamedTuple):
@@ -196,9 +193,9 @@ class Tape:
             if shape := getattr(result, "shape", ()):
                 self._bytes += math.prod(shape) * result.dtype.itemsize
         if len(self.ops) >= MOST_OPS:
-            raise CannotRerunError(f"it has more than {MOST_OPS:,} ops")
+            raise CannotRerunError(Obstacle.TOO_MANY_OPS, f"{MOST_OPS:,}")
         if self._bytes > MOST_BYTES:
-            raise CannotRerunError(f"its values take more than {MOST_BYTES >> 30} GB")
+            raise CannotRerunError(Obstacle.TOO_MANY_GIGABYTES, str(MOST_BYTES >> 30))
         return op.outputs
 
     def note(self, value: Value, path: Path, key: int | str, axes: tuple[int | None, ...]) -> None:

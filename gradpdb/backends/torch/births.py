@@ -9,9 +9,11 @@ from torch import Tensor
 from ... import frames, source
 from ...frames import Snapshot
 from ...model import Frame
+from ...model.findings import values as v
 from . import collectives, history, ops, private, storages, taint, tokens
 from .checks import Operand
-from .taint import Link, Part, Passage, Source, What
+from .links import Anchor, Link
+from .taint import Part, Passage, Source
 from .tensors import (
     INF,
     NAN,
@@ -33,7 +35,7 @@ _TAKE_NUMBERS = frozenset({"where", "tensor", "as_tensor", "scalar_tensor", "new
 escaped: tuple[Link, int] | None = None
 
 
-class Event:
+class OpCall:
     """One call of an op, with what is needed to look into it, now or at the next flush."""
 
     def __init__(
@@ -123,7 +125,7 @@ class Event:
         if name == "set" and self.results[0].record.taint is not None:
             return []  # another tensor over memory whose history is known
         if name in ops.UNINITIALISED:
-            return [Part(self._link("uninitialised", kinds))]
+            return [Part(self._link(v.Uninitialised, kinds))]
         links = [k for each in self.operands if each.record.taint for k in each.record.taint.links]
         if not all(link.innocent for link in links):
             return None
@@ -131,13 +133,13 @@ class Event:
         for sort in (*map(kinds_of_number, self.numbers), *(link.kinds for link in links)):
             given |= sort
         if self.op.is_entry and not self.results[0].geometry.shape and self._is_written_out(kinds):
-            return [Part(self._link("literal", kinds))]
+            return [Part(self._link(v.Written, kinds))]
         if given != kinds or (kinds == NAN and (self.operands or name not in ops.FILLS)):
             return None
         if links and name in ops.CARRY_MASKS:
             return [Part(links[0])]
         if not links and (name in ops.FILLS or name in ops.CARRY_MASKS):
-            return [Part(self._link("literal", kinds))] if self._is_written_out(kinds) else None
+            return [Part(self._link(v.Written, kinds))] if self._is_written_out(kinds) else None
         return None
 
     def _is_written_out(self, kinds: int) -> bool:
@@ -189,10 +191,12 @@ class Event:
             if token is not None and token.snapshot is not None:
                 serials = range(token.serial, token.serial + 1)
                 snapshot = token.snapshot.lasting()
-                return Link("opaque", name, snapshot, 0, serials=serials, region=token.region)
+                return Link(
+                    v.Opaque, name, snapshot, 0, anchor=Anchor(serials, region=token.region)
+                )
             tensor = operand.get()
-            link = self._link("literal" if _is_mask(tensor) else "found", 0)
-            link.values, link.memory = {operand.name: operand.kept()}, operand.record
+            link = self._link(v.Written if _is_mask(tensor) else v.Found, 0)
+            link.kept.by_name, link.anchor.memory = {operand.name: operand.kept()}, operand.record
             return link
 
         return found
@@ -209,7 +213,7 @@ class Event:
             parts, left = taint.follow(tensor, sources, passage)
 
             def turned(link: Link, mask: Tensor | None) -> Link:
-                return self._detailed(self._link("turned", NAN, link), result, mask)
+                return self._detailed(self._link(v.Turned, NAN, link), result, mask)
 
             parts = taint.with_turns(tensor, kinds, parts, turned)
             if left is None:
@@ -218,7 +222,7 @@ class Event:
             return [Part(self._detailed(self._born(kinds), result, None))]
         left = ~tensor.isfinite() if left is None else left
         for mask in filter(lambda each: each is not None, taint.split_nans(tensor, left)):
-            probe = Link("made", "", None, 0).locate(tensor, mask)
+            probe = Link(v.Made, "", None, 0).locate(tensor, mask)
             link = self._born(probe.kinds, tensor)
             fresh = link in self._links
             parts.append(Part(self._detailed(link, result, mask) if fresh else link, mask))
@@ -235,7 +239,7 @@ class Event:
             if tensor is not None and tensor.numel() == 1 and (link := self._escaped(kinds)):
                 return link
             meant = _is_mask(tensor) or source.writes_out_nonfinite(self._place())
-            return self._link("literal" if meant else "data", kinds)
+            return self._link(v.Written if meant else v.Entered, kinds)
         if given and (link := self._escaped(given[0])):
             return link
         same_sort = any(bool(sort & NAN) == bool(kinds & NAN) for sort in given)
@@ -248,45 +252,49 @@ class Event:
                 or source.writes_out_nonfinite(self._place())
             )
         ):
-            return self._link("literal", kinds)
-        link = self._link("made", kinds)
+            return self._link(v.Written, kinds)
+        link = self._link(v.Made, kinds)
         unread = [each for each in self.operands if each.get() is None and not each.finite]
         if not all(each.record.checked for each in unread):
-            link.facts.add("unsure")
+            link.what = v.MaybeMade
         return link
 
-    def _link(self, what: What, kinds: int, previous: Link | None = None) -> Link:
+    def _link(self, what: type[v.BadValue], kinds: int, previous: Link | None = None) -> Link:
         snapshot = self.snapshot
-        if snapshot is not None and what not in ("literal", "uninitialised"):
+        if snapshot is not None and what not in (v.Written, v.Uninitialised):
             snapshot = snapshot.lasting()
-        self._links.append(Link(what, self.op.label, snapshot, kinds, previous, self.serials))
+        self._links.append(
+            Link(what, self.op.label, snapshot, kinds, previous, Anchor(self.serials))
+        )
         return self._links[-1]
 
     def _detailed(self, link: Link, result: Operand, mask: Tensor | None) -> Link:
         link.locate(result.get(), mask)
-        link.dtype = dtype_name(result.geometry.dtype)
-        if link.what == "literal":
+        link.element.dtype = dtype_name(result.geometry.dtype)
+        if link.what is v.Written:
             return link
-        link.values = {each.name: each.kept() for each in (*self.operands[:6], result)}
+        link.kept.by_name = {each.name: each.kept() for each in (*self.operands[:6], result)}
         tensors = [each.get() for each in self.operands]
-        if self.op.is_pointwise and link.index is not None:
-            link.operands = tuple(self._at(link.index, result.geometry.shape))
-        elif "softmax" in self.op.name and link.index and tensors and tensors[0] is not None:
-            row: list[Any] = list(link.index)
+        if self.op.is_pointwise and link.element.index is not None:
+            link.element.operands = tuple(self._at(link.element.index, result.geometry.shape))
+        elif (
+            "softmax" in self.op.name and link.element.index and tensors and tensors[0] is not None
+        ):
+            row: list[Any] = list(link.element.index)
             row[self._arguments.get("dim", -1)] = slice(None)
             if tensors[0].shape == result.geometry.shape and tensors[0][*row].isneginf().all():
                 link.facts.add("masked-row")
         sizes = [each.geometry.shape.numel() for each in (*self.operands[:1], result)]
         if self.op.name in ("std", "var") and sizes[0] == sizes[-1]:
             link.facts.add("one-sample")
-        if link.what == "turned" and self.op.name == "mul":
-            pairs = zip(self._arguments.values(), link.operands, strict=False)
+        if link.what is v.Turned and self.op.name == "mul":
+            pairs = zip(self._arguments.values(), link.element.operands, strict=False)
             if any(number == 0 and not getattr(each, "attached", False) for each, number in pairs):
                 link.facts.add("times-mask")
         link.facts |= {f"after-{op}" for op in history.makers(self.serials.stop - 1, self.op.label)}
         if self.has_empty:
             link.facts.add("empty")
-        if link.dtype == "float16" and history.small_constants(
+        if link.element.dtype == "float16" and history.small_constants(
             self.serials.stop - 1, SMALLEST_HALF
         ):
             link.facts.add("tiny-epsilon")
@@ -302,21 +310,22 @@ class Event:
 
     def _noted(self, link: Link, result: Operand) -> Link:
         """Mark where a bad value was put into a lasting tensor, or first met the graph."""
-        if link in self._links or link.what == "either":
+        if link in self._links or link.options:
             return link
-        birth = link.chain()[0]
+        birth = link.birth
         attached = any(operand.attached for operand in self.operands)
-        if attached and birth.what in ("literal", "data") and link.can_grow("used"):
-            if link.kinds & NAN or birth.what == "data":
+        if attached and birth.what in (v.Written, v.Entered) and link.can_grow(v.Used):
+            if link.kinds & NAN or birth.what is v.Entered:
                 uses = self.op.name not in ops.MOVES
             else:  # a mask is being used up when fewer elements come out than went in
                 given = [each.geometry.shape.numel() for each in self.operands]
                 count = result.geometry.shape.numel()
                 uses = count < max(given) or (count == 1 and self.op.name not in ops.MOVES)
-            if uses and (link.innocent or birth.what == "data"):
-                return self._link("used", link.kinds, link)
-        if self.op.writes and not link.innocent and link.can_grow("stored"):
-            return self._link("stored", link.kinds, link)
+            if uses and (link.innocent or birth.what is v.Entered):
+                return self._link(v.Used, link.kinds, link)
+        had_it = result.record.taint is not None and link in result.record.taint.links
+        if self.op.writes and not had_it and not link.innocent and link.can_grow(v.Stored):
+            return self._link(v.Stored, link.kinds, link)
         return link
 
     def _rerun(self, replaced: dict[int, Tensor], number: int) -> Tensor:

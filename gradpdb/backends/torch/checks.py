@@ -4,6 +4,7 @@ Reading a number from an accelerator waits for all its queued work. So there eac
 numbers on the device, with a function to call when they have been read, and `flush` reads them all.
 """
 
+import cmath
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -54,7 +55,7 @@ def is_surely_finite(tensor: Tensor) -> bool:
     if abs(total) < history.HUGE or abs(total) < history.HUGE * tensor.numel():
         return True
     history.note_unusual()
-    return not total - total  # NaN, unless the sum is finite
+    return cmath.isfinite(total)
 
 
 def later(numbers: Sequence[Tensor], then: Callable[[list[float]], None]) -> None:
@@ -64,9 +65,17 @@ def later(numbers: Sequence[Tensor], then: Callable[[list[float]], None]) -> Non
         flush()
 
 
-def when_read(tensors: list[Tensor], then: Callable[[list[float]], None]) -> None:
-    """Call `then` with the tensors' norms: at once on the CPU, else at the next flush."""
-    norms = list(private.foreach_norm(tensors)) if tensors else []
+def when_read(
+    tensors: list[Tensor], then: Callable[[list[float]], None], signed: bool = False
+) -> None:
+    """Call `then` with the tensors' norms: at once on the CPU, else at the next flush.
+
+    With `signed`, a tensor of one real element gives that element.
+    """
+    if signed and all(each.numel() == 1 and not each.is_complex() for each in tensors):
+        norms = [each.sum() for each in tensors]
+    else:
+        norms = list(private.foreach_norm(tensors)) if tensors else []
     if waiting or forced or not all(tensor.is_cpu for tensor in tensors):
         later(norms, then)
     else:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ...frames import Snapshot
+from ...model.findings import values as v
 from ...runtime.faults import contained
-from . import checks, ops, private, storages, taint, tokens
-from .taint import Link
+from . import checks, messages, ops, private, storages, tokens
+from .links import Link, either
 from .tensors import floats
 
 _RECEIVE_NOTHING = re.compile("send|barrier|check_for_nan|wait_tensor|wrap_tensor")
@@ -30,7 +31,7 @@ class _Receipt(NamedTuple):
 
 _receipts: "weakref.WeakKeyDictionary[UntypedStorage, _Receipt]" = weakref.WeakKeyDictionary()
 #: The serial numbers of the nodes whose backward used a collective, in the current pass.
-_talkative: set[int] = set()
+_nodes_with_collectives: set[int] = set()
 
 
 def note(op: ops.Op, args: Any, result: Any) -> None:
@@ -69,8 +70,8 @@ def _received(
     numbers: list[float],
 ) -> None:
     links = [link for record in given if record.taint for link in record.taint.links]
-    links = [k for k in links if not k.innocent and k.chain()[0].what != "uninitialised"]
-    own = taint.either(links) if links else None
+    links = [k for k in links if not k.innocent and k.birth.what is not v.Uninitialised]
+    own = either(links) if links else None
     for record in written:
         if (storage := record()) is not None:
             record.checked = False
@@ -85,7 +86,7 @@ def link_for(storage: UntypedStorage | None) -> Link | None:
     if receipt is None:
         return None
     snapshot = receipt.snapshot and receipt.snapshot.lasting()
-    return Link("received", receipt.op, snapshot, 0, receipt.own)
+    return Link(v.Received, receipt.op, snapshot, 0, receipt.own)
 
 
 def watch(nodes: list[Any]) -> list[Any]:
@@ -99,7 +100,7 @@ def watch(nodes: list[Any]) -> list[Any]:
             handles.append(node.register_prehook(partial(_before, count)))
             handles.append(node.register_hook(partial(_after, count, token.serial)))
         elif type(node).__name__ == "CppFunction" and _COMMUNICATING_NODE.search(node.name()):
-            _talkative.add(token.serial)
+            _nodes_with_collectives.add(token.serial)
     return handles
 
 
@@ -111,15 +112,19 @@ def _before(count: list[int], grad_out: Any) -> None:
 def _after(count: list[int], serial: int, grad_in: Any, grad_out: Any) -> None:
     with contained("counting collectives"):
         if private.collectives_so_far() != count[0]:
-            _talkative.add(serial)
+            _nodes_with_collectives.add(serial)
 
 
 def disown(links: list[Link]) -> None:
     """At the end of a pass: a node that talked to other ranks may only have been told its NaN."""
-    for birth in (link.chain()[0] for link in links):
-        if birth.what == "derivative" and birth.token and birth.token.serial in _talkative:
-            birth.what = "received"
-    _talkative.clear()
+    for birth in (link.birth for link in links):
+        if (
+            birth.what is v.Derivative
+            and birth.anchor.token
+            and birth.anchor.token.serial in _nodes_with_collectives
+        ):
+            birth.what = v.Received
+    _nodes_with_collectives.clear()
 
 
 def shards_of(leaves: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -133,13 +138,13 @@ def is_broken(error: BaseException) -> bool:
     """Whether this is what a collective raises when another rank does not take part."""
     if not isinstance(error, RuntimeError) or not torch.distributed.is_available():
         return False
-    message = error.args[0] if error.args and type(error.args[0]) is str else ""
-    return isinstance(error, torch.distributed.DistError) or "gloo/transport" in message
+    is_from_gloo = messages.GLOO_CONNECTION in messages.text_of(error)
+    return is_from_gloo or isinstance(error, torch.distributed.DistError)
 
 
 def clear() -> None:
     _receipts.clear()
-    _talkative.clear()
+    _nodes_with_collectives.clear()
 
 
 private.hide_from_dynamo(_before)

@@ -9,26 +9,30 @@ from torch import Tensor
 
 from ... import frames
 from ...model import Absent, Gradients
+from ...model.findings import values as v
 from . import history, ops, private, taint, tokens
 from .checks import Operand
 from .holding import hold_tensor
-from .taint import Link, Part, Passage, Source, What
+from .links import Link, urgency
+from .taint import Part, Passage, Source
 from .tensors import NAN, SMALLEST_HALF, broadcasts, dtype_name, element, floats
 
 #: Nodes where something happened, each with the first link made there.
 Events = MutableMapping[Any, Link]
 
 
-def link_at(what: What, node: Any, events: Events, previous: Link | None = None) -> Link:
+def link_at(
+    what: type[v.BadValue], node: Any, events: Events, previous: Link | None = None
+) -> Link:
     token = tokens.token_of(node)
     snapshot = tokens.own_snapshot(node)
     link = Link(what, node.name(), snapshot and snapshot.lasting(large=True), 0, previous)
-    link.token = token or tokens.new_token(None, None, 0)
+    link.anchor.token = token or tokens.new_token(None, None, 0)
     events.setdefault(node, link)
     return link
 
 
-class Event:
+class NodeRun:
     """One run of a node, with what is needed to look into it, now or at the next flush."""
 
     def __init__(self, node: Any, grads: Gradients, events: Events, deferred: bool) -> None:
@@ -65,7 +69,7 @@ class Event:
             parts, left = taint.follow(tensor, sources, passage)
 
             def turned(link: Link, mask: Tensor | None) -> Link:
-                return self._detailed("turned", operand, mask, link, NAN)
+                return self._detailed(v.Turned, operand, mask, link, NAN)
 
             parts = taint.with_turns(tensor, kinds, parts, turned)
             if left is None:
@@ -76,7 +80,7 @@ class Event:
             masks = [None] if tensor is None or mask is None else taint.split_nans(tensor, mask)
             for each in masks:
                 if each is not None or len(masks) == 1:
-                    link = self._detailed("derivative", operand, each, cause, kinds)
+                    link = self._detailed(v.Derivative, operand, each, cause, kinds)
                     parts.append(Part(link, each))
         return parts
 
@@ -94,7 +98,7 @@ class Event:
         if self.packed and (token := tokens.token_of(self.node)) is not None:
             made = [each for each in list(history.spoiled) if token.serial in each.serials]
             saved += [Part(link) for each in made for link in each.links]
-        saved.sort(key=lambda part: taint.urgency(part.link))
+        saved.sort(key=lambda part: urgency(part.link))
         causes: list[tuple[Link | None, Tensor | None]] = []
         for link, mask in saved:
             if left is None or mask is None:
@@ -111,7 +115,7 @@ class Event:
 
     def _detailed(
         self,
-        what: What,
+        what: type[v.BadValue],
         result: Operand,
         mask: Tensor | None,
         previous: Link | None,
@@ -120,27 +124,27 @@ class Event:
         link = link_at(what, self.node, self._events, previous)
         link.kinds = kinds
         link.locate(result.get(), mask)
-        link.dtype = dtype_name(result.geometry.dtype)
+        link.element.dtype = dtype_name(result.geometry.dtype)
         operands = [*self.saved.values(), *filter(None, (*self.grad_in, *self.grad_out))]
-        link.values = {each.name: each.kept() for each in operands[:16]}
-        link.large = frames.large_in(link.values.values())
-        shape, index = result.geometry.shape, link.index
+        link.kept.by_name = {each.name: each.kept() for each in operands[:16]}
+        link.kept.pinned = frames.large_in(link.kept.by_name.values())
+        shape, index = result.geometry.shape, link.element.index
 
         def at(operand: Operand | None) -> Any:
             tensor = operand.get() if operand else None
             return None if tensor is None or index is None else element(tensor, index, shape)
 
-        link.incoming = at(next(filter(None, self.grad_out), None))
-        link.saved = {name: at(each) for name, each in self.saved.items()}
-        if what == "derivative":
+        link.element.incoming = at(next(filter(None, self.grad_out), None))
+        link.element.saved = {name: at(each) for name, each in self.saved.items()}
+        if what is v.Derivative:
             link.facts = _facts(self)
-            assert link.token is not None
-            if link.dtype == "float16" and history.small_constants(
-                link.token.serial, SMALLEST_HALF
+            assert link.anchor.token is not None
+            if link.element.dtype == "float16" and history.small_constants(
+                link.anchor.token.serial, SMALLEST_HALF
             ):
                 link.facts.add("tiny-epsilon")
             if not isinstance(self.node, private.PythonNode):
-                link.saved |= private.Saved(self.node).numbers()
+                link.element.saved |= private.Saved(self.node).numbers()
         return link
 
 
@@ -152,7 +156,7 @@ def _held(operands: list[Operand | None]) -> tuple[Any, ...]:
     return tuple(operand and held(operand) for operand in operands)
 
 
-def _facts(event: Event) -> set[str]:
+def _facts(event: NodeRun) -> set[str]:
     facts = set()
     for name, operand in event.saved.items():
         tensor = operand.get()
@@ -168,7 +172,7 @@ def _facts(event: Event) -> set[str]:
     return facts
 
 
-def _rerun(event: Event, slot: int, replaced: dict[int, Tensor]) -> Tensor:
+def _rerun(event: NodeRun, slot: int, replaced: dict[int, Tensor]) -> Tensor:
     """A built-in node is a pure function of its gradients while it has its saved tensors."""
     grads = [replaced.get(i, each and each.get()) for i, each in enumerate(event.grad_out)]
     computed = event.node(*grads)

@@ -1,6 +1,7 @@
 """Stand around every backward call: hook the graph before, judge what happened after."""
 
 import functools
+import sys
 from bdb import BdbQuit
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,32 +10,35 @@ from typing import Any
 import torch
 
 from ... import frames
-from ...model import Failure
+from ...model import Finding
 from ...runtime import session
 from ...runtime.faults import contained, say_once
 from ...runtime.patching import patch
 from . import (
-    arrivals,
-    blame,
     checks,
     collectives,
     compiled,
     history,
+    messages,
     private,
     ranks,
     regions,
     storages,
     tokens,
 )
+from .blame import blame
+from .detect import arrivals, errors, tangents
 from .forward import recorder
 from .passes import Pass
-from .tensors import INF, NAN, quiet
+from .tensors import quiet
 
 
 def install(undo: ExitStack) -> None:
     patch(undo, *private.RUN_BACKWARD, _recorded(getattr(*private.RUN_BACKWARD)))
     scaler = torch.amp.GradScaler
     regions.patch_outside(undo, scaler, "scale", _marking(scaler.scale))
+    for owner, name in (private.JVP, private.UNPACK_DUAL):
+        regions.patch_outside(undo, owner, name, _checking_tangents(getattr(owner, name)))
 
 
 def _recorded(run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,12 +62,12 @@ def _recorded(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             _raised(run, error)
             del run
             raise
-        failure = None
+        finding = None
         with contained("checking a backward pass"):
-            failure = _finished(run, results)
+            finding = _finished(run, results)
         del run
-        if failure is not None:
-            session.arrived(failure)
+        if finding is not None:
+            session.arrived(finding)
         return results
 
     private.hide_from_dynamo(recorded_backward, and_callees=False)
@@ -77,7 +81,7 @@ def _unrecorded(run_backward: Callable[..., Any], *args: Any, **kwargs: Any) -> 
             return run_backward(*args, **kwargs)
     except RuntimeError as error:
         if not tokens.believed[0]:
-            private.undo_anomaly_wording(error)
+            messages.undo_anomaly_wording(error)
         raise
 
 
@@ -86,7 +90,7 @@ def _prepare(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
     if run.follows:
         with quiet():
             arrivals.check_roots(run)
-        # A bad loss spoils every gradient, and is the failure: there is no need to follow those.
+        # A bad loss spoils every gradient, and is the finding: there is no need to follow those.
         if run.bad_roots:
             run.follows = False
     try:
@@ -103,27 +107,27 @@ def _prepare(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pass:
 def _raised(run: Pass, error: BaseException) -> None:
     run.stop()
     if not tokens.believed[0]:
-        private.undo_anomaly_wording(error)
+        messages.undo_anomaly_wording(error)
     if isinstance(error, Exception) and not isinstance(error, BdbQuit) and not run.interrupted:
         with contained("explaining an error"):
             checks.flush()
             with quiet():
                 explained = session.is_attached(error) or collectives.is_broken(error)
-                failure = None if explained else blame.raised(run, error)
-            failure = failure and ranks.raised(compiled.trace_error(run, failure))
-            if failure is not None:
-                session.attach(error, failure)
+                symptom = None if explained else errors.symptom_of(run, error)
+                finding = None if symptom is None else blame(symptom).finding
+            if finding is not None:
+                session.attach(error, ranks.raised(compiled.trace_error(run, finding)))
     with contained("ending a backward pass"):
         _age(run)
 
 
-def _finished(run: Pass, results: Any) -> Failure | None:
+def _finished(run: Pass, results: Any) -> Finding | None:
     run.stop()
     if run.options.checks_values:
         with quiet():
             arrivals.check_gradients(run, results)
     if run.outer is not None:
-        run.outer.nested.append(run)
+        run.outer.add_nested(run)
         run.outer = None
         return None
     checks.flush()
@@ -131,35 +135,14 @@ def _finished(run: Pass, results: Any) -> Failure | None:
         with quiet():
             _log_results(run, results)
             collectives.disown([p.link for a in arrivals.all_gradients(run) for p in a.parts])
-            failure = None if session.ignoring() else _verdict(run)
-        failure = failure and compiled.trace(run, failure, _verdict)
+            symptom = None if session.ignoring() else arrivals.symptom_of(run)
+            verdict = None if symptom is None else blame(symptom)
+        if verdict is None or (verdict := compiled.trace(run, verdict)) is None:
+            return None
         with quiet():
-            return failure and ranks.agree(run, failure)
+            return ranks.agree(verdict, run.options.keep_going)
     finally:
         _age(run)
-
-
-def _verdict(run: Pass) -> Failure | None:
-    if (fired := run.first_fired()) is not None:
-        return blame.fired(fired)
-
-    def failing(found: list[arrivals.Arrival]) -> list[arrivals.Arrival]:
-        return [
-            each for each in found if run.options.fails(each.kinds & NAN > 0, each.kinds & INF > 0)
-        ]
-
-    roots, gradients = failing(run.bad_roots), failing(arrivals.all_gradients(run))
-    if not roots and not gradients:
-        return None
-    # An overflow may be the scale's doing. A NaN loss with finite gradients is not, and no step
-    # would be skipped for it.
-    births = [part.link.chain()[0] for root in roots for part in root.parts]
-    excused = gradients or not births or any(birth.kinds & INF for birth in births)
-    if run.scale is not None and excused and run.scale.item() > 1:
-        return None  # GradScaler will skip this step and lower the scale
-    if run.bad_roots:
-        return blame.bad_loss(run, roots or run.bad_roots)
-    return blame.bad_gradients(run, gradients)
 
 
 def _log_results(run: Pass, results: Any) -> None:
@@ -209,3 +192,25 @@ def _mark(scaled: Any, scaler: Any) -> Any:
         elif (token := tokens.token_of(getattr(scaled, "grad_fn", None))) is not None:
             token.scale = private.scale_of(scaler)
     return scaled
+
+
+def _checking_tangents(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        results = function(*args, **kwargs)
+        # torch unpacks duals all the time; only the program's own call takes a result out.
+        internal = function.__name__ == "unpack_dual" and (
+            frames.owner_of(sys._getframe(1).f_code.co_filename) == "framework"
+        )
+        if internal or session.pauses or session.ignoring() or private.is_compiling():
+            return results
+        finding = None
+        with contained("checking a tangent"):
+            if (symptom := tangents.symptom_of(results[0], results[1])) is not None:
+                with quiet():
+                    finding = blame(symptom).finding
+        if finding is not None:
+            session.arrived(finding)
+        return results
+
+    return checked

@@ -14,7 +14,7 @@ from ... import frames
 from ...runtime import session
 from ...runtime.faults import report_fault
 from . import births, checks, collectives, history, ops, private, storages, tokens, writes
-from .births import Event
+from .births import OpCall
 from .checks import is_surely_finite
 from .history import ATTACHED, PARAMETER
 from .holding import HeldTensor
@@ -174,7 +174,7 @@ def _look_into(
         kinds = [] if deferred else [0 if is_surely_finite(t) else kinds_of(t) for t in tensors]
         if not (deferred or any(kinds) or any(map(storages.taint_of, tensors))):
             return
-        event = (before and before.event) or Event(op, args, kwargs, deferred)
+        event = (before and before.event) or OpCall(op, args, kwargs, deferred)
         if before is not None and not deferred:
             event.restore_old_values(before.old)
         event.snapshot, event.serials = tokens.capture(3), serials
@@ -251,7 +251,7 @@ def _entered(op: ops.Op, result: Any) -> HeldTensor | None:
     return None
 
 
-def _settle(event: Event, numbers: list[float]) -> None:
+def _settle(event: OpCall, numbers: list[float]) -> None:
     event.settle(list(map(kinds_between, numbers[::2], numbers[1::2])))
 
 

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from ... import frames
+from ...explain import rules
 from ...model import Gradients
+from ...model.findings import values as v
 from . import checks, private, taint
 from .checks import Operand
-from .derivatives import Event, link_at
+from .derivatives import NodeRun, link_at
 from .holding import hold_tensor
-from .taint import Link, Part, Source
+from .links import Link, urgency
+from .taint import Part, Source
 from .tensors import (
     FLOATS,
     INF,
@@ -46,6 +49,8 @@ class Share(NamedTuple):
 
 
 class Flow:
+    """What the hooks of one pass have seen of its gradients."""
+
     def __init__(self, call: frames.Snapshot | None, targets: set[Edge]) -> None:
         self.call = call
         #: Edges whose gradient is a result of the pass, and is looked at when it ends.
@@ -88,7 +93,7 @@ class Flow:
             self._consumed(node)
             return
         self.is_alert = True
-        event = Event(node, Gradients(grad_in, grad_out), self.events, deferred)
+        event = NodeRun(node, Gradients(grad_in, grad_out), self.events, deferred)
         numbers = [n for each in dense for n in (*extremes(each), _wide_norm(each, deferred))]
         checks.later(numbers, partial(self._settle, event))
         if not deferred:
@@ -100,7 +105,7 @@ class Flow:
             self.shares[node] = kept
         return shares
 
-    def _settle(self, event: Event, numbers: list[float]) -> None:
+    def _settle(self, event: NodeRun, numbers: list[float]) -> None:
         node = event.node
         self.sizes[node] = math.hypot(*numbers[2::3])
         shares = self._consumed(node)
@@ -134,7 +139,7 @@ class Flow:
         bad = None if tensor is None else ~tensor.isfinite()
         return list(known.parts(operand.geometry, operand.size, bad))
 
-    def _sources(self, event: Event, shares: dict[int, list[Share]]) -> list[Source]:
+    def _sources(self, event: NodeRun, shares: dict[int, list[Share]]) -> list[Source]:
         sources = []
         for slot, operand in enumerate(event.grad_out):
             if operand is None:
@@ -155,7 +160,9 @@ class Flow:
                     parts = known.parts(operand.geometry, operand.size, ~tensor.isfinite())
                 if not parts:
                     bad = ~tensor.isfinite()
-                    link = link_at("hook" if self.sees_all else "unknown", event.node, self.events)
+                    link = link_at(
+                        v.Hooked if self.sees_all else v.Unexplained, event.node, self.events
+                    )
                     parts = [Part(link.locate(tensor, bad), bad)]
             else:
                 continue
@@ -165,7 +172,7 @@ class Flow:
     def seed(self, edge: Edge, tensor: Tensor) -> None:
         """The caller handed in a gradient that is not finite."""
         bad = ~tensor.isfinite()
-        link = Link("seed", "backward", self.call, 0).locate(tensor, bad)
+        link = Link(v.Seeded, "backward", self.call, 0).locate(tensor, bad)
         parts = [p for p in taint.parts_of(tensor, bad) if not p.link.innocent] or [Part(link, bad)]
         self.shares.setdefault(edge[0], {}).setdefault(edge[1], []).append(
             Share(None, parts, math.inf, None)
@@ -177,9 +184,7 @@ class Flow:
         With `added`, the sum includes a gradient from an earlier pass.
         """
         left = ~tensor.isfinite()
-        given = sorted(
-            (p for share in shares for p in share.parts), key=lambda p: taint.urgency(p[0])
-        )
+        given = sorted((p for share in shares for p in share.parts), key=lambda p: urgency(p[0]))
         parts = []
         for link, mask in given:
             # A hook may have reshaped the gradient, and a sparse one has other elements.
@@ -197,23 +202,18 @@ class Flow:
 
     def _overflow(self, shares: list[Share], tensor: Tensor | None, mask: Tensor | None) -> Link:
         """Blame the share at which the running sum left the finite range."""
-        guilty = max(shares, key=lambda share: share.peak)
-        addends: list[Any] = []
+        amounts, is_exact = [share.peak for share in shares], False
         if tensor is not None and mask is not None:
-            index = first_index(mask)
-            total = torch.zeros((), dtype=tensor.dtype)
-            for share in shares:
-                part = share.held and share.held.tensor()
-                if part is not None and part.shape == tensor.shape:
-                    addends = [total.item(), part[index].item()]
-                    total += addends[1]
-                    if not total.isfinite():
-                        guilty = share
-                        break
-            else:
-                addends = []
-        link = link_at("sum", guilty.node, self.events).locate(tensor, mask)
-        link.kinds, link.operands = link.kinds or INF, tuple(addends)
+            held = (share.held and share.held.tensor() for share in shares)
+            whole = [each for each in held if each is not None and each.shape == tensor.shape]
+            if is_exact := len(whole) == len(shares):
+                amounts = [each[first_index(mask)].real.item() for each in whole]
+        largest = torch.finfo(tensor.dtype).max if tensor is not None and is_exact else math.inf
+        position = rules.overflowing_share(amounts, largest)
+        link = link_at(v.Summed, shares[position].node, self.events).locate(tensor, mask)
+        link.kinds = link.kinds or INF
+        if abs(sum(amounts[: position + 1])) > largest:
+            link.element.operands = (sum(amounts[:position]), amounts[position])
         return link
 
 

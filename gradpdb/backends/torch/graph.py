@@ -7,17 +7,22 @@ from ...frames import Snapshot
 from ...model import Absent, Gradients, Node, Site, Stack
 from . import private, tokens, unwinding
 from .gradients import Flow
+from .links import Link
 from .names import Names
-from .taint import Link
 from .tensors import quiet
 
 
 class TorchGraph:
+    """A `model.Graph` over real nodes, with what a backward pass noted of them if there was one."""
+
     def __init__(
         self, roots: list[Any], call: Snapshot | None = None, flow: Flow | None = None
     ) -> None:
         self._roots = roots
-        self._call = call
+        #: The stack of the backward call.
+        self.call = call
+        #: The graphs of the passes that ran inside this one's nodes.
+        self.nested: list[TorchGraph] = []
         self._flow = flow or Flow(None, set())
         self._real: list[Any] = []
         self._nodes: dict[Any, Node] = {}
@@ -45,7 +50,7 @@ class TorchGraph:
         """A leaf's name, or a description of it."""
         users = [] if node is None else self.users(node)[:3]
         tensor = private.sharded_parameters().get(id(tensor), tensor)
-        name = self._names.find(tensor, [self._call, *map(tokens.own_snapshot, users)])
+        name = self._names.find(tensor, [self.call, *map(tokens.own_snapshot, users)])
         with quiet():
             return name or f"<unnamed {list(tensor.shape) if not tensor.is_nested else 'nested'}>"
 
@@ -72,7 +77,7 @@ class TorchGraph:
                 users[earlier].append(node)
         unwinding.protect(queue)
 
-    def adopt(self, nested: "TorchGraph") -> None:
+    def _adopt(self, nested: "TorchGraph") -> None:
         """Take in the evidence of a pass that ran inside this one."""
         self._flow.grads.update(nested._flow.grads)
         self._flow.sizes.update(nested._flow.sizes)
@@ -85,13 +90,24 @@ class TorchGraph:
         return Site(frames.thaw(tokens.own_snapshot(real)), self.node(written))
 
     def find(self, link: Link) -> Any:
-        """The node at which a link happened, if it is part of this graph."""
-        if link.token is None and not link.serials:
+        """The node at which a link happened, if it is part of this graph or of a nested one."""
+        if (node := self._find_own(link)) is not None:
+            return node
+        for inner in self.nested:
+            if (node := inner.find(link)) is not None:
+                self._adopt(inner)
+                return node
+        return None
+
+    def _find_own(self, link: Link) -> Any:
+        if link.anchor.token is None and not link.anchor.serials:
             return None
-        if link.token is not None:
+        if link.anchor.token is not None:
             known = [*self._flow.events, *self.everything()]
-            return next((node for node in known if tokens.token_of(node) is link.token), None)
-        return self.made_among(link.serials, link.snapshot)
+            return next(
+                (node for node in known if tokens.token_of(node) is link.anchor.token), None
+            )
+        return self.made_among(link.anchor.serials, link.snapshot)
 
     def made_among(self, serials: range, snapshot: Snapshot | None) -> Any:
         """The node of a forward op, given the serial numbers that it may have, and its line."""
@@ -147,7 +163,7 @@ class TorchGraph:
         if held is None:
             return None
         link = self._flow.events.get(real)
-        copies = link.values if link else {}
+        copies = link.kept.by_name if link else {}
         return Gradients(
             *(
                 tuple(frames.thawed(copies.get(f"{side}[{i}]", v)) for i, v in enumerate(values))
@@ -163,7 +179,7 @@ class TorchGraph:
         if type(real) is private.AccumulateGrad:
             return {"variable": real.variable}
         link = self._flow.events.get(real)
-        copies = self.kept[real][0] if real in self.kept else link.values if link else {}
+        copies = self.kept[real][0] if real in self.kept else link.kept.by_name if link else {}
         found = {n: frames.thawed(v) for n, v in copies.items() if not n.startswith("grad_")}
         with quiet():
             reader = private.Saved(real)

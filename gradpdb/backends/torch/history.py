@@ -2,10 +2,11 @@
 
 from collections import deque
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ... import frames
 from ...frames import Snapshot
+from ...model.findings.graphs import HowCut
 
 #: Low bits of a tensor's id on the tape.
 ATTACHED, PARAMETER = 1, 2
@@ -27,7 +28,7 @@ class Entry(NamedTuple):
     passes: int
     grad_off: bool = False
     #: For an op that cut the graph or brought data in: how, where, and the value.
-    how: str | None = None
+    how: HowCut | Literal["entry"] | None = None
     snapshot: Snapshot | None = None
     value: Any = None
 

@@ -5,6 +5,7 @@ the rest of recording, and tell no more. The user's own optimizers are watched o
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,12 +16,14 @@ import torch
 from torch import Tensor
 
 from ...frames import Snapshot
+from ...model.findings import values as v
 from ...runtime import session
 from ...runtime.faults import contained
 from . import checks, collectives, history, private, regions, storages, taint, tokens, writes
 from .forward import recorder
 from .holding import evidence
-from .taint import Geometry, Link, Part
+from .links import Link, either
+from .taint import Geometry, Part
 from .tensors import SMALLEST_HALF, element, floats, kinds_of, quiet
 
 STEP = "optimizer.step"
@@ -77,18 +80,18 @@ def _settle(
     for (param, grad), norm in zip(pairs, norms, strict=True):
         if not norm < history.HUGE**2:
             history.note_unusual()
-        if not norm - norm or storages.taint_of(param) is not None or not kinds_of(param):
+        if math.isfinite(norm) or storages.taint_of(param) is not None or not kinds_of(param):
             continue
         bad, grad = ~param.isfinite(), floats(grad)
-        link = Link("optimizer", STEP, snapshot and snapshot.lasting(), 0).locate(param, bad)
-        link.values = {"parameter": evidence(param), "gradient": evidence(grad)}
-        if grad is not None and link.index is not None:
-            link.incoming = element(grad, link.index, param.shape)
+        link = Link(v.Updated, STEP, snapshot and snapshot.lasting(), 0).locate(param, bad)
+        link.kept.by_name = {"parameter": evidence(param), "gradient": evidence(grad)}
+        if grad is not None and link.element.index is not None:
+            link.element.incoming = element(grad, link.element.index, param.shape)
             if (earlier := storages.taint_of(grad)) is not None and kinds_of(grad):
-                link.what, link.previous = "stored", taint.either(earlier.links)
+                link.what, link.previous = v.Stored, either(earlier.links)
             elif kinds_of(grad) and (received := collectives.link_for(grad.untyped_storage())):
                 received.kinds = kinds_of(grad)
-                link.what, link.previous = "stored", received
+                link.what, link.previous = v.Stored, received
         if param.dtype is torch.float16 and isinstance(eps, float) and 0 < eps < SMALLEST_HALF:
             link.facts.add("tiny-epsilon")
         storage = param.untyped_storage()

@@ -1,6 +1,5 @@
 """One backward call: its graph, the hooks on its nodes, and what they noticed."""
 
-import re
 import threading
 import warnings
 from collections.abc import Sequence
@@ -14,16 +13,16 @@ from ... import frames
 from ...model import Gradients
 from ...runtime import session
 from ...runtime.faults import contained, report_fault
-from . import checks, private, tokens, unwinding, vigilance
+from . import checks, messages, private, tokens, unwinding, vigilance
 from .forward import recorder
 from .gradients import Edge, Flow
 from .graph import TorchGraph
 from .holding import evidence
+from .taint import BadTensor
 from .tensors import quiet
 from .tokens import Token
 
-_ANOMALY_WARNING = re.compile(r"\s*(Error detected in|Previous calculation was induced by) ")
-_HIDE_WARNING: Any = ("ignore", _ANOMALY_WARNING, UserWarning, None, 0)
+_HIDE_WARNING: Any = ("ignore", messages.ANOMALY_WARNING, UserWarning, None, 0)
 
 
 class Pass:
@@ -62,13 +61,9 @@ class Pass:
         self.interrupted = False
         #: The finished passes that ran inside this one's nodes.
         self.nested: list[Pass] = []
-        #: Each is an `arrivals.Arrival`.
-        self.bad_roots: list[Any] = []
-        self.bad_gradients: list[Any] = []
+        self.bad_roots: list[BadTensor] = []
+        self.bad_gradients: list[BadTensor] = []
         self.evidence: list[frames.Snapshot] = []
-        #: The history that the diagnosis tells, and the link in it that is to blame.
-        self.told: Any = None
-        self.blamed: Any = None
         self._undo = ExitStack()
         self._handles: list[Any] = []
         self._sleeping: list[Any] = []
@@ -76,6 +71,8 @@ class Pass:
         self._hooks_before = -1
         self._bare = False
         self._graph: TorchGraph | None = None
+        #: The nested passes that the graph does not know of yet. A healthy pass builds no graph.
+        self._unjoined: list[Pass] = []
 
     def _walk(self) -> None:
         nodes = self.nodes
@@ -111,7 +108,13 @@ class Pass:
         if self._graph is None:
             roots = [edge[0] for edge in map(self.edge_of, self.roots) if edge]
             self._graph = TorchGraph(roots, self.call, self.flow)
+        self._graph.nested += [each.graph() for each in self._unjoined]
+        self._unjoined.clear()
         return self._graph
+
+    def add_nested(self, inner: "Pass") -> None:
+        self.nested.append(inner)
+        self._unjoined.append(inner)
 
     def start(self) -> None:
         undo = self._undo

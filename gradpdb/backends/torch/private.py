@@ -107,12 +107,6 @@ _ODD = [
         "NestedTensor",
     )
 ]
-_HINTS = (
-    "Hint: the backtrace further above shows the operation that failed to compute its gradient. "
-    "The variable in question was changed in there or anywhere later. Good luck!",
-    "Hint: enable anomaly detection to find the operation that failed to compute its gradient, "
-    "with torch.autograd.set_detect_anomaly(True, check_nan=False).",
-)
 _is_dense: dict[int, bool] = {}
 
 
@@ -237,12 +231,6 @@ def is_compiling() -> bool:
     if len(_user_modes()) < mode_count():
         return True
     return has_compiled_autograd()
-
-
-def undo_anomaly_wording(error: BaseException) -> None:
-    """One of torch's messages ends differently in anomaly mode, which is gradpdb's doing."""
-    if type(error) is RuntimeError and error.args and type(error.args[0]) is str:
-        error.args = (error.args[0].replace(*_HINTS), *error.args[1:])
 
 
 def scale_of(scaler: Any) -> torch.Tensor | None:

@@ -14,15 +14,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ...model import Failure, Stop
+from ...model import Finding, Membership
+from ...model.findings import values as v
+from ...model.findings.context import CameByCollective, OnAnotherRank
+from ...model.findings.doubts import BornOnAnotherRank
+from ...model.findings.remarks import NoRankSawBirth
 from ...runtime import ranks
-from ...runtime.patching import patch
 from ...runtime.ranks import Job
-from . import arrivals, collectives, private
-from .blame.common import call_stop, failure
+from . import collectives, private
+from .blame import Verdict
+from .links import Link
 from .passes import Pass
-from .taint import Link
-from .tensors import word
 
 #: Seconds to wait for the rank of the birth, and before settling for weaker evidence.
 _PATIENCE, _SHORT = 30.0, 2.0
@@ -34,13 +36,12 @@ _passes = 0
 #: What has already explained a failure here.
 _used: set[str] = set()
 #: With no launcher: the default group, and its job, which stays when the group is destroyed.
-_grouped: tuple[int, Job] | None = None
+_grouped: tuple[int, Membership] | None = None
 #: Whether `keep_going` has waited for the other ranks once. It shows one such failure only.
 _reported = False
 
 
 def install(undo: ExitStack) -> None:
-    patch(undo, ranks, "find", find)
     undo.callback(_forget)
 
 
@@ -50,7 +51,7 @@ def _forget() -> None:
     collectives.clear()
 
 
-def find() -> Job | None:
+def membership() -> Membership | None:
     global _grouped
     if not dist.is_available():
         return None
@@ -58,13 +59,13 @@ def find() -> Job | None:
         return _launched()
     if _has_peers() and (_grouped is None or _grouped[0] != id(dist.group.WORLD)):
         connect = partial(dist.PrefixStore, "gradpdb", private.default_store())
-        job = Job(dist.get_rank(), dist.get_world_size(), connect, launched=False)
-        _grouped = (id(dist.group.WORLD), job)
+        joined = Membership(dist.get_rank(), dist.get_world_size(), connect, launched=False)
+        _grouped = (id(dist.group.WORLD), joined)
     return _grouped[1] if _grouped else None
 
 
 @cache
-def _launched() -> Job | None:
+def _launched() -> Membership | None:
     """torchrun's own store is there before the process group is, and after it."""
     names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
     rank, size, host, port = (os.environ.get(name, "") for name in names)
@@ -76,7 +77,7 @@ def _launched() -> Job | None:
         store = dist.TCPStore(host, int(port), timeout=timedelta(seconds=_PATIENCE))
         return dist.PrefixStore(prefix, store)
 
-    return Job(int(rank), int(size), connect, launched=True)
+    return Membership(int(rank), int(size), connect, launched=True)
 
 
 def _has_peers() -> bool:
@@ -85,7 +86,7 @@ def _has_peers() -> bool:
 
 def begin(run: Pass) -> None:
     global _passes
-    if (job := find()) is None:
+    if (job := ranks.current_job()) is None:
         return
     run.add_hooks(collectives.watch(run.nodes))
     if not run.is_nested:
@@ -93,15 +94,15 @@ def begin(run: Pass) -> None:
         ranks.checkpoint(job)
 
 
-def raised(found: Failure) -> Failure:
+def raised(found: Finding) -> Finding:
     """The backward pass raised on this rank."""
-    job = find()
+    job = ranks.current_job()
     return found if job is None else _claim(job, "born", found)
 
 
-def explain(error: BaseException) -> Failure | None:
+def explain(error: BaseException) -> Finding | None:
     """A collective breaks when another rank has left it waiting."""
-    if not collectives.is_broken(error) or (job := find()) is None:
+    if not collectives.is_broken(error) or (job := ranks.current_job()) is None:
         return None
     if (stop := ranks.stop_elsewhere()) is not None:
         return stop
@@ -109,13 +110,14 @@ def explain(error: BaseException) -> Failure | None:
     return ranks.stopped_by(news) if news else None
 
 
-def agree(run: Pass, found: Failure) -> Failure:
+def agree(verdict: Verdict, keep_going: bool) -> Finding:
     """Turn what this rank saw into its part of the job's story."""
     global _reported
-    if (job := find()) is None:
+    found = verdict.finding
+    if (job := ranks.current_job()) is None:
         return found
     ranks.expect_failure()
-    evidence = "born" if found.diagnosis.kind == "filter" else _evidence(run.told)
+    evidence = "born" if found.kind == "filter" else _evidence(verdict.told)
     if evidence == "born" or not _has_peers():
         return _claim(job, "born", found)
     own = _claim(job, "doubtful", found) if evidence else None
@@ -127,39 +129,34 @@ def agree(run: Pass, found: Failure) -> Failure:
     def told() -> dict[str, Any] | None:
         return _news(job, "born", 0 if own else _ACCUMULATED)
 
-    hurried = run.options.keep_going and _reported
+    hurried = keep_going and _reported
     if not hurried and not job.wait(settled, _SHORT) and not own:
         job.wait(lambda: settled() or told(), _PATIENCE)
-    _reported |= run.options.keep_going
+    _reported |= keep_going
     ranks.expect_failure()
     news = told() or (None if own else _news(job, "doubtful", _ACCUMULATED))
     if news is None:
-        return own or _labelled(job, found, "No other rank saw this value being born either.")
+        return own or replace(found, rank=job.rank, remarks=(NoRankSawBirth(), *found.remarks))
     _used.add(news["id"])
-    return _naming(run, found, news)
+    return _born_elsewhere(found, news)
 
 
 def _evidence(link: Link | None) -> str | None:
     """How sure it is that a value was born on this rank."""
-    birth = link and link.chain()[0]
-    if birth is None or any(k.what in ("unknown", "received") for k in (birth, *birth.options)):
+    birth = link and link.birth
+    if birth is None or any(
+        k.what in (v.Unexplained, v.Received, v.BadWeight) for k in birth.options or (birth,)
+    ):
         return None
     # A hook may hold a collective, and a sum that was not seen to overflow may be the all-reduce.
-    unseen = birth.what == "hook" or (birth.what == "sum" and not birth.operands)
+    unseen = birth.what is v.Hooked or (birth.what is v.Summed and not birth.element.operands)
     return "doubtful" if unseen else "born"
 
 
-def _claim(job: Job, key: str, found: Failure) -> Failure:
+def _claim(job: Job, key: str, found: Finding) -> Finding:
     more: dict[str, Any] = {"pass": _passes, "id": f"{job.rank}/{_passes}"}
     job.write(key, ranks.news_of(found, job.rank, **more))
-    return _labelled(job, found)
-
-
-def _labelled(job: Job, found: Failure, *remarks: str) -> Failure:
-    old = found.diagnosis
-    summary = f"on rank {job.rank}, {old.summary}"
-    found.diagnosis = replace(old, summary=summary, remarks=[*remarks, *old.remarks])
-    return found
+    return replace(found, rank=job.rank)
 
 
 def _news(job: Job, key: str, earlier: int = 0) -> dict[str, Any] | None:
@@ -169,20 +166,15 @@ def _news(job: Job, key: str, earlier: int = 0) -> dict[str, Any] | None:
     return news if news["pass"] >= _passes - earlier else None  # type: ignore[no-any-return]
 
 
-def _naming(run: Pass, found: Failure, news: dict[str, Any]) -> Failure:
-    rank, kind = news["rank"], found.diagnosis.kind
-    bad = word((run.bad_roots or arrivals.all_gradients(run))[0].kinds)
-    thing = "the loss" if kind == "forward-nonfinite" else "a gradient"
-    trail = [
-        Stop("rank", f"on rank {rank}, {news['place'] or news['what']}"),
-        Stop("collective", "a collective brought that value to this rank"),
-        call_stop(run, found.diagnosis.trail[-1].what),
-    ]
-    birth = f"the value was born on rank {rank}"
-    if news["pass"] < _passes:
-        birth = f"such a value was born on rank {rank} in an earlier backward call"
-    summary = f"{thing} became {bad} through a collective: {birth}"
-    remarks = [f"The cause is in the diagnosis of rank {rank}."]
-    named = failure(run, kind, summary, trail, None, remarks=remarks)
-    named.born_on = rank
-    return named
+def _born_elsewhere(found: Finding, news: dict[str, Any]) -> Finding:
+    """Keep the arrival that this rank saw, with the cause that the other one did."""
+    cause = OnAnotherRank(op="rank", rank=news["rank"], quote=news["cause"])
+    return replace(
+        found,
+        events=(cause, CameByCollective(op="collective")),
+        culprit=None,
+        doubt=BornOnAnotherRank(in_earlier_call=news["pass"] < _passes),
+        node=None,
+        born_on=news["rank"],
+        remarks=(),
+    )

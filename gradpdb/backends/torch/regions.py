@@ -4,6 +4,7 @@ Inside such a region the frames are dynamo's rewritten ones and the ops are fuse
 there could be blamed. gradpdb steps aside altogether, and dynamo finds torch as it always is.
 """
 
+import cmath
 import sys
 import threading
 import weakref
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 from ... import frames
+from ...model.findings import values as v
 from ...runtime import session
 from ...runtime.faults import contained, say_once
 from ...runtime.patching import patch, when_imported
@@ -25,8 +27,9 @@ from . import checks, history, private, taint, tokens
 from .checks import Operand
 from .forward import recorder
 from .holding import hold_tensor
+from .links import Anchor, Link
 from .replay.calls import Surroundings, keep, tensors_in
-from .taint import Link, Part
+from .taint import Part
 from .tensors import NAN, extremes, floats, kinds_between, quiet
 
 LABEL = "compiled code"
@@ -69,6 +72,10 @@ class Region:
         #: The id of the exception that it ended with.
         self.raised = 0
         self.pin: weakref.ref[_Pin] | None = None
+
+    def identity(self) -> tuple[str, tuple[str, int] | None]:
+        """The function's name, and the line that called it."""
+        return self.name, None if self.call is None else self.call.origin()
 
     def forget(self) -> None:
         if self.pin is not None and (pin := self.pin()) is not None:
@@ -230,7 +237,7 @@ def _check(region: Region, number: int | None, value: Tensor) -> None:
     if (tensor := floats(value)) is None:
         return
     deferred = checks.is_deferred(tensor)
-    if not deferred and (total := tensor.sum().item()) - total == 0:
+    if not deferred and cmath.isfinite(tensor.sum().item()):
         return
     then = partial(_settle, region, number, Operand("result", tensor, deferred))
     if deferred:
@@ -249,7 +256,9 @@ def _settle(region: Region, number: int | None, result: Operand, ends: list[floa
     parts = []
     for mask in masks:
         if mask is not None or tensor is None:
-            link = Link("opaque", LABEL, snapshot, kinds or NAN, region=region, output=number)
+            link = Link(
+                v.Opaque, LABEL, snapshot, kinds or NAN, anchor=Anchor(region=region, output=number)
+            )
             parts.append(Part(link.locate(tensor, mask), mask))
     if parts:
         taint.stain(result.record, result.geometry, result.size, parts)

@@ -4,104 +4,18 @@ Every bad element carries a chain of links back to its birth. Following elements
 is what keeps a NaN that is masked away from being blamed for one that is not.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...frames import Snapshot
 from . import storages
-from .tensors import INF, NAN, broadcasts, dtype_name, first_index, kinds_of_number
-from .tokens import Token
+from .links import Link, either, urgency
+from .tensors import NAN, broadcasts
 
-What = Literal[
-    # Births in the forward pass.
-    "made",
-    "literal",
-    "data",
-    "found",
-    "uninitialised",
-    "optimizer",
-    "opaque",
-    # Out of a collective; a birth unless this rank put it in.
-    "received",
-    # Births in the backward pass.
-    "derivative",
-    "sum",
-    "hook",
-    "seed",
-    "unknown",
-    # Later events.
-    "turned",
-    "used",
-    "stored",
-    # The evidence does not tell which of several births it was.
-    "either",
-]
-_LONGEST_CHAIN = 6
 _MOST_LINKS = 32
 _MOST_RERUNS = 6
-
-
-@dataclass(eq=False)
-class Link:
-    """One event in a bad value's life. It holds no node, so it may outlive the graph."""
-
-    what: What
-    op: str
-    snapshot: Snapshot | None
-    kinds: int
-    previous: "Link | None" = None
-    #: The serial numbers among which the node of a forward op is.
-    serials: range = range(0)
-    #: The node of a backward event.
-    token: Token | None = None
-    index: tuple[int, ...] | None = None
-    operands: tuple[Any, ...] = ()
-    #: The gradient that the node was given, at the bad element.
-    incoming: Any = None
-    #: What the node had saved, at the bad element.
-    saved: dict[str, Any] = field(default_factory=dict)
-    result: Any = None
-    dtype: str = ""
-    #: Held copies of the op's tensors.
-    values: dict[str, Any] = field(default_factory=dict)
-    #: Keeps the large ones among them whole, whatever the budget.
-    large: list[Any] = field(default_factory=list)
-    facts: set[str] = field(default_factory=set)
-    options: "tuple[Link, ...]" = ()
-    #: For a value out of compiled code: the `regions.Region`, and which of its outputs it is.
-    region: Any = None
-    output: int | None = None
-    #: For a value that was found: the `storages.Record` that it was found in.
-    memory: Any = None
-    order: int = field(default_factory=itertools.count().__next__)
-
-    def chain(self) -> list["Link"]:
-        """From the birth to this link."""
-        return [*self.previous.chain(), self] if self.previous else [self]
-
-    @property
-    def innocent(self) -> bool:
-        """Written on purpose, and not yet turned into anything else."""
-        return self.what in ("literal", "used", "stored") and (
-            self.previous.innocent if self.previous else self.what == "literal"
-        )
-
-    def can_grow(self, what: What) -> bool:
-        chain = self.chain()
-        return len(chain) < _LONGEST_CHAIN and all(link.what != what for link in chain)
-
-    def locate(self, tensor: Tensor | None, mask: Tensor | None) -> "Link":
-        if tensor is not None and mask is not None:
-            self.index = first_index(mask)
-            self.result = tensor[self.index].item()
-            self.dtype = dtype_name(tensor.dtype)
-            self.kinds = NAN if self.result != self.result else kinds_of_number(self.result) or INF
-        return self
 
 
 class Part(NamedTuple):
@@ -111,7 +25,22 @@ class Part(NamedTuple):
     mask: Tensor | None = None
 
 
+class BadTensor(NamedTuple):
+    """A tensor with non-finite elements, in a place where that may be a fault."""
+
+    #: The root, the leaf or the input of `grad` that it belongs to, and the node of that.
+    owner: Any
+    node: Any
+    #: None if it is gone already.
+    tensor: Tensor | None
+    kinds: int
+    #: Empty when no history explains it.
+    parts: list[Part]
+
+
 class Geometry(NamedTuple):
+    """Which elements of a storage a tensor sees."""
+
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -192,21 +121,6 @@ def _compact(links: list[Link], labels: Tensor) -> tuple[list[Link], Tensor]:
         links = [either(links[:merged]), *links[merged:]]
         labels = (labels - merged + 1).clamp_(min=0)
     return links, labels.to(torch.uint8)
-
-
-def urgency(link: Link) -> tuple[bool, bool, int]:
-    """Where several histories meet in one element, the least of these is the one to tell."""
-    return link.innocent, not link.kinds & NAN, link.chain()[0].order
-
-
-def either(links: Sequence[Link]) -> Link:
-    """One link for several that cannot be told apart."""
-    ordered = sorted(links, key=urgency)
-    flat = [each for link in ordered for each in link.options or (link,)]
-    guilty = [link for link in flat if not link.innocent] or flat[:1]
-    if len(guilty) == 1:
-        return guilty[0]
-    return Link("either", "", None, guilty[0].kinds, options=tuple(guilty[:8]))
 
 
 class Source(NamedTuple):

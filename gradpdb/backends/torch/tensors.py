@@ -1,5 +1,6 @@
 """Read tensors of any sort without the program, its modes or autograd noticing."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -78,9 +79,9 @@ def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 def kinds_between(low: float, high: float) -> int:
     """From a tensor's extremes. A NaN hides any inf."""
-    if low != low:
+    if math.isnan(low):
         return NAN
-    return (POSITIVE if high == np.inf else 0) | (NEGATIVE if low == -np.inf else 0)
+    return (POSITIVE if high == math.inf else 0) | (NEGATIVE if low == -math.inf else 0)
 
 
 def kinds_of_number(number: object) -> int:
@@ -97,8 +98,9 @@ def all_kinds_of(tensor: Tensor) -> int:
     return kinds | (INF if kinds == NAN and tensor.isinf().any() else 0)
 
 
-def word(kinds: int) -> str:
-    return "NaN" if kinds & NAN else "-inf" if kinds == NEGATIVE else "inf"
+def bad_number(kinds: int) -> float:
+    """The value that stands for a tensor with these sorts of bad value."""
+    return math.nan if kinds & NAN else -math.inf if kinds == NEGATIVE else math.inf
 
 
 def first_index(mask: Tensor) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import frames
 from . import checks, history, ops, private, storages, tokens
-from .births import Event
+from .births import OpCall
 from .tensors import FLOATS, PLAIN_TYPES, quiet
 
 #: After these, memory may be written to where no op shows it.
@@ -21,7 +21,7 @@ class Before:
         #: The tensors that the targets are views of.
         self.bases: list[Tensor] = []
         #: For a deferred check: the operands, as they are before the write.
-        self.event: Event | None = None
+        self.event: OpCall | None = None
         #: Each target whose values matter, with a copy; None for one that is large and finite.
         self.old: list[tuple[Tensor, Tensor | None]] = []
         self.stays_finite = False
@@ -46,7 +46,7 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
     deferred = op.is_checked and checks.is_deferred(written[0])
     if deferred:
         with quiet():
-            noted.event = Event(op, args, kwargs, deferred=True)
+            noted.event = OpCall(op, args, kwargs, deferred=True)
     last = history.tape[-1] if history.tape else ("", (), ())
     for tensor in written:
         if (base := private.base_of(tensor)) is not tensor:

@@ -65,8 +65,6 @@ class Director:
         self._roles = words.roles(failure)
         if node is not None and "culprit" not in self._roles.get(node.id, ()):
             self._roles.setdefault(node.id, []).insert(0, "here")
-        if failure is not None and survey.symptom is not None:
-            self._roles[survey.symptom] = [f"step {len(failure.diagnosis.trail)}"]
         self._on_path = {key for link in survey.path for key in link}
         self._rank = {key: rank for rank, key in enumerate(survey.order)}
 

@@ -3,7 +3,7 @@
 import math
 from itertools import islice, pairwise
 
-from ...model import Failure, Graph, Node, Step, ancestry
+from ...model import Failure, Graph, Node, ancestry
 from . import walks
 
 _MOST_STEPS = 24
@@ -48,10 +48,6 @@ class Survey:
         self.path: set[tuple[int, int]] = set()
         for start, end in pairwise(each.id for each in story):
             self._join(start, end)
-        #: The leaf that the last step speaks of, where the step has no node of its own.
-        self.symptom: int | None = None
-        if story and failure and failure.diagnosis.kind == "backward-nonfinite":
-            self._join_to_leaf(story[-1].id, failure.diagnosis.trail)
 
     def size(self, key: int) -> float | None:
         return self.graph.gradient_size(self.nodes[key])
@@ -89,17 +85,6 @@ class Survey:
 
     def _is_spoiled(self, key: int) -> bool:
         return not math.isfinite(self.size(key) or 0.0)
-
-    def _join_to_leaf(self, start: int, trail: list[Step]) -> None:
-        """The last step may name leaves and stand at the backward call: go on to the nearest."""
-        named = trail[-1].what.replace(",", " ").split() if trail else []
-        names = {word.removesuffix(".grad") for word in named}
-        reach = walks.nearest([start], self.inputs.__getitem__)
-        leaf = next((key for key in reach if self.nodes[key].leaf in names), None)
-        if leaf is not None and leaf not in self.anchors:
-            self.anchors.append(leaf)
-            self.symptom = leaf
-            self._join(start, leaf)
 
     def _join(self, start: int, end: int) -> None:
         if (start, end) in self.births:

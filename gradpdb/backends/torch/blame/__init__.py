@@ -1,27 +1,27 @@
-"""From the evidence of a failed backward pass to a `Failure`: one module for each kind."""
+"""From a symptom and the recorded evidence to a `Finding`: one module for each kind. No English."""
 
-from ....model import Failure
-from ..passes import Pass
+from ..detect import symptoms
 from . import cut, errors, freed, inplace, nonfinite
-from .errors import fired
-from .nonfinite import bad_forward_mode, bad_gradients, bad_loss
+from .places import Verdict
 
-__all__ = ["bad_forward_mode", "bad_gradients", "bad_loss", "fired", "raised"]
+__all__ = ["Verdict", "blame"]
 
 
-def raised(run: Pass, error: Exception) -> Failure | None:
-    """None for an error in the call's own arguments, which has no forward line."""
-    message = error.args[0] if error.args and type(error.args[0]) is str else ""
-    if run.failed is None:
-        if "does not require grad" in message:
-            return cut.unattached(run, message)
-        if "not have been used in the graph" in message:
-            return cut.unused(run, message)
-        return None
-    if "modified by an inplace operation" in message:
-        return inplace.explain(run, message)
-    if "backward through the graph a second time" in message:
-        return freed.explain(run)
-    if "returned nan values in its" in message and run.flow.latest is not None:
-        return nonfinite.anomaly(run, run.flow.latest)
-    return errors.explain(run, error)
+def blame(symptom: symptoms.TorchSymptom) -> Verdict:
+    """Call it under `quiet`."""
+    match symptom:
+        case symptoms.BadValues():
+            return nonfinite.of_values(symptom)
+        case symptoms.AnomalyRaised():
+            return nonfinite.of_anomaly(symptom)
+        case symptoms.VersionMismatch():
+            return Verdict(inplace.finding_of(symptom))
+        case symptoms.GraphFreed():
+            return Verdict(freed.finding_of(symptom))
+        case symptoms.Unjoined():
+            return Verdict(cut.finding_of(symptom))
+        case symptoms.NodeRaised():
+            return Verdict(errors.of_exception(symptom))
+        case symptoms.PredicateFired():
+            return Verdict(errors.of_predicate(symptom))
+    raise TypeError(f"no rule of blame for {type(symptom).__name__}")

@@ -1,18 +1,22 @@
 """The graph does not reach from the loss to what it should: find where it was cut."""
 
-import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .... import frames, source
-from ....model import Clue, Failure, Stop
+from .... import frames
+from ....frames import Snapshot
+from ....model import Finding
+from ....model.findings import graphs as g
+from ....model.findings.doubts import Gap, MissingEvidence, Place
+from ....model.findings.finding import Event
+from ....model.findings.remarks import AlsoCut
 from .. import history
+from ..detect.symptoms import Unjoined
 from ..names import members_of
-from ..passes import Pass
-from .common import call_stop, failure, site_of, spoken, where
-from .dataflow import Dataflow, Step
+from .places import at_call, called_at, finding_in, site_of, spoken
+from .value_flow import TapeOp, ValueFlow
 
 #: Least deliberate first: people write `detach` and `no_grad` on purpose all the time.
 _SUSPICION = {
@@ -24,58 +28,61 @@ _SUSPICION = {
     "integer": 2,
     "gradient": 3,
 }
-_SENTENCES = {
-    "rewrap": "the tensor made at {where} copied plain numbers out of tensors of the graph",
-    "parameter": "{where} put a tensor of the graph into a parameter, which is always a leaf",
-    "item": "{where} took a plain Python number out of a tensor of the graph",
-    "gradient": "the {op} call at {where} gave gradients with no graph (create_graph is off)",
-    "detach": "{where} detached a tensor from the graph",
-    "integer": "{op} at {where} gave an integer or boolean result, which has no gradient",
-    "no-grad": "{op} at {where} ran with gradients off (no_grad, inference_mode, set_grad_enabled)",
-}
+_MOST_RIVALS = 3
 
 
 class _Candidate(NamedTuple):
+    """A cut on the way to the output."""
+
     #: Of several cuts, the least of these is the likeliest.
-    rank: tuple[Any, ...]
-    step: Step
+    rank: tuple[int, ...]
+    step: TapeOp
 
 
-def unattached(run: Pass, message: str) -> Failure:
-    """The loss, or an input of `grad`, "does not require grad"."""
-    about_input = "differentiated Tensors" in message
-    tensors = [
-        each for each in (run.inputs if about_input else run.roots) if isinstance(each, Tensor)
-    ]
-    loose = [each for each in tensors if not each.requires_grad][:1]
-    thing = "an input of grad" if about_input else "the value that backward was called on"
-    flow = Dataflow(history.entries())
-    cuts = [] if about_input else _cuts(flow, loose, _trained(run), only=False)
-    unknown = "no cut was seen: perhaps nothing that it is computed from has requires_grad=True"
-    if about_input:
-        unknown = "call requires_grad_() on it before computing with it"
-    return _tell(run, f"{thing} does not require grad", cuts, unknown)
+def finding_of(symptom: Unjoined) -> Finding:
+    graph, which = symptom.graph, symptom.which
+    disconnected, cuts = g.Disconnected(which=which), []
+    if which == "unused":
+        disconnected.name = graph.name_of(symptom.inputs[0]) if symptom.inputs else None
+        cuts = _cuts(symptom.outputs, symptom.inputs, only=True)
+    elif which == "output":
+        cuts = _cuts(symptom.outputs, symptom.inputs or _trained(graph.call), only=False)
+    refused = g.Refused(**at_call(graph.call))
+    if not cuts:
+        doubt = MissingEvidence(Gap.CUT_NOT_SEEN)
+        return finding_in(graph, "disconnected", disconnected, events=(refused,), doubt=doubt)
+    step = cuts[0].step
+    events: list[Event] = [_cut(step)]
+    if (entry := step.came_back) is not None and _line_of(entry) != _line_of(step):
+        events.append(g.CameBack(op="tensor", site=site_of(entry.snapshot)))
+    rivals = [each.step for each in cuts if each.rank[:2] == cuts[0].rank[:2]]
+    others = tuple(dict.fromkeys(map(_line_of, rivals)))[1 : 1 + _MOST_RIVALS]
+    return finding_in(
+        graph,
+        "disconnected",
+        disconnected,
+        events=(*events, refused),
+        culprit=events[0],
+        facts=frozenset({"sample"} if _is_sampling(step) else ()),
+        remarks=(AlsoCut(others),) if others else (),
+    )
 
 
-def unused(run: Pass, message: str) -> Failure:
-    """An input of `grad` "appears to not have been used in the graph"."""
-    reached = set(run.nodes)
-    missing = [
-        each for each in run.inputs if (edge := run.edge_of(each)) is None or edge[0] not in reached
-    ]
-    index = re.search(r"at index (\d+)", message)
-    missing = [run.inputs[int(index[1])]] if index else missing[:1]
-    missing = [each for each in missing if isinstance(each, Tensor)]
-    name = run.graph().name_of(missing[0]) if missing else "an input"
-    flow = Dataflow(history.entries())
-    roots = [each for each in run.roots if isinstance(each, Tensor)]
-    cuts = _cuts(flow, roots, missing, only=True)
-    unknown = "no cut was seen: the output may never have been computed from that tensor"
-    return _tell(run, f"the output's graph does not reach {name}", cuts, unknown)
+def _cut(step: TapeOp) -> g.Cut:
+    assert step.how is not None
+    op = {"item": "item", "rewrap": "tensor"}.get(step.how, step.op)
+    if step.how == "no-grad":  # the first op of a call is often only its set-up
+        op = called_at(step.snapshot) or op
+    return g.Cut(op=spoken(op, step.snapshot), site=site_of(step.snapshot), how=step.how)
 
 
-def _cuts(flow: Dataflow, ends: list[Tensor], wanted: list[Tensor], only: bool) -> list[_Candidate]:
+def _line_of(step: TapeOp) -> Place:
+    return None if step.snapshot is None else step.snapshot.origin()
+
+
+def _cuts(ends: list[Tensor], wanted: list[Tensor], only: bool) -> list[_Candidate]:
     """The cuts on the way to `ends`, likeliest first. With `only`, just those behind `wanted`."""
+    flow = ValueFlow(history.entries())
     cuts = flow.cuts_behind(ends)
     fed = flow.fed_by(wanted)
     found = [
@@ -89,41 +96,14 @@ def _cuts(flow: Dataflow, ends: list[Tensor], wanted: list[Tensor], only: bool) 
     return sorted(found, key=lambda candidate: candidate.rank)
 
 
-def _trained(run: Pass) -> list[Tensor]:
-    """What the caller wants gradients for: the inputs given, or the weights of its optimizers."""
-    if run.inputs:
-        return [each for each in run.inputs if isinstance(each, Tensor)]
-    variables = [pair for frame in frames.thaw(run.call) for pair in frame.locals.items()]
+def _trained(call: Snapshot | None) -> list[Tensor]:
+    """The weights of the optimizers that the caller can see."""
+    variables = [pair for frame in frames.thaw(call) for pair in frame.locals.items()]
     values = [value for pair in variables for _, value in (pair, *members_of(*pair))]
     optimizers = [value for value in values if issubclass(type(value), torch.optim.Optimizer)]
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
-def _is_sampling(step: Step) -> bool:
+def _is_sampling(step: TapeOp) -> bool:
     codes = (each.info.code for each in step.snapshot or ())
     return any(code.co_name == "sample" and "distributions" in code.co_filename for code in codes)
-
-
-def _tell(run: Pass, headline: str, cuts: list[_Candidate], unknown: str) -> Failure:
-    end = call_stop(run, f"so at {where(run.call)}, {headline}")
-    if not cuts:
-        end = call_stop(run, f"at {where(run.call)}, {headline}")
-        return failure(run, "disconnected", f"{headline}; {unknown}", [end], None)
-    step = cuts[0].step
-    assert step.how is not None
-    place = where(step.snapshot)
-    op = "item" if step.how == "item" else "tensor" if step.how == "rewrap" else step.op
-    if step.how == "no-grad":  # the first op of a call is often only its set-up
-        op = source.called_name(step.snapshot and step.snapshot.place()) or op
-    op = spoken(op, step.snapshot)
-    culprit = Stop(op, _SENTENCES[step.how].format(op=op, where=place), site_of(step.snapshot))
-    trail = [culprit]
-    if (entry := step.came_back) is not None and where(entry.snapshot) != place:
-        what = f"its value came back as a new tensor at {where(entry.snapshot)}"
-        trail.append(Stop("tensor", what, site_of(entry.snapshot)))
-    rivals = [each.step for each in cuts if each.rank[:2] == cuts[0].rank[:2]]
-    others = list(dict.fromkeys(where(each.snapshot) for each in rivals))[1:4]
-    remarks = [f"The graph is also cut at {', '.join(others)}."] if others else []
-    clue = Clue(op, facts=frozenset({step.how} | ({"sample"} if _is_sampling(step) else set())))
-    summary = f"{headline}: the graph was cut by {op}"
-    return failure(run, "disconnected", summary, [*trail, end], culprit, clue, remarks=remarks)

@@ -1,63 +1,49 @@
 """A backward pass reached nodes that an earlier one had freed."""
 
+from functools import partial
 from typing import Any
 
 from .... import frames, source
 from ....frames import Snapshot
-from ....model import Clue, Failure, Stop
+from ....model import Finding
+from ....model.findings import graphs as g
+from ....model.findings.doubts import Gap, MissingEvidence
 from .. import history, private, tokens
+from ..detect.symptoms import GraphFreed
+from ..graph import TorchGraph
 from ..holding import HeldTensor
 from ..names import members_of
-from ..passes import Pass
-from .common import call_stop, failure, made, node_stop, site_of, where
+from .places import at_call, at_node, finding_in
 
 
-def explain(run: Pass) -> Failure:
-    token = tokens.token_of(run.failed)
+def finding_of(symptom: GraphFreed) -> Finding:
+    graph, failed = symptom.graph, symptom.node
+    finding = partial(finding_in, graph, "freed-graph", g.AlreadyFreed(), failed)
+    saved, token = g.Saved(**at_node(graph, failed)), tokens.token_of(failed)
     mark = token.freed if token is not None else None
-    if token is None and not history.calls and any(map(_serial, run.nodes)):
+    if token is None and not history.calls and any(map(_serial, graph.everything())):
         mark = (None, 0)  # it was made and freed before recording began, as in a replayed step
     if mark is None:
-        summary = (
-            "backward ran through a graph that was already freed, by a call that was not recorded"
-        )
-        trail = [node_stop(run, run.failed, f"{made(run.failed)} had lost what it saved")]
-        return failure(run, "freed-graph", summary, trail, None)
+        return finding(events=(saved,), doubt=MissingEvidence(Gap.FREEING_NOT_SEEN))
     call, last = mark
     by_grad = any(each.info.code is private.GRAD_CODE for each in call or ())
-    caller = "grad" if by_grad else "backward"
-    freeing = Stop(
-        "backward", f"the {caller} call at {where(call)} freed that graph", site_of(call)
-    )
-    old = _old_graph(run, mark)
+    freed = g.Freed(**at_call(call), function="grad" if by_grad else "backward")
     uses = [
         (_serial(user), -_serial(node), user, node)
-        for node in old
-        for user in run.graph().users(node)
+        for node in _old_graph(graph, failed, mark)
+        for user in graph.users(node)
         if _serial(user) > last
     ]
     if not uses:
-        trail = [
-            node_stop(run, run.failed, f"{made(run.failed)} saved tensors for its backward"),
-            freeing,
-            call_stop(run, f"the backward call at {where(run.call)} needed them again"),
-        ]
-        summary = f"the {caller} call at {where(call)} freed a graph that was needed again"
-        return failure(
-            run, "freed-graph", summary, trail, freeing, Clue(facts=frozenset({"shared", caller}))
-        )
+        return finding(events=(saved, freed, g.NeededAgain(**at_call(graph.call))), culprit=freed)
     *_, user, node = min(uses, key=lambda use: use[:2])
-    made_at = tokens.own_snapshot(node)
-    variable = _carrier(tokens.own_snapshot(user), node) or source.assigned_name(
-        made_at and made_at.place()
-    )
-    name = f"`{variable}`" if variable else "a tensor"
-    culprit = node_stop(run, user, f"{made(user)} used {name} again, after its graph was freed")
-    trail = [node_stop(run, node, f"{made(node)} made {name}"), freeing, culprit]
-    facts = {"carried-state" if _is_remade(run, node, last) else "reused", caller}
-    summary = f"{name} carried over a graph that the {caller} call at {where(call)} had freed"
-    clue = Clue(culprit.op, facts=frozenset(facts), name=variable or "")
-    return failure(run, "freed-graph", summary, trail, culprit, clue)
+    variable = _carrier(tokens.own_snapshot(user), node)
+    if variable is None and (made_at := tokens.own_snapshot(node)) is not None:
+        variable = source.assigned_name(made_at.place())
+    made = g.MadeCarrier(**at_node(graph, node), variable=variable)
+    reused = g.Reused(**at_node(graph, user), variable=variable, freed=freed)
+    fact = "carried-state" if _is_remade(graph, node, last) else "reused"
+    return finding(events=(made, freed, reused), culprit=reused, facts=frozenset({fact}))
 
 
 def _serial(node: Any) -> int:
@@ -65,7 +51,7 @@ def _serial(node: Any) -> int:
     return 0 if token is None else token.serial
 
 
-def _old_graph(run: Pass, mark: tuple[Snapshot | None, int]) -> list[Any]:
+def _old_graph(graph: TorchGraph, failed: Any, mark: tuple[Snapshot | None, int]) -> list[Any]:
     """The nodes from before that call which lead to one that it really freed.
 
     An old node that saved nothing, such as a sum of weights, can be used for ever.
@@ -75,23 +61,23 @@ def _old_graph(run: Pass, mark: tuple[Snapshot | None, int]) -> list[Any]:
         token = tokens.token_of(node)
         return token is not None and token.freed is mark and private.Saved(node).is_freed()
 
-    old = [run.failed, *(node for node in run.nodes if node is not run.failed and is_broken(node))]
+    old = [failed, *(node for node in graph.everything() if node is not failed and is_broken(node))]
     seen = set(old)
     for node in old:
-        for user in run.graph().users(node):
+        for user in graph.users(node):
             if user not in seen and _serial(user) <= mark[1]:
                 seen.add(user)
                 old.append(user)
     return old
 
 
-def _is_remade(run: Pass, node: Any, last: int) -> bool:
+def _is_remade(graph: TorchGraph, node: Any, last: int) -> bool:
     """Whether the line that made the old tensor has made a new one from it: a running state."""
     snapshot = tokens.own_snapshot(node)
     origin = snapshot and snapshot.origin()
     later, seen = [node], {node}
     for each in later:
-        fresh = [user for user in run.graph().users(each) if user not in seen]
+        fresh = [user for user in graph.users(each) if user not in seen]
         seen.update(fresh)
         later += fresh
     snapshots = (tokens.own_snapshot(each) for each in later if _serial(each) > last)

@@ -1,65 +1,57 @@
 """A tensor was written to between being saved and being needed."""
 
-import re
 from typing import Any
 
 from torch import Tensor
 
 from .... import source
-from ....model import Clue, Failure, Stop, brief
+from ....model import Finding, brief
+from ....model.findings import graphs as g
+from ....model.findings.doubts import Gap, MissingEvidence
 from .. import history, ops, optimizers, private, tokens
+from ..detect.symptoms import VersionMismatch
+from ..graph import TorchGraph
 from ..history import Write
-from ..passes import Pass
-from .common import failure, made, node_stop, op_of, site_of, spoken, where
+from .places import at_node, finding_in, site_of, spoken
 
 
-def explain(run: Pass, message: str) -> Failure:
-    node = run.failed
-    token = tokens.token_of(node)
-    versions = re.search(r"is at version (\d+); expected version (\d+)", message)
-    found = []
-    if versions and token is not None:
-        now, expected = map(int, versions.groups())
+def finding_of(symptom: VersionMismatch) -> Finding:
+    graph, node = symptom.graph, symptom.node
+    modified, saved = g.Modified(node_name=node.name()), g.Saved(**at_node(graph, node))
+    token, found = tokens.token_of(node), []
+    if symptom.versions and token is not None:
+        now, expected = symptom.versions
         found = [
             (write, tensor)
             for tensor in _suspects(node, now)
             if (write := _first_write(tensor, expected, token.serial)) is not None
         ]
     if not found:
-        what = f"{made(node)} saved a tensor, which was then changed in place"
-        summary = (
-            f"a tensor that {node.name()} saved was modified in place; the write was not seen "
-            "(it ran in a backward pass, in compiled or native code, or too long ago)"
-        )
-        return failure(run, "inplace", summary, [node_stop(run, node, what)], None)
+        doubt = MissingEvidence(Gap.WRITE_NOT_SEEN)
+        return finding_in(graph, "inplace", modified, node, events=(saved,), doubt=doubt)
     write, tensor = min(found, key=lambda pair: pair[0].serial)
     base = private.base_of(tensor)
     is_weight = base.is_leaf and base.requires_grad
-    name = run.graph().name_of(base) if is_weight else f"a tensor ({brief(tensor)})"
-    write = write._replace(op=spoken(write.op, write.snapshot))
-    site = site_of(write.snapshot)
-    own = run.graph().made_among(range(write.serial, write.serial + 3), write.snapshot)
-    if (
-        site is not None
-        and own is not None
-        and ops.forward_name(own.name()) in (write.op.rstrip("_"), "copy_slices")
-    ):
-        site.node = run.graph().node(own)
-    culprit = Stop(
-        write.op,
-        f"{write.op} at {where(write.snapshot)} then wrote to it in place",
-        site,
+    saved.name, saved.layout = graph.name_of(base) if is_weight else None, brief(tensor)
+    culprit = _overwrote(graph, write, saved)
+    noticed = g.WrongVersion(
+        **at_node(graph, node), node_name=node.name(), expected=expected, found=now
     )
-    trail = [
-        node_stop(run, node, f"{made(node)} saved {name} for its backward"),
-        culprit,
-        node_stop(run, node, f"{node.name()} needed version {expected} and found version {now}"),
-    ]
     facts = {"weight"} if is_weight or write.op == optimizers.STEP else set()
-    if (reused := _carried_over(run, node, write)) is not None:
+    if (reused := _carried_over(graph, node, write)) is not None:
         facts.add(reused)
-    summary = f"{write.op} overwrote {name} that {op_of(node)} had saved for backward"
-    return failure(run, "inplace", summary, trail, culprit, Clue(write.op, facts=frozenset(facts)))
+    events = (saved, culprit, noticed)
+    return finding_in(
+        graph, "inplace", modified, node, events=events, culprit=culprit, facts=frozenset(facts)
+    )
+
+
+def _overwrote(graph: TorchGraph, write: Write, saved: g.Saved) -> g.Overwrote:
+    op, site = spoken(write.op, write.snapshot), site_of(write.snapshot)
+    own = graph.made_among(range(write.serial, write.serial + 3), write.snapshot)
+    if site and own and ops.forward_name(own.name()) in (op.rstrip("_"), "copy_slices"):
+        site.node = graph.node(own)
+    return g.Overwrote(op=op, site=site, saved=saved)
 
 
 def _suspects(node: Any, version: int) -> list[Tensor]:
@@ -81,7 +73,7 @@ def _first_write(tensor: Tensor, version: int, serial: int) -> Write | None:
     return next(iter(counted or writes), None)
 
 
-def _carried_over(run: Pass, node: Any, write: Write) -> str | None:
+def _carried_over(graph: TorchGraph, node: Any, write: Write) -> str | None:
     """If a backward call came between the save and the write: how the graph came back."""
     token = tokens.token_of(node)
     calls = [n for n in history.calls if token is not None and token.serial <= n <= write.serial]
@@ -89,7 +81,7 @@ def _carried_over(run: Pass, node: Any, write: Write) -> str | None:
         return None
     # A state that is carried over is made, each step, by the very line that uses it.
     origins: dict[bool, set[Any]] = {True: set(), False: set()}
-    for each in run.nodes:
+    for each in graph.everything():
         if (
             type(each) is not private.AccumulateGrad
             and (other := tokens.token_of(each)) is not None

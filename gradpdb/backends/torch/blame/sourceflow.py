@@ -9,6 +9,8 @@ from ..holding import HeldTensor
 
 @dataclass
 class Origin:
+    """What the source says went into a tensor that was made from plain numbers."""
+
     snapshot: Snapshot
     lines: set[int] = field(default_factory=set)
     #: Ids of the tensors of a graph whose numbers were copied with no op to show for it.

@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from .... import frames
+from ....frames import Snapshot
+from ....model.findings.doubts import CannotRerunError, Obstacle
 from ....runtime.patching import patch
-from .. import arrivals, checks, private, regions
+from .. import checks, messages, private, regions
+from ..detect import arrivals
 from ..forward import recorder
+from ..graph import TorchGraph
 from ..passes import Pass
 from ..regions import Region
-from ..replay.calls import Unrepeatable, rebuilt, tensors_in
+from ..replay.calls import rebuilt, tensors_in
 from ..replay.isolation import isolated
 from ..replay.reach import Reach
 from ..tensors import quiet
@@ -31,11 +35,11 @@ class Rerun:
         self.region = region
         self._function = region.function()
         if self._function is None or region.arguments is None:
-            raise Unrepeatable("that call is too long ago, and was not kept")
+            raise CannotRerunError(Obstacle.CALL_NOT_KEPT)
         self._args, self._kwargs = rebuilt(region.arguments)
         self.reach = Reach.thorough(self._function, self._args, self._kwargs)
         if any(map(private.is_sharded, self.reach.objects)):
-            raise Unrepeatable("its parameters are sharded over the ranks")
+            raise CannotRerunError(Obstacle.SHARDED)
         #: Whether it drew random numbers.
         self.is_random = False
         self._calls = 0
@@ -83,7 +87,7 @@ class Rerun:
             self.call()
         except StopRerun:
             return
-        raise Unrepeatable("it took another path the second time")
+        raise CannotRerunError(Obstacle.OTHER_PATH)
 
     def _backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
         self._calls += 1
@@ -109,27 +113,31 @@ def _without_reducer(
     return parallel.module(*args, **kwargs)
 
 
-def graph_of(roots: Sequence[Any]) -> Pass:
-    """A pass that is never run, for its graph."""
-    return Pass(roots, (), True, False, (), False)
+def graph_of(outputs: Sequence[Tensor], call: Snapshot | None = None) -> TorchGraph:
+    return TorchGraph([each.grad_fn for each in outputs if each.grad_fn is not None], call)
+
+
+def _leaves_of(roots: Sequence[Tensor]) -> list[Tensor]:
+    nodes = graph_of(roots).everything()
+    return [node.variable for node in nodes if type(node) is private.AccumulateGrad]
 
 
 def differentiate(
     roots: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any] = ()
 ) -> tuple[Pass, Exception | None]:
     """A recorded pass that accumulates nothing, so that DDP's hooks do not run."""
-    inputs = inputs or [node.variable for node in graph_of(roots).leaves.values()]
+    inputs = inputs or _leaves_of(roots)
     run = Pass(roots, seeds, True, False, inputs, False)
     run.start()
     try:
         results = private.run_backward(
             tuple(roots), tuple(seeds), True, False, tuple(inputs), True, accumulate_grad=False
         )
-    except Unrepeatable:
+    except CannotRerunError:
         raise
     except Exception as error:
-        if "use_reentrant" in str(error):
-            raise Unrepeatable("it uses reentrant checkpointing") from None
+        if messages.REENTRANT_CHECKPOINT in messages.text_of(error):
+            raise CannotRerunError(Obstacle.REENTRANT_CHECKPOINT) from None
         return run, error
     finally:
         run.stop()

@@ -1,28 +1,32 @@
 """Find the line behind an exception that compiled code raised or led to."""
 
 import threading
+from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import cast
 
 import torch
 
 from .... import frames
-from ....model import Failure
-from .. import blame, history, private, regions, tokens
-from ..blame import cut
+from ....model import Finding
+from ....model.findings.doubts import CannotRerunError, CompiledGraphFreed
+from .. import history, private, regions, tokens
+from ..blame import blame
+from ..detect import errors
+from ..detect.symptoms import Unjoined
 from ..passes import Pass
 from ..regions import Region
-from ..replay.calls import Unrepeatable
 from ..tensors import quiet
 from . import eager
 from .attempts import (
+    EagerPass,
+    GaveUp,
     Healthy,
     at_backward,
     attempt,
     called_at_culprit,
     is_region_call,
-    remarked,
+    ran_eagerly,
     run_backward,
     run_forward,
     unsolved,
@@ -30,55 +34,60 @@ from .attempts import (
 from .eager import Rerun
 
 
-def trace_error(run: Pass, found: Failure) -> Failure:
+def trace_error(run: Pass, found: Finding) -> Finding:
     """For an exception in a backward call."""
     if not regions.latest and not tokens.regions:
         return found
-    kind, token = found.diagnosis.kind, tokens.token_of(run.failed)
+    token, at_region = tokens.token_of(run.failed), is_region_call(found.culprit)
     inside = tokens.regions.get(threading.get_ident())
     region: Region | None = None
-    work = None
-    if inside is not None and (is_region_call(found) or found.culprit is None):
-        if kind == "freed-graph":
-            return unsolved(found, inside, "the freed graph cannot be made again")
+    work: Callable[[Rerun], Finding] | None = None
+    if inside is not None and (at_region or found.culprit is None):
+        if found.kind == "freed-graph":
+            return unsolved(found, CompiledGraphFreed(*inside.identity()))
         region, work = inside, partial(at_backward, look=_explained)
-    elif not is_region_call(found) or type(run.failed) is private.AccumulateGrad:
+    elif not at_region or type(run.failed) is private.AccumulateGrad:
         return found
-    elif kind == "backward-error" and token is not None:
+    elif found.kind == "backward-error" and token is not None:
         region, work = token.region, partial(_error_in_part, run=run)
-    elif kind == "disconnected":
+    elif found.kind == "disconnected":
         region, work = called_at_culprit(found), partial(_cut_in, run=run)
         if region and region.surroundings and not region.surroundings.grad:
             return found  # the call itself is the cut
-    return cast(Failure, attempt(found, region, work)) if region and work else found
+    if region is None or work is None:
+        return found
+    outcome = attempt(found, region, work)
+    return outcome.finding if isinstance(outcome, GaveUp) else ran_eagerly(outcome)
 
 
-def _explained(inner: Pass, error: Exception | None, caveat: str = "") -> Failure | None:
+def _explained(inner: EagerPass) -> Finding:
     with quiet():
-        found = error and blame.raised(inner, error)
-    if not found:
-        raise Healthy(caveat)
-    return remarked(found)
+        symptom = None if inner.error is None else errors.symptom_of(inner.run, inner.error)
+        if symptom is None:
+            raise Healthy(guessed_gradient=inner.guessed_gradient)
+        return blame(symptom).finding
 
 
-def _error_in_part(again: Rerun, run: Pass) -> Failure | None:
+def _error_in_part(again: Rerun, run: Pass) -> Finding:
     with again.running():
-        inner, error, caveat = run_backward(again.region, run_forward(again))
-        inner.call = run.call
-        return _explained(inner, error, caveat)
+        inner = run_backward(again.region, run_forward(again))
+        inner.run.call = run.call
+        return _explained(inner)
 
 
-def _cut_in(again: Rerun, run: Pass) -> Failure | None:
+def _cut_in(again: Rerun, run: Pass) -> Finding:
     with again.running():
         history.tape.clear()
         loose = [each for each in run_forward(again) if not each.requires_grad]
-        inner = eager.graph_of(sorted(loose, key=lambda each: not each.is_floating_point()))
-        inner.call, inner.inputs = run.call, run.inputs
+        loose.sort(key=lambda each: not each.is_floating_point())
+        inputs = [each for each in run.inputs if isinstance(each, torch.Tensor)]
         with quiet():
-            found = cut.unattached(inner, "")
+            found = blame(
+                Unjoined(eager.graph_of([], run.call), "output", loose[:1], inputs)
+            ).finding
     if found.culprit is None:
-        raise Healthy("")
-    return remarked(found)
+        raise Healthy
+    return found
 
 
 def add_eager_frames(error: BaseException) -> None:
@@ -98,7 +107,7 @@ def add_eager_frames(error: BaseException) -> None:
         again = Rerun(region)
         with again.running():
             again.call()
-    except Unrepeatable:
+    except CannotRerunError:
         return
     except Exception as raised:
         own = [e for e in frames.entries_of(raised.__traceback__) if _is_program(e)]

@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 
 from .... import frames
 from ....model import Absent
+from ....model.findings.doubts import CannotRerunError, Obstacle
 from ..holding import HeldTensor, evidence, hold_tensor
 from ..tensors import quiet
 from .random_state import RandomStates, current_gpu, global_generators
@@ -84,10 +85,6 @@ def keep(value: Any, copy: bool, depth: int = _DEEPEST) -> Any:
     return (frames.hold(value),)
 
 
-class Unrepeatable(Exception):
-    """Why a call cannot be run again, as the end of a sentence."""
-
-
 def rebuilt(arguments: Any) -> Any:
     """What `keep` was given, as it was then. Tensors come as new leaves."""
     made: dict[int, Tensor] = {}
@@ -95,11 +92,11 @@ def rebuilt(arguments: Any) -> Any:
     def build(kept: Any) -> Any:
         if type(kept) is _KeptTensor:
             if type(kept.held) is not HeldTensor:
-                raise Unrepeatable("it was given a sparse, sharded or otherwise special tensor")
+                raise CannotRerunError(Obstacle.SPECIAL_ARGUMENT)
             if kept.held.is_stale():
-                raise Unrepeatable("one of its arguments has been written to since")
+                raise CannotRerunError(Obstacle.ARGUMENT_OVERWRITTEN)
             if (tensor := kept.held.tensor()) is None:
-                raise Unrepeatable("one of its arguments was not kept (a larger budget keeps it)")
+                raise CannotRerunError(Obstacle.ARGUMENT_OVER_BUDGET)
             return made.setdefault(kept.held.identity, tensor.requires_grad_(kept.requires_grad))
         if type(kept) is list:
             return kept[0](map(build, kept[1]))
@@ -107,7 +104,7 @@ def rebuilt(arguments: Any) -> Any:
             return {key: build(each) for key, each in kept.items()}
         value = frames.thawed(kept[0])
         if type(value) is Absent:
-            raise Unrepeatable("one of its arguments was not kept")
+            raise CannotRerunError(Obstacle.ARGUMENT_NOT_KEPT)
         return value
 
     with quiet():

@@ -146,7 +146,8 @@ class Reach:
     def _note(self, name: str, value: Any, depth: int) -> list[tuple[object, object]]:
         """File a value under its sort. Returns what it holds, each with its key."""
         limits = self.limits
-        sort, has_attributes = _sort_of(type(value), limits.thorough)
+        cls: type = type(value)
+        sort, has_attributes = _sort_of(cls, limits.thorough)
         if sort == "module":
             self.modules.append((name, value))
             return []

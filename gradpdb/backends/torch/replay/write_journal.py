@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from ....model.findings.doubts import CannotRerunError, Obstacle
 from .. import forward, ops, private, storages
 from ..tensors import quiet
-from .calls import Unrepeatable
 
 
 class WriteJournal(private.DispatchMode):  # type: ignore[misc]
@@ -47,7 +47,7 @@ class WriteJournal(private.DispatchMode):  # type: ignore[misc]
         if any(cls.__torch_dispatch__ is not private.NO_DISPATCH for cls in types):
             return NotImplemented
         if op.is_collective:
-            raise Unrepeatable("it communicates with other ranks")
+            raise CannotRerunError(Obstacle.COMMUNICATES)
         with quiet():
             for tensor in ops.results_of(op, args, kwargs, ()):
                 if isinstance(tensor, Tensor) and private.is_dense(tensor):

@@ -4,7 +4,7 @@ Importing this switches nothing on.
 """
 
 from .decorator import decorator
-from .moment import Step
+from .step_state import TrainingStep
 from .watcher import Reactions, Watcher
 
-__all__ = ["Reactions", "Step", "Watcher", "decorator"]
+__all__ = ["Reactions", "TrainingStep", "Watcher", "decorator"]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ....runtime.options import Options
 from .. import private
+from ..detect import scaler
 from ..tensors import INF, NAN, all_kinds_of, floats, quiet
 
 _FUSABLE = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
@@ -17,7 +19,7 @@ _FUSABLE = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float6
 _clear_flags: dict[torch.device, Tensor] = {}
 
 
-class Finding(NamedTuple):
+class Alarm(NamedTuple):
     """What was not finite, as bits of `tensors.NAN` and `tensors.INF`. Neither: on another rank."""
 
     loss: int
@@ -32,11 +34,11 @@ def check(
     scale: Tensor | None,
     options: Options,
     together: bool = False,
-) -> Finding | None:
+) -> Alarm | None:
     """A healthy check reads one number from each device.
 
-    `results` pairs inputs of `grad` with their gradients. With `together`, every rank gets a
-    finding if any does.
+    `results` pairs inputs of `grad` with their gradients. With `together`, every rank gets an
+    alarm if any does.
     """
     with quiet():
         gradients = [each.grad for each in parameters]
@@ -44,15 +46,18 @@ def check(
         if not _is_any_set(flags, together):
             _clear_flags.update({each.device: each for each in flags})
             return None
-        if scale is not None and scale.item() > 1:
-            return None  # the scaler skips an overflow, and lowers the scale
         loss = 0
         for each in losses:
             loss |= _failing(each, options)
         pairs = [*zip(parameters, gradients, strict=True), *results]
-        bad = [(owner, kinds) for owner, each in pairs if (kinds := _failing(each, options))]
+        failing = ((owner, kinds) for owner, each in pairs if (kinds := _failing(each, options)))
+        bad = list(islice(failing, 1))  # an overflow that is excused needs no more reads
+        if scaler.is_excused(scale, loss, bool(bad)):
+            loss, bad = 0, []
+        elif bad:
+            bad += failing
         found = _is_any_set([torch.full_like(flags[0], bool(loss or bad))], together)
-        return Finding(loss, bad) if found else None
+        return Alarm(loss, bad) if found else None
 
 
 def kinds_in(value: object) -> int:

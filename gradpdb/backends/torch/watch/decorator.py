@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .moment import Step
+from .step_state import TrainingStep
 from .watcher import Watcher
 
 
@@ -47,11 +47,13 @@ def decorator(
 
         @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            return watcher.call(Step(function, args, kwargs, models, optimizers, tensors))
+            return watcher.call(TrainingStep(function, args, kwargs, models, optimizers, tensors))
 
         def retry(path: str | os.PathLike[str], /, **arguments: Any) -> Any:
             """Load a saved step's weights and random states, and run this step on its arguments."""
-            return watcher.retry(Step(function, (), arguments, models, optimizers, tensors), path)
+            return watcher.retry(
+                TrainingStep(function, (), arguments, models, optimizers, tensors), path
+            )
 
         vars(watched)["retry"] = retry
         return watched

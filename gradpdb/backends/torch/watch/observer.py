@@ -15,9 +15,9 @@ from ....runtime.faults import contained
 from ....runtime.options import Options
 from .. import private
 from ..tensors import floats, quiet
-from .check import Finding, check
+from .check import Alarm, check
 from .hooks import Arguments, closure_in
-from .moment import parameters_of
+from .step_state import parameters_of
 from .undo import Undo
 
 
@@ -78,7 +78,7 @@ class Observer:
     scalers: list[ScalerState] = field(default_factory=list)
     #: The last exception that came out of a backward call.
     error: Exception | None = None
-    finding: Finding | None = None
+    alarm: Alarm | None = None
     #: Where the step was when that was found; empty if it had returned.
     stack: Stack = ()
 
@@ -154,16 +154,16 @@ class Observer:
 
     def gate(self, optimizer: Any = None) -> None:
         """Let the step go on only if all is finite."""
-        if self.finding is None and self.look(optimizer) is not None:
+        if self.alarm is None and self.look(optimizer) is not None:
             with contained("noting where a step stopped"):
                 self.stack = frames.stack_of_frame(sys._getframe())
-        if self.finding is not None:
+        if self.alarm is not None:
             raise Halt
 
-    def look(self, optimizer: Any = None) -> Finding | None:
+    def look(self, optimizer: Any = None) -> Alarm | None:
         """Check what has not been checked: the step's gradients, and this optimizer's."""
         if optimizer is None and not (self._unchecked or self._losses or self._results):
-            return self.finding
+            return self.alarm
         with contained("checking a step"), private.no_torch_function():
             owners = self.parameters if self._unchecked else []
             if optimizer is not None and not self._is_covered(optimizer):
@@ -172,9 +172,9 @@ class Observer:
             self._losses, self._results, self._unchecked, self._excused = [], [], False, False
             if (owners or losses or results) and not excused and not session.ignoring():
                 scale = self.scalers[-1].scale if self.scalers else None
-                self.finding = check(losses, owners, results, scale, self.options, self.together)
-                self.cleared = self.passes if self.finding is None else self.cleared
-        return self.finding
+                self.alarm = check(losses, owners, results, scale, self.options, self.together)
+                self.cleared = self.passes if self.alarm is None else self.cleared
+        return self.alarm
 
     def _is_covered(self, optimizer: Any) -> bool:
         """A wrapper and the optimizer inside it share their groups."""

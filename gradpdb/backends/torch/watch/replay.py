@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
-from ....model import Failure
+from ....model import Failure, Finding
 from ....runtime import session
 from ....runtime.options import Options
 from ....runtime.patching import patch
 from .. import optimizers, private, tokens, writes
 from ..replay.object_state import restore_tensor
 from ..tensors import quiet
-from . import hooks, verdicts
-from .moment import Habits, Moment, Step, parameters_of
+from . import findings, hooks
 from .observer import Halt, Observer, ScalerState, Update
+from .step_state import Habits, StepState, TrainingStep, parameters_of
 
 #: Weights up to this size are copied to host memory, in case the step itself writes to them.
 _MOST_WEIGHTS = 4 * 2**30
@@ -34,21 +34,21 @@ class Replay:
     """
 
     def __init__(
-        self, step: Step, before: Moment, first: Observer, error: Exception | None
+        self, step: TrainingStep, before: StepState, first: Observer, error: Exception | None
     ) -> None:
         self._step, self._before, self._first, self._error = step, before, first, error
         self._passes = 0
         self._is_final = self._is_tentative = False
         self._updates = list(first.updates)
         self._optimizers = [*step.optimizers, *(each.optimizer for each in first.updates)]
-        self.failure: Failure | None = None
+        self.finding: Finding | None = None
         #: An exception that the first run did not raise.
         self.surprise: Exception | None = None
 
     def run(self, habits: Habits, meanwhile: Callable[[ExitStack], None] | None = None) -> None:
         before, first = self._before, self._first
         with ExitStack() as undo:
-            undo.callback(Moment(self._step, habits).restore)
+            undo.callback(StepState(self._step, habits).restore)
             for state in first.scalers:
                 undo.callback(ScalerState(state.scaler).restore)
                 state.restore()
@@ -66,16 +66,16 @@ class Replay:
         scope = session.Scope(options)
         ending: BaseException | None = None
         try:
-            verdicts.mark_bad_weights(self._before)
+            findings.mark_bad_weights(self._before)
             with hooks.listening(self), suppress(Halt):
                 try:
                     self._step.run()
                     self._gate()
                 except Exception as error:
                     self._raised(error)
-            if self.failure is not None:
+            if self.finding is not None:
                 ending = RuntimeError()  # with a failure on it, the graph keeps its locals
-                session.attach(ending, self.failure)
+                session.attach(ending, self.finding)
         finally:
             scope.close(ending)
 
@@ -98,22 +98,23 @@ class Replay:
 
     def _arrived(self, failure: Failure) -> None:
         """A bad result of `grad` may yet be masked: then a later arrival has another culprit."""
-        if self.failure is None or (self._is_tentative and failure.culprit is not None):
-            self.failure, self._is_tentative = failure, not self._is_final
+        if self.finding is None or (self._is_tentative and failure.culprit is not None):
+            self.finding, self._is_tentative = failure.finding, not self._is_final
         if not self._is_tentative and not self._first.together:  # other ranks would wait
             raise Halt
 
     def _raised(self, error: Exception) -> None:
         if self._error is not None and _gist(error) == _gist(self._error):
-            self.failure = session.failure_of(error)
-        elif self.failure is None:
+            failure = session.failure_of(error)
+            self.finding = None if failure is None else failure.finding
+        elif self.finding is None:
             self.surprise = error
 
     def _gate(self) -> None:
         if self._passes < self._first.passes:
             return
-        if self.failure is None and self._first.finding is not None:
-            self.failure = verdicts.spoiled_after_backward(self._before)
+        if self.finding is None and self._first.alarm is not None:
+            self.finding = findings.spoiled_after_backward(self._before)
         raise Halt
 
     def _stand_in(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

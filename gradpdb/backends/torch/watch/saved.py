@@ -22,7 +22,7 @@ from torch import Tensor
 
 from ....report.files import atomic
 from .. import private
-from .moment import Moment, Step
+from .step_state import StepState, TrainingStep
 
 FORMAT = 1
 _KEY = "gradpdb.step"
@@ -32,7 +32,9 @@ class _Unsaveable(Exception):
     pass
 
 
-def save(pattern: str, step: Step, moment: Moment, number: int, scale: float | None) -> str:
+def save(
+    pattern: str, step: TrainingStep, state: StepState, number: int, scale: float | None
+) -> str:
     """Write the step as things stand now. Returns the file's path."""
     path = pattern.replace("{step}", str(number))
     distributed = torch.distributed
@@ -47,7 +49,7 @@ def save(pattern: str, step: Step, moment: Moment, number: int, scale: float | N
         except (_Unsaveable, RecursionError):
             return {"missing": type(value).__name__}
 
-    weights = {k: v for k, v in moment.named(buffers=True).items() if private.is_dense(v)}
+    weights = {k: v for k, v in state.named(buffers=True).items() if private.is_dense(v)}
     header = {
         "format": FORMAT,
         "step": number,
@@ -57,9 +59,9 @@ def save(pattern: str, step: Step, moment: Moment, number: int, scale: float | N
         "weights": {
             name: _encode(each, tensors, f"weights/{name}") for name, each in weights.items()
         },
-        "evaluating": [name for name, each in _modules(moment).items() if not each.training],
+        "evaluating": [name for name, each in _modules(state).items() if not each.training],
         "generators": {
-            name: _encode(each, tensors) for name, each in moment.random.by_name().items()
+            name: _encode(each, tensors) for name, each in state.random.by_name().items()
         },
     }
     with atomic(path) as file:
@@ -97,9 +99,9 @@ class Saved:
                 )
         return bound.args, bound.kwargs
 
-    def restore(self, moment: Moment) -> None:
+    def restore(self, state: StepState) -> None:
         """A fix may add weights, which keep their values. All the saved ones must fit."""
-        weights = moment.named(buffers=True)
+        weights = state.named(buffers=True)
         for name, value in self.weights.items():
             if name not in weights:
                 raise ValueError(f"{self.path} has the weight {name}, which this model lacks")
@@ -111,11 +113,11 @@ class Saved:
         with torch.no_grad():
             for name, value in self.weights.items():
                 weights[name].copy_(value)
-        for parameter in moment.parameters:
+        for parameter in state.parameters:
             parameter.grad = None
-        for name, module in _modules(moment).items():
+        for name, module in _modules(state).items():
             module.training = name not in self.evaluating
-        moment.random.load(self.generators)
+        state.random.load(self.generators)
 
 
 def load(path: str | os.PathLike[str]) -> Saved:
@@ -150,10 +152,10 @@ def load(path: str | os.PathLike[str]) -> Saved:
     raise ValueError(f"{path} has format {version}; this gradpdb reads format {FORMAT}")
 
 
-def _modules(moment: Moment) -> dict[str, torch.nn.Module]:
+def _modules(state: StepState) -> dict[str, torch.nn.Module]:
     return {
         path: module
-        for number, (name, root) in enumerate(moment.roots)
+        for number, (name, root) in enumerate(state.roots)
         for path, module in root.named_modules(prefix=name or str(number))
     }
 

@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -19,17 +19,20 @@ import torch
 from torch.amp import GradScaler
 
 from .... import frames
-from ....model import Failure, short_path
-from ....runtime import session
+from ....model import Finding
+from ....model.findings.doubts import UnforeseenBackward
+from ....model.findings.remarks import ReplayedLines
+from ....runtime import backends, session
 from ....runtime.faults import contained, say_once
 from ....runtime.options import Options
 from ....source import StepStatements
+from .. import FRAMEWORK
 from ..replay.object_state import restore_dict
-from . import hooks, verdicts
-from .inquiry import Inquiry, deserves_replay
+from . import findings, hooks
+from .failed_step import FailedStep, deserves_replay
 from .loops import Loops, Tripwire, frames_from, runner_of
-from .moment import Habits, Moment, Step
 from .observer import Halt, Observer, Update
+from .step_state import Habits, StepState, TrainingStep
 
 #: This many backward calls are recorded at the start, and again after anything unforeseen.
 RECORDED_CALLS = 20
@@ -37,10 +40,12 @@ RECORDED_CALLS = 20
 
 @dataclass
 class _Running:
+    """A step of the script that has begun, with what a replay of it would need."""
+
     frame: FrameType
     statements: StepStatements
-    step: Step
-    before: Moment
+    step: TrainingStep
+    before: StepState
     observer: Observer
 
     def is_on_the_stack(self) -> bool:
@@ -94,7 +99,7 @@ class ScriptWatcher:
             return "a debugger or a coverage tool is tracing the program"
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return "the program has several ranks; gradpdb.watch() handles those"
-        others = [name for name in ("jax", "autograd") if session.FRAMEWORKS[name] in sys.modules]
+        others = [name for name in backends.imported() if name != FRAMEWORK.name]
         return f"the program also uses {others[0]}" if others else None
 
     def _start(self, frame: FrameType, statements: StepStatements) -> bool:
@@ -114,7 +119,7 @@ class ScriptWatcher:
             if name in namespace or (own and name in own)
         ]
         loops = self._loops
-        step = Step(
+        step = TrainingStep(
             runner_of(statements, namespace, own),
             (),
             {},
@@ -124,7 +129,7 @@ class ScriptWatcher:
             variables=variables,
         )
         self._habits.steps = self._calls + 1
-        before = Moment(step, self._habits)
+        before = StepState(step, self._habits)
         observer = Observer(before.parameters, self._options, at_once=True)
         self._running = _Running(frame, statements, step, before, observer)
         return True
@@ -160,7 +165,7 @@ class ScriptWatcher:
         if running is None:
             return self._unforeseen(run, roots, settings)
         observer = running.observer
-        inquiry = Inquiry(running.step, running.before, observer, self._habits)
+        failed = FailedStep(running.step, running.before, observer, self._habits)
         if not is_inner and running.frame.f_lineno in running.statements.closing:
             self._running = None
         try:
@@ -168,66 +173,60 @@ class ScriptWatcher:
         except Exception as error:
             with contained("explaining an exception"):
                 if deserves_replay(error) and not session.recording():
-                    inquiry.error = error
-                    session.attach(error, self._explained(inquiry, running, goes_on=True))
+                    failed.error = error
+                    session.attach(error, self._explained(failed, running, goes_on=True))
                 self._running = None
                 self._record(True)
             raise
         if is_inner:
             return results
-        if observer.finding is None:
+        if observer.alarm is None:
             self._habits.written.update(running.before.lost())
             return results
-        failure = None
+        finding = None
         with contained("explaining a failed step"):
-            failure = self._explained(inquiry, running, self._options.keep_going)
-        self._arrived(failure)
+            finding = self._explained(failed, running, self._options.keep_going)
+        self._arrived(finding)
         return results
 
     def _unforeseen(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
         """A backward call that the first steps did not have. What follows it is recorded."""
         loops = self._loops
-        moment = Moment(Step(run, (), {}, loops.modules(), (), loops.leaves()), Habits())
-        observer = Observer(moment.parameters, self._options, at_once=True, checks_inner=True)
+        state = StepState(TrainingStep(run, (), {}, loops.modules(), (), loops.leaves()), Habits())
+        observer = Observer(state.parameters, self._options, at_once=True, checks_inner=True)
         if self._scaler is not None:
             observer.scaled(self._scaler)
-        why = "--watch had not seen this backward call before, and could not run its step again"
+        doubt = UnforeseenBackward()
         try:
             results = _observed(observer, run, roots, settings)
         except Exception as error:
             with contained("explaining an exception"):
                 if deserves_replay(error):
                     stack = frames.stack_of_frame(sys._getframe())
-                    session.attach(error, verdicts.did_not_return(moment, None, why, stack))
+                    session.attach(error, findings.unexplained(state, None, doubt, stack))
             raise
         finally:
             self._record(True)
-        if observer.finding is not None:
-            self._arrived(verdicts.did_not_return(moment, observer.finding, why, observer.stack))
+        if observer.alarm is not None:
+            self._arrived(findings.unexplained(state, observer.alarm, doubt, observer.stack))
         return results
 
-    def _explained(self, inquiry: Inquiry, running: _Running, goes_on: bool) -> Failure:
-        failure = inquiry.hold(goes_on, partial(_keep_namespace, running.frame.f_globals))
-        lines, file = running.statements.lines, short_path(running.statements.code.co_filename)
-        if failure.graph is not None:  # a replay's stacks end at its statements
+    def _explained(self, failed: FailedStep, running: _Running, goes_on: bool) -> Finding:
+        found = failed.diagnose(goes_on, partial(_keep_namespace, running.frame.f_globals))
+        call, statements = found.call, running.statements
+        if found.graph is not None:  # a replay's stacks end at its statements
             callers = frames.stack_of_frame(running.frame.f_back)
-            for site in filter(None, {failure.culprit, *failure.sites}):
+            for site in found.sites():
                 site.stack = callers + site.stack
-            failure.call = callers + failure.call
-        for sentence in inquiry.remarks:
-            verdicts.remark(failure, sentence)
-        verdicts.remark(
-            failure,
-            f"--watch ran lines {lines[0]} to {lines[-1]} of {file} again, "
-            "and saw nothing before them.",
-        )
-        return failure
+            call = callers + call
+        replayed = ReplayedLines(statements.code.co_filename, statements.lines)
+        return replace(found, call=call, remarks=(*found.remarks, *failed.remarks, replayed))
 
-    def _arrived(self, failure: Failure | None) -> None:
+    def _arrived(self, finding: Finding | None) -> None:
         self._running = None
         self._record(True)
-        if failure is not None:
-            session.arrived(failure)
+        if finding is not None:
+            session.arrived(finding)
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         with suppress(TypeError):  # one that cannot be hashed

@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from ....runtime.patching import patch
 from .. import private
 from ..tensors import floats, quiet
-from .moment import parameters_of
+from .step_state import parameters_of
 
 
 class Undo:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..model import Clue, Kind
+from ..model import Kind
 
 _VALUES: tuple[Kind, ...] = ("forward-nonfinite", "backward-nonfinite")
 _REUSE: tuple[Kind, ...] = ("freed-graph", "inplace")
@@ -15,14 +15,37 @@ _LOGS = ("log", "log2", "log10")
 _DIVISIONS = ("div", "divide", "true_divide")
 
 
+class Clue(NamedTuple):
+    """What the rules need to know of a finding's culprit."""
+
+    #: The forward op's plain name, such as `sqrt` or `linalg_eigh`.
+    op: str = ""
+    #: Whether the op's derivative went wrong, not its value.
+    derivative: bool = False
+    #: The op's operands at the bad element, in order, where they are known.
+    operands: tuple[float, ...] = ()
+    #: The value that came out there.
+    result: float | None = None
+    #: The dtype of that value.
+    dtype: str = ""
+    #: The losses of the last backward passes, oldest first.
+    losses: tuple[float, ...] = ()
+    #: The variable concerned, where one is known.
+    name: str = ""
+    #: Observations that are not numbers; `hints.py` lists them.
+    facts: frozenset[str] = frozenset()
+
+
 class Rule(NamedTuple):
+    """When to give one piece of advice."""
+
     name: str
     kinds: tuple[Kind, ...]
     matches: Callable[[Clue], object]
     #: `{xp}` is the framework's array module, `{op}` the op, `{name}` the variable.
     advice: str
     #: For the frameworks with numpy's names, where the wording differs.
-    elsewhere: str = ""
+    with_numpy_names: str = ""
 
 
 def _first(clue: Clue) -> float:
@@ -69,7 +92,7 @@ RULES = (
     Rule(
         "bad-data",
         _VALUES,
-        lambda clue: clue.facts & {"data", "found"},
+        _has("data"),
         "clean or drop the bad rows where they are loaded; {xp}.nan_to_num(x) fills them with 0.",
     ),
     Rule(
@@ -319,6 +342,13 @@ RULES = (
         _has("integer"),
         "use a smooth stand-in: softmax for argmax, sigmoid for a comparison, interpolation "
         "for an index.",
+    ),
+    Rule(
+        "vanished-gradient",
+        ("backward-error",),
+        _has("underflow"),
+        "shorten the chain of steps that the gradient passes through, or let it round to zero with "
+        'np.seterr(under="ignore").',
     ),
     Rule(
         "once-differentiable",

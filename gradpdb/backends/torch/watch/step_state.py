@@ -22,7 +22,7 @@ _RESCAN = 128
 
 
 @dataclass
-class Step:
+class TrainingStep:
     """One call of a training step."""
 
     function: Callable[..., Any]
@@ -51,10 +51,10 @@ class Habits:
     layouts: Layouts = field(default_factory=Layouts)
 
 
-class Moment:
+class StepState:
     """The state that a step starts from. It is saved at every step, so the limits are tight."""
 
-    def __init__(self, step: Step, habits: Habits) -> None:
+    def __init__(self, step: TrainingStep, habits: Habits) -> None:
         if habits.steps <= 2 or habits.steps % _RESCAN == 0:
             habits.layouts.forget()
         self._layouts = habits.layouts
@@ -72,7 +72,7 @@ class Moment:
         self.iterators = model.iterators
         self.random = RandomStates(model.generators + global_generators(devices))
 
-    def _walk(self, step: Step) -> tuple[Reach, Reach, Reach]:
+    def _walk(self, step: TrainingStep) -> tuple[Reach, Reach, Reach]:
         """The models' state, the arguments, and the rest: a skip treats each in its own way."""
         model = Reach(_MODEL)
         inputs, around = Reach(_INPUTS, model), Reach(_AROUND, model)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ....frames import Snapshot
+from ....model.findings.graphs import HowCut
 from ..history import ATTACHED, INTO_PARAMETER, PARAMETER, Entry
 from ..holding import HeldTensor
 from . import sourceflow
@@ -19,13 +20,17 @@ _MOST_SEARCHED = 2000
 
 
 class Input(NamedTuple):
+    """A tensor that an op on the tape was given."""
+
     identity: int
     attached: bool
     #: The op that made it, if that is on the tape.
-    step: "Step | None"
+    step: "TapeOp | None"
 
 
-class Step:
+class TapeOp:
+    """An entry of the tape, joined to the entries that made its inputs."""
+
     def __init__(self, number: int, entry: Entry, inputs: list[Input]) -> None:
         self.number = number
         self.op = entry.op
@@ -33,27 +38,29 @@ class Step:
         self.snapshot: Snapshot | None = entry.snapshot
         self.is_entry = entry.how == "entry"
         #: How it cut the graph, if it did.
-        self.how = None if self.is_entry else entry.how
+        self.how: HowCut | None = None if entry.how == "entry" else entry.how
         self.inputs = [] if self.is_entry else inputs
         self.numbers = [each for each in entry.inputs if type(each) is float]
         #: For a value that left torch: the step at which it came back.
-        self.came_back: Step | None = None
+        self.came_back: TapeOp | None = None
         self.grad_off = entry.grad_off
 
 
-class Dataflow:
+class ValueFlow:
+    """The tape as a graph of values."""
+
     def __init__(self, entries: list[Entry]) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[TapeOp] = []
         #: For each id, the steps that gave a tensor of that id, in order.
-        self._makers: dict[int, list[Step]] = {}
+        self._makers: dict[int, list[TapeOp]] = {}
         for number, entry in enumerate(entries):
             inputs = [self._input(each, number) for each in entry.inputs if type(each) is int]
-            self.steps.append(Step(number, entry, inputs))
+            self.steps.append(TapeOp(number, entry, inputs))
             for identity in entry.outputs:
                 self._makers.setdefault(identity, []).append(self.steps[-1])
         self._items = [step for step in self.steps if step.op == "local_scalar_dense"]
         self._cuts = [step for step in self.steps if step.how is not None]
-        self._linked: set[Step] = set()
+        self._linked: set[TapeOp] = set()
 
     def _input(self, tagged: int, before: int) -> Input:
         makers = self._makers.get(tagged & _ID, [])
@@ -62,14 +69,14 @@ class Dataflow:
         count = bisect.bisect_left(makers, before, key=lambda step: step.number)
         return Input(tagged & _ID, bool(tagged & ATTACHED), makers[count - 1] if count else None)
 
-    def cuts_behind(self, ends: list[Tensor]) -> list[tuple[Step, int]]:
-        """The cuts whose values flow into `ends`, each with how many excuses it has.
+    def cuts_behind(self, ends: list[Tensor]) -> list[tuple[TapeOp, int]]:
+        """The cuts whose values flow into `ends`, each with how far it is from the main path.
 
-        It has one each time its value is a mere target on the way, or passes another cut.
+        That grows each time its value is only a label or an index, or passes another cut.
         """
         starts = [self._input(id(each), len(self.steps)).step for each in ends]
         queue = deque((step, 0) for step in starts if step is not None)
-        sides: dict[Step, int] = {}
+        sides: dict[TapeOp, int] = {}
         while queue:
             step, side = queue.popleft()
             if step in sides:
@@ -85,12 +92,12 @@ class Dataflow:
                     queue.appendleft((each.step, side))
         return [(step, side) for step, side in sides.items() if step.how is not None]
 
-    def fed_by(self, tensors: list[Tensor]) -> set[Step]:
+    def fed_by(self, tensors: list[Tensor]) -> set[TapeOp]:
         """The steps that autograd's graph connects to any of these tensors."""
         identities = {id(each) for each in tensors}
         makers = {self._input(id(t), len(self.steps)).step for t in tensors if not t.is_leaf}
         births = {identity: self._birth(identity) for identity in identities}
-        fed: set[Step] = set()
+        fed: set[TapeOp] = set()
         for step in self.steps:
             for each in step.inputs:
                 direct = each.identity in identities and step.number > births[each.identity]
@@ -110,7 +117,7 @@ class Dataflow:
         fresh = (s for s in makers if all(each.identity != identity for each in s.inputs))
         return next((step.number for step in fresh), -1)
 
-    def first_of_block(self, cut: Step, among: set[Step] | None) -> Step:
+    def first_of_block(self, cut: TapeOp, among: set[TapeOp] | None) -> TapeOp:
         """Under `no_grad` each op with a weight is a cut: the first of them is the one to show."""
         queue, seen = [cut], {cut}
         for step in queue if cut.how == "no-grad" else ():
@@ -122,12 +129,12 @@ class Dataflow:
         cuts = (s for s in queue if s.how == cut.how and (among is None or s in among))
         return min(cuts, key=lambda step: step.number)
 
-    def _link(self, step: Step) -> None:
+    def _link(self, step: TapeOp) -> None:
         """Join a value that came back into torch to where it had left, given evidence."""
         if step in self._linked or not (step.is_entry or (step.numbers and self._items)):
             return
         self._linked.add(step)
-        sources: list[Step] = []
+        sources: list[TapeOp] = []
         if step.is_entry and step.snapshot is not None:
             origin = sourceflow.trace(step.snapshot)
             cuts = _before(self._cuts, step)
@@ -145,7 +152,7 @@ class Dataflow:
             step.inputs.append(Input(0, False, source))
 
 
-def _before(steps: list[Step], step: Step) -> list[Step]:
+def _before(steps: list[TapeOp], step: TapeOp) -> list[TapeOp]:
     count = bisect.bisect_left(steps, step.number, key=lambda each: each.number)
     return steps[max(0, count - _MOST_SEARCHED) : count]
 

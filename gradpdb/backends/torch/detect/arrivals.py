@@ -3,24 +3,21 @@
 It arrives in the value that backward is called on, in a leaf's gradient, or in a result of `grad`.
 """
 
-from functools import partial
-from typing import Any, NamedTuple
+import math
+import operator
+from functools import partial, reduce
+from typing import Any
 
 from torch import Tensor
 
-from . import checks, collectives, history, private, storages, taint
-from .passes import Pass
-from .taint import Geometry, Part
-from .tensors import all_kinds_of, floats
-
-
-class Arrival(NamedTuple):
-    #: The root, the leaf, or the input of `grad`.
-    target: Any
-    tensor: Tensor
-    kinds: int
-    #: Empty when no history explains it.
-    parts: list[Part]
+from ....model.findings import values as v
+from .. import checks, collectives, history, private, storages, taint
+from ..links import Link
+from ..passes import Pass
+from ..taint import BadTensor, Geometry, Part
+from ..tensors import INF, NAN, all_kinds_of, floats
+from . import scaler
+from .symptoms import BadValues, PredicateFired
 
 
 def check_roots(run: Pass) -> None:
@@ -31,7 +28,7 @@ def check_roots(run: Pass) -> None:
         if (tensor := floats(seed)) is not None and (edge := run.edge_of(root)):
             checks.when_read([tensor], partial(_seed, run, edge, tensor))
     roots = [(root, tensor) for root in run.roots if (tensor := floats(root)) is not None]
-    checks.when_read([tensor for _, tensor in roots], partial(_roots, run, roots))
+    checks.when_read([tensor for _, tensor in roots], partial(_roots, run, roots), signed=True)
 
 
 def check_gradients(run: Pass, results: Any) -> None:
@@ -49,9 +46,35 @@ def check_gradients(run: Pass, results: Any) -> None:
     checks.when_read(tensors, partial(_gradients, run, dense))
 
 
+def symptom_of(run: Pass) -> BadValues | PredicateFired | None:
+    """Once a pass has ended and its checks have been read. Call it under `quiet`."""
+    if (fired := run.first_fired()) is not None:
+        return PredicateFired(fired.graph(), fired.fired)
+
+    def failing(found: list[BadTensor]) -> list[BadTensor]:
+        fails = run.options.fails
+        return [each for each in found if fails(each.kinds & NAN > 0, each.kinds & INF > 0)]
+
+    roots, gradients = failing(run.bad_roots), failing(all_gradients(run))
+    if not roots and not gradients:
+        return None
+    loss_kinds = reduce(operator.or_, (each.kinds for each in roots), 0)
+    if scaler.is_excused(run.scale, loss_kinds, bool(gradients)):
+        return None
+    exhausted = run.scale is not None and run.scale.item() <= 1
+    if run.bad_roots:
+        return BadValues(run.graph(), "loss", roots or run.bad_roots, run.call, False, exhausted)
+    return BadValues(run.graph(), "gradient", gradients, run.call, run.accumulates, exhausted)
+
+
+def _bad(run: Pass, owner: Any, tensor: Tensor | None, kinds: int, parts: list[Part]) -> BadTensor:
+    edge = run.edge_of(owner)
+    return BadTensor(owner, edge[0] if edge else None, tensor, kinds, parts)
+
+
 def _seed(run: Pass, edge: Any, tensor: Tensor, norms: list[float]) -> None:
     run.flow.is_alert |= not norms[0] < 1e6
-    if norms[0] - norms[0] and all_kinds_of(tensor):
+    if not math.isfinite(norms[0]) and all_kinds_of(tensor):
         run.flow.seed(edge, tensor)
 
 
@@ -59,28 +82,31 @@ def _roots(run: Pass, roots: list[tuple[Any, Tensor]], norms: list[float]) -> No
     if roots and roots[0][1].numel() == 1 and run.scale is None and not run.makes_graph:
         history.losses.append(norms[0])
     for (root, tensor), norm in zip(roots, norms, strict=True):
-        if norm - norm and (kinds := all_kinds_of(tensor)):  # a norm can overflow by itself
+        # A norm can overflow by itself, so the elements have the last word.
+        if not math.isfinite(norm) and (kinds := all_kinds_of(tensor)):
             parts = taint.parts_of(tensor)
             if parts and all(_is_mask(run, tensor, part.link) for part in parts):
                 continue
-            run.bad_roots.append(Arrival(root, tensor, kinds, parts))
+            run.bad_roots.append(_bad(run, root, tensor, kinds, parts))
             for link in [link for part in parts for link in part.link.chain()]:
                 if link.snapshot is not None:  # the pass is about to free what autograd holds
                     run.evidence.append(link.snapshot.lasting(large=True))
 
 
-def is_masked(run: Pass, root: Arrival) -> bool:
-    return bool(root.parts) and all(_is_mask(run, root.tensor, link) for link, _ in root.parts)
+def is_masked(run: Pass, root: BadTensor) -> bool:
+    tensor = root.tensor
+    if tensor is None or not root.parts:
+        return False
+    return all(_is_mask(run, tensor, link) for link, _ in root.parts)
 
 
-def _is_mask(run: Pass, root: Tensor, link: taint.Link) -> bool:
+def _is_mask(run: Pass, root: Tensor, link: Link) -> bool:
     """Masked logits are no bad loss, whole or when a Jacobian takes them one by one."""
-    return link.innocent and (root.numel() > 1 or (link.what == "literal" and not run.accumulates))
+    return link.innocent and (root.numel() > 1 or (link.what is v.Written and not run.accumulates))
 
 
 def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[float]) -> None:
-    total = sum(norms)
-    if not (total - total or run.flow.shares or storages.any_tainted()):
+    if math.isfinite(sum(norms)) and not (run.flow.shares or storages.any_tainted()):
         return
     sizes = iter(norms)
     for target, tensor in pairs:
@@ -90,7 +116,7 @@ def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[fl
             _taken_away(run, target, shares)
             continue
         size, old = next(sizes), storages.taint_of(tensor)
-        if not (size - size and (kinds := all_kinds_of(tensor))):
+        if math.isfinite(size) or not (kinds := all_kinds_of(tensor)):
             if old is not None and tensor.nbytes >= tensor.untyped_storage().nbytes():
                 storages.set_taint(storages.record_of(tensor.untyped_storage()), None)
             continue
@@ -101,10 +127,10 @@ def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[fl
         parts = parts or taint.parts_of(tensor)
         record = storages.record_of(storage)
         of_loss = [Part(part.link) for root in run.bad_roots for part in root.parts][:1]
-        stain = parts or of_loss or [Part(taint.Link("unknown", "backward", run.call, kinds))]
+        stain = parts or of_loss or [Part(Link(v.Unexplained, "backward", run.call, kinds))]
         taint.stain(record, Geometry.of(tensor), storage.nbytes(), stain)
         if run.accumulates or not run.is_nested:
-            run.bad_gradients.append(Arrival(target, tensor, kinds, parts))
+            run.bad_gradients.append(_bad(run, target, tensor, kinds, parts))
 
 
 def _taken_away(run: Pass, leaf: Any, shares: list[Any]) -> None:
@@ -115,11 +141,11 @@ def _taken_away(run: Pass, leaf: Any, shares: list[Any]) -> None:
         if share.parts:
             tensor = share.held and share.held.tensor()
             link = share.parts[0].link
-            run.bad_gradients.append(Arrival(leaf, tensor, link.kinds, share.parts))
+            run.bad_gradients.append(_bad(run, leaf, tensor, link.kinds, share.parts))
             return
 
 
-def all_gradients(run: Pass) -> list[Arrival]:
+def all_gradients(run: Pass) -> list[BadTensor]:
     """Those of a finished pass and of the passes nested in it."""
     found = list(run.bad_gradients)
     for inner in run.nested:

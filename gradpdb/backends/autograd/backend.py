@@ -1,0 +1,59 @@
+"""What `model.Backend` asks for, for HIPS autograd."""
+
+from contextlib import ExitStack
+
+from ... import frames
+from ...model import ArrayType, Finding, Graph, Holder, Membership, Node
+from ...runtime.patching import patch
+from . import internals, nodes
+from .backward import backward_pass
+from .graph import View
+
+DIRECTORIES = tuple(internals.directories())
+MODULE_CALLS = ()
+ARRAYS: dict[type, ArrayType] = {internals.ArrayBox: nodes.BoxReader()}
+HOLDERS: dict[type, Holder | None] = {
+    internals.Box: nodes.hold_box,
+    internals.VJPNode: frames.hold_weakly,
+}
+
+
+def install(undo: ExitStack) -> None:
+    internals.check()
+    nodes.start(undo)
+    # Both are looked up at each call, so a `grad` that was imported earlier is recorded too.
+    patch(undo, internals.core, "VJPNode", nodes.Recorded)
+    patch(undo, internals.core, "backward_pass", backward_pass)
+
+
+def explain(error: BaseException) -> Finding | None:
+    """An error outside the backward pass has no node: the ordinary post-mortem shows it."""
+    return None
+
+
+def running() -> tuple[Graph, Node] | None:
+    run = nodes.thread.running
+    if run is None:
+        return None
+    view = View(run.node, run)
+    return view, view.node(run.node)
+
+
+def locate(value: object) -> tuple[Graph, Node] | None:
+    node = internals.node_of(value)
+    if type(node) is not nodes.Recorded:
+        return None
+    view = View(node, nodes.thread.running)
+    return view, view.node(node)
+
+
+def enter_thread() -> None:
+    """Recording is the same in every thread."""
+
+
+def leave_thread() -> None:
+    """Recording is the same in every thread."""
+
+
+def membership() -> Membership | None:
+    return None  # autograd runs in one process

@@ -1,0 +1,50 @@
+"""What `model.Backend` asks for, for JAX."""
+
+import os
+from contextlib import ExitStack
+
+import jax
+
+from ...model import ArrayType, Finding, Graph, Holder, Membership, Node
+from . import arrays, earlier, examine, jitted, private, transforms
+
+# JAX's own messages name the user's lines, and must not take ours for them.
+private.hide_from_tracebacks(os.path.dirname(__file__))
+private.hide_from_source_info(os.path.dirname(__file__))
+
+
+DIRECTORIES = (private.DIRECTORY, os.path.dirname(private.jaxlib.__file__))
+MODULE_CALLS = ()
+ARRAYS: dict[type, ArrayType] = {private.ArrayImpl: arrays.Reader(), jax.Array: arrays.Reader()}
+HOLDERS: dict[type, Holder | None] = {private.ArrayImpl: earlier.hold_array}
+
+
+def install(undo: ExitStack) -> None:
+    undo.callback(earlier.forget)
+    undo.callback(examine.forget)
+    jitted.install(undo)
+    transforms.install(undo)
+
+
+def explain(error: BaseException) -> Finding | None:
+    return None  # JAX's own exceptions are raised while tracing, with the user's frames in them
+
+
+def running() -> tuple[Graph, Node] | None:
+    return None  # a healthy backward pass is compiled and has no nodes
+
+
+def locate(value: object) -> tuple[Graph, Node] | None:
+    return None
+
+
+def enter_thread() -> None:
+    """Recording is the same in every thread."""
+
+
+def leave_thread() -> None:
+    """Recording is the same in every thread."""
+
+
+def membership() -> Membership | None:
+    return None  # each process of a JAX job reports for itself

@@ -1,0 +1,116 @@
+"""What `model.Backend` asks for, for PyTorch."""
+
+import atexit
+import os
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ... import frames
+from ...model import ArrayType, Finding, Graph, Holder, Membership, Node
+from ...runtime.patching import patch
+from . import (
+    births,
+    checks,
+    compiled,
+    composites,
+    engine,
+    history,
+    optimizers,
+    parameters,
+    private,
+    ranks,
+    regions,
+    sameness,
+    storages,
+    tokens,
+    vigilance,
+)
+from .forward import recorder
+from .graph import TorchGraph
+from .holding import hold_tensor
+from .tensors import Reader
+
+DIRECTORIES = (os.path.dirname(torch.__file__),)
+MODULE_CALLS = (private.MODULE_CALL_CODE,)
+ARRAYS: dict[type, ArrayType] = {torch.Tensor: Reader()}
+HOLDERS: dict[type, Holder | None] = {
+    torch.Tensor: hold_tensor,
+    torch.Size: None,
+    torch.nn.Module: frames.hold_weakly,
+    torch.optim.Optimizer: frames.hold_weakly,
+    torch.utils.data.DataLoader: frames.hold_weakly,
+}
+
+
+def install(undo: ExitStack) -> None:
+    checks.configure()
+    for module in (storages, history, checks, births, vigilance):
+        undo.callback(module.clear)
+    parts = (tokens, engine, optimizers, composites, sameness, regions, ranks, parameters)
+    for part in parts:
+        part.install(undo)
+    recorder.active = True
+    undo.callback(setattr, recorder, "active", False)
+    _watch_new_threads(undo)
+    enter_thread()
+    undo.callback(leave_thread)
+    atexit.register(leave_thread)
+    undo.callback(atexit.unregister, leave_thread)
+
+
+def enter_thread() -> None:
+    private.add_mode(recorder)
+
+
+def leave_thread() -> None:
+    private.remove_mode(recorder)
+
+
+def _watch_new_threads(undo: ExitStack) -> None:
+    """A dispatch mode belongs to one thread."""
+    bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def watched(thread: threading.Thread) -> None:
+        enter_thread()
+        try:
+            bootstrap(thread)
+        finally:
+            leave_thread()
+
+    patch(undo, threading.Thread, "_bootstrap_inner", watched)
+
+
+def explain(error: BaseException) -> Finding | None:
+    compiled.add_eager_frames(error)
+    return ranks.explain(error)  # every other failure passes through a backward call
+
+
+def running() -> tuple[Graph, Node] | None:
+    real = private.current_node()
+    if real is None:
+        return None
+    run = tokens.current_pass()
+    if run is not None:
+        run.wake(leaves=True)  # whoever asks may go on to step from node to node
+    graph = run.graph() if run is not None else TorchGraph([real])
+    return graph, graph.node(real)
+
+
+def locate(value: Any) -> tuple[Graph, Node] | None:
+    real = value
+    if issubclass(type(value), torch.Tensor):
+        with private.no_torch_function():
+            real = value.grad_fn
+    elif not hasattr(type(value), "next_functions"):
+        return None
+    if real is None:
+        return None
+    graph = TorchGraph([real])
+    return graph, graph.node(real)
+
+
+def membership() -> Membership | None:
+    return ranks.membership()

@@ -1,0 +1,12 @@
+"""From a `Finding` to words. Sentences are made here, last, and nothing ever reads them back.
+
+- `rules`: the rules of blame that all frameworks share; the only module that blame imports
+- `failure`: puts the summary, the trail, the hint and the remarks together
+- `values`, `graphs`, `context`, `doubts`, `remarks`: the words for the `model.findings` so named
+- `hints`, `hint_rules`: the advice after "Try:"
+"""
+
+from .doubts import obstacle_words
+from .failure import amend, explain, first_sentence, summary
+
+__all__ = ["amend", "explain", "first_sentence", "obstacle_words", "summary"]

@@ -1,0 +1,75 @@
+"""How numbers, indices and places are written."""
+
+import cmath
+import math
+from collections.abc import Iterable, Sequence
+
+from ..model import Site, blamed_frame, brief, short_path, summarize
+from ..model.findings.doubts import Place
+from ..model.findings.finding import Event
+from ..model.findings.values import Number
+
+_UNRECORDED = "a line that ran while nothing was recorded"
+_MOST_LISTED = 3
+
+
+def number(value: Number | None) -> str:
+    """To five significant digits."""
+    if value is None:
+        return "?"
+    if cmath.isnan(value):
+        return "NaN"
+    if isinstance(value, complex):
+        return f"{value:.5g}"
+    return repr(float(f"{value:.5g}")) if isinstance(value, float) else str(value)
+
+
+def numbers(values: Sequence[Number | None], joint: str = " and ") -> str:
+    """Empty if none of them is known."""
+    return joint.join(map(number, values)) if any(each is not None for each in values) else ""
+
+
+def bad(value: Number) -> str:
+    """ "NaN", "inf" or "-inf"."""
+    return "NaN" if cmath.isnan(value) else "-inf" if value == -math.inf else "inf"
+
+
+def at(index: tuple[int, ...]) -> str:
+    return f" at {list(map(int, index))}" if index else ""
+
+
+def line(place: Place) -> str:
+    return f"{short_path(place[0])}:{place[1]}" if place else _UNRECORDED
+
+
+def where(site: Site | None) -> str:
+    frame = blamed_frame(site.stack) if site else None
+    return frame.where if frame else _UNRECORDED
+
+
+def op_at(event: Event) -> str:
+    """`sqrt at train.py:14`."""
+    return f"{event.op} at {where(event.site)}"
+
+
+def listed(names: Iterable[str]) -> str:
+    all_names = list(names)
+    more = len(all_names) - _MOST_LISTED
+    return ", ".join(all_names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def glimpse(value: object) -> str:
+    """The elements of a tiny array, or of a short tuple of them; else a summary."""
+    if type(value) is tuple and len(value) <= 4:
+        return f"({', '.join(map(glimpse, value))})"
+    summary = summarize(value)
+    if summary and summary.data is not None and summary.data.ndim < 2 and summary.data.size <= 3:
+        text = numbers(summary.data.ravel().tolist(), ", ")
+        return f"[{text}]" if summary.data.ndim else text
+    return brief(value, 1)
+
+
+def exception(error_type: str, message: str) -> str:
+    """The class, and the start of the message's first line."""
+    first_line = message.strip().partition("\n")[0][:160]
+    return f"{error_type}: {first_line}" if first_line else error_type
