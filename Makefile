@@ -2,8 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
+FAST = tests/test_frameworks_agree.py tests/test_source.py tests/test_backend_protocol.py \
+	tests/hips tests/formats tests/jax_backend/test_jax_blame.py \
+	$(addprefix tests/pytorch/test_,nonfinite.py graph_errors.py hints.py private_names.py) \
+	tests/watching/test_diagnoses.py
 
-.PHONY: demo test lint test-ops test-torch-2.14 bench
+.PHONY: demo test test-fast lint test-ops test-torch-2.14 bench
 
 demo: $(VENV)/.demo
 	@echo "At the prompt, try: saved, up, p t, help, quit"
@@ -12,10 +16,15 @@ demo: $(VENV)/.demo
 test: lint
 	$(PYTEST)
 
+# The rules of blame and the wording in every framework, in about a minute.
+test-fast: $(VENV)/.dev
+	$(PYTEST) $(FAST)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # All of torch's operator samples; `make test` runs a seeded part.
 test-ops: $(VENV)/.dev

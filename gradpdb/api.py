@@ -8,13 +8,48 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
 from .model import Diagnosis, Failure, Level, levels_of
 from .runtime import ranks, session
 from .runtime.options import DEFAULT_BUDGET, Options, Predicate, parse_size
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Trainer = TypeVar("_Trainer", bound="_TransformersTrainer | _LightningTrainer")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result", covariant=True)
+_OnFailure = Literal["raise", "prompt", "skip"]
+_Path = str | os.PathLike[str]
+
+
+class _TransformersTrainer(Protocol):
+    """What tells a Transformers `Trainer` from a model, without importing the library."""
+
+    def add_callback(self, callback: Any) -> None: ...
+
+
+class _LightningTrainer(Protocol):
+    """The same for Lightning's."""
+
+    @property
+    def lightning_module(self) -> Any: ...
+
+
+class _WatchedStep(Protocol[_Parameters, _Result]):
+    """A training step that `watch` has decorated. It gives None for a batch that is skipped."""
+
+    def __call__(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result | None: ...
+
+    def retry(self, path: _Path, *args: Any, **kwargs: Any) -> _Result:
+        """Run a saved step again. Arguments given here replace the saved ones."""
+
+
+class _StepDecorator(Protocol):
+    """What `watch` gives for a model."""
+
+    def __call__(
+        self, step: Callable[_Parameters, _Result], /
+    ) -> _WatchedStep[_Parameters, _Result]: ...
 
 
 def _show(failure: Failure) -> None:
@@ -89,21 +124,38 @@ class _Recording:
         return cast(_Function, functools.wraps(function)(recorded))
 
 
-def _recording(args: tuple[Any, ...], options: Options, prompt: bool) -> Any:
+def _recording(
+    function: _Function | None, options: Options, prompt: bool
+) -> _Function | _Recording:
     recording = _Recording(options, prompt)
-    if not args:
+    if function is None:
         return recording
-    if len(args) == 1 and callable(args[0]):  # `@record`, without parentheses
-        return recording(args[0])
+    if callable(function):  # `@record`, without parentheses
+        return recording(function)
     raise TypeError("give the settings by name: check=..., budget=..., keep_going=...")
 
 
+@overload
 def record(
-    *function: Any,
+    function: _Function,
+    /,
+    *,
+    check: str | Predicate = ...,
+    budget: int | str | None = ...,
+    keep_going: bool = ...,
+) -> _Function: ...
+@overload
+def record(
+    *, check: str | Predicate = ..., budget: int | str | None = ..., keep_going: bool = ...
+) -> _Recording: ...
+def record(
+    function: _Function | None = None,
+    /,
+    *,
     check: str | Predicate = "nonfinite",
     budget: int | str | None = None,
     keep_going: bool = False,
-) -> Any:
+) -> _Function | _Recording:
     """Record inside a `with` block or a decorated function, and raise on a failure.
 
     `check` is "nonfinite", "nan", "inf", "none", or a predicate `(node, grad_in, grad_out)`.
@@ -113,12 +165,27 @@ def record(
     return _recording(function, _options(check, budget, keep_going), prompt=False)
 
 
+@overload
 def debug(
-    *function: Any,
+    function: _Function,
+    /,
+    *,
+    check: str | Predicate = ...,
+    budget: int | str | None = ...,
+    keep_going: bool = ...,
+) -> _Function: ...
+@overload
+def debug(
+    *, check: str | Predicate = ..., budget: int | str | None = ..., keep_going: bool = ...
+) -> _Recording: ...
+def debug(
+    function: _Function | None = None,
+    /,
+    *,
     check: str | Predicate = "nonfinite",
     budget: int | str | None = None,
     keep_going: bool = False,
-) -> Any:
+) -> _Function | _Recording:
     """Like `record`, and open the prompt on a failure. The exception goes on afterwards."""
     return _recording(function, _options(check, budget, keep_going), prompt=True)
 
@@ -139,13 +206,25 @@ def disable() -> None:
         session.enabled.pop().close(sys.exception())
 
 
+@overload
+def watch(  # type: ignore[overload-overlap]
+    model: _Trainer, *, on_failure: _OnFailure = ..., save: _Path | None = ...
+) -> _Trainer: ...
+@overload
 def watch(
-    model: Any,
-    optimizer: Any = None,
-    on_failure: str = "raise",
+    model: object,
+    optimizer: object = ...,
+    on_failure: _OnFailure = ...,
     *,
-    save: str | os.PathLike[str] | None = None,
-) -> Any:
+    save: _Path | None = ...,
+) -> _StepDecorator: ...
+def watch(
+    model: object,
+    optimizer: object = None,
+    on_failure: _OnFailure = "raise",
+    *,
+    save: _Path | None = None,
+) -> object:
     """Decorate a PyTorch training step: check it cheaply, and record it only if it fails.
 
     `model` and `optimizer` may be lists. `on_failure` is "raise", "prompt", or "skip", which
@@ -192,7 +271,7 @@ def pm() -> None:
     pm()
 
 
-def set_trace(tensor: Any = None, *, header: str | None = None) -> None:
+def set_trace(tensor: object = None, *, header: str | None = None) -> None:
     """The `breakpoint()` hook. Given a tensor or a node, open where that was made."""
     from .entry import set_trace
 

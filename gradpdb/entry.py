@@ -85,6 +85,10 @@ def set_trace(frame: FrameType, tensor: Any = None, header: str | None = None) -
     prompts.open_breakpoint(frame, tensor, remarks, debugger=default_debugger)
 
 
+def breakpoint_hook(tensor: object = None, *, header: str | None = None) -> None:
+    set_trace(sys._getframe(1), tensor, header)
+
+
 def _last_exception() -> BaseException | None:
     return getattr(sys, "last_exc", getattr(sys, "last_value", None))
 

@@ -25,3 +25,21 @@ def recording_is_left_off():
     for scope in reversed(left_open):
         scope.close()
     assert not left_open, "the test left recording on"
+
+
+def _fail_for_skip(report):
+    """In CI, only the hardware or the system is a reason to skip; anything else is bad set-up."""
+    skipped = report.skipped and not hasattr(report, "wasxfail")
+    if skipped and os.environ.get("GRADPDB_NO_SKIPS") and "this machine" not in report.longrepr[2]:
+        report.outcome, report.longrepr = "failed", f"not set up: {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_for_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_for_skip((yield))

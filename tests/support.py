@@ -14,6 +14,8 @@ import gradpdb
 from gradpdb.runtime import session
 
 ROOT = Path(__file__).resolve().parent.parent
+#: What a frame of gradpdb's own shows. The bare word may be in any path, as a clone's name.
+PACKAGE = os.path.join(ROOT, "gradpdb", "")
 EXAMPLES = ROOT / "examples"
 #: The examples that fail in one process under the runner, each with the options that it needs.
 RUNNER_EXAMPLES = {

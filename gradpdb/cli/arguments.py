@@ -25,6 +25,8 @@ class UsageError(Exception):
 
 
 class Arguments(argparse.Namespace):
+    """The runner's options, and the command line of the program."""
+
     commands: list[str]
     report: str | None
     prompt: str
@@ -42,11 +44,15 @@ class Arguments(argparse.Namespace):
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises for a bad option, where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see gradpdb --help)")
 
 
 class _Version(argparse.Action):
+    """`--version`."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
         from importlib.metadata import version  # slow to import, so only when asked
 

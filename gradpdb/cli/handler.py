@@ -17,6 +17,8 @@ from .shadowed_modules import ShadowedModules
 
 
 class Handler:
+    """Deals with each failure of one run, as the options say."""
+
     def __init__(self, arguments: Arguments, shadowed_modules: ShadowedModules) -> None:
         #: Whether there was a failure, which makes the exit status 1.
         self.failed = False

@@ -19,7 +19,7 @@ def _write_json(failure: Failure, path: str) -> None:
 
 def _write_html(failure: Failure, path: str) -> None:
     from ..report import picture
-    from ..report.files import atomic
+    from ..runtime.files import atomic
 
     page = picture.html(failure).encode("utf-8", "backslashreplace")
     with atomic(path) as file:
@@ -39,6 +39,8 @@ _SIGNATURES = (b'"generator": "gradpdb"', b"<title>gradpdb: ")
 
 @dataclass
 class Output:
+    """One file that the user has asked for."""
+
     what: str
     #: As the user typed it.
     name: str

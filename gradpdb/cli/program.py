@@ -20,6 +20,8 @@ _PYC_HEADER = 16
 
 @dataclass(frozen=True)
 class Program:
+    """What to run, and how `python` would set it up."""
+
     argv: list[str]
     #: What goes first on `sys.path`, if anything does.
     folder: str | None

@@ -46,6 +46,8 @@ def cause(finding: Finding) -> str:
             )
         case v.Made(earlier=True):
             words = f"starting earlier in {culprit.op}"
+        case v.Derivative(higher=str()):
+            words = f"starting in a higher derivative of {culprit.op}"
         case _ if is_in_derivative(culprit):
             words = f"starting in the derivative of {culprit.op}"
         case _:

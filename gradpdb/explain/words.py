@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ..model import Site, blamed_frame, brief, short_path, summarize
-from ..model.findings.doubts import Place
+from ..model.findings.doubts import Line
 from ..model.findings.finding import Event
 from ..model.findings.values import Number
 
@@ -38,7 +38,7 @@ def at(index: tuple[int, ...]) -> str:
     return f" at {list(map(int, index))}" if index else ""
 
 
-def line(place: Place) -> str:
+def line(place: Line) -> str:
     return f"{short_path(place[0])}:{place[1]}" if place else _UNRECORDED
 
 

@@ -66,6 +66,8 @@ def owner_of(file: str) -> Owner:
 
 
 class CodeInfo:
+    """What is known of one code object."""
+
     __slots__ = (
         "_source",
         "code",

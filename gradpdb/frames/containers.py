@@ -122,6 +122,8 @@ class _Loan:
 
 
 class _Lent(Held):
+    """A container that is too large to copy: the program's own, until the program drops it."""
+
     __slots__ = ("length", "loan")
 
     def __init__(self, loan: _Loan, length: int) -> None:

@@ -23,6 +23,8 @@ budget = Budget()
 
 
 class Held:
+    """A variable's value as a snapshot keeps it."""
+
     __slots__ = ()
 
     def thaw(self) -> Any:

@@ -15,6 +15,8 @@ READ_LEAVES_A_DICT = sys.version_info < (3, 13)
 
 
 class Snapshot:
+    """One frame's place and variables at one moment, and the snapshot of its caller."""
+
     __slots__ = ("__weakref__", "call", "caller", "info", "large", "lasti", "names", "values")
 
     large: list[Any]

@@ -72,6 +72,8 @@ class _Thread:
 
 
 class Store:
+    """Takes the snapshots of all threads, and keeps them in generations."""
+
     def __init__(self) -> None:
         self.budget = held.budget
         #: How many backward passes have ended a generation.

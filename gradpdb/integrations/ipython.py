@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
-from .. import api, entry, frames, prompt
+from .. import entry, frames, prompt
 from ..model import Failure, blamed_frame, brief
 from ..model.frame import file_namers
 from ..report import tracebacks
@@ -45,6 +45,8 @@ def _last_error() -> BaseException | None:
 
 
 class _Extension:
+    """gradpdb's state in one shell, from loading to unloading."""
+
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
         self._showtraceback = shell.showtraceback
@@ -67,7 +69,7 @@ class _Extension:
         # Events come too late: after `%pdb`'s prompt, and without the error of a `%run`.
         patch(undo, shell, "showtraceback", self._show_error)
         if os.environ.get("PYTHONBREAKPOINT") != "0":
-            patch(undo, sys, "breakpointhook", api.set_trace)
+            patch(undo, sys, "breakpointhook", entry.breakpoint_hook)
         file_namers.append(self._cell_name)
         undo.callback(file_namers.remove, self._cell_name)
         shell.events.register("post_run_cell", self._cell_ended)

@@ -42,6 +42,8 @@ def _failure_of(call: "pytest.CallInfo[Any]") -> Failure | None:
 
 # The old style of wrapper throughout: this module loads in every pytest, however old.
 class _Recorder:
+    """The hooks that are registered when `--gradpdb` is given."""
+
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, None]:
         """One scope covers a test's fixtures, its body, and the prompt after it."""

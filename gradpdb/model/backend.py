@@ -28,7 +28,7 @@ class Membership:
 
 
 class Backend(Protocol):
-    """One framework's recorder; as a rule, the module `backend` of its package.
+    """One framework's recorder.
 
     It reports a `Finding` to `runtime.session`: with `arrived` for a non-finite value, and with
     `attach` for the framework's own exception.
@@ -75,11 +75,9 @@ class Backend(Protocol):
 class BackendPackage(Protocol):
     """A package under `gradpdb.backends`, named as the framework is imported.
 
-    Importing it must not import the framework.
+    Importing it must not import the framework. Its module `backend` is the `Backend`; importing
+    that raises `UnsupportedError` for a version of the framework that cannot be recorded.
     """
 
     #: A submodule that tells the framework from another package of the same name.
     MARKER_MODULE: str
-
-    def load(self) -> Backend:
-        """Raises `UnsupportedError` for a version of the framework that cannot be recorded."""

@@ -21,6 +21,8 @@ class Span(NamedTuple):
 
 @dataclass(eq=False)
 class Frame:
+    """A place in the program, with its source and its variables."""
+
     file: str
     line: int
     function: str

@@ -9,6 +9,8 @@ from .frame import Stack
 
 @dataclass(frozen=True)
 class Node:
+    """One node of a graph, as every framework has it."""
+
     #: Unique within its graph.
     id: int
     #: The framework's name for it, such as `SqrtBackward0`.

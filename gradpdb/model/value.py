@@ -27,6 +27,8 @@ class ArrayType(Protocol):
 
 
 class _Numpy:
+    """The `ArrayType` of numpy's arrays."""
+
     def layout(self, array: np.ndarray) -> tuple[str, tuple[int, ...]]:
         plain = sys.modules["numpy"].asarray(array)
         return plain.dtype.name, plain.shape

@@ -25,6 +25,8 @@ _threads = threading.local()
 
 
 class _OverPdbpp(Prompt):
+    """What the prompt must do otherwise when pdb++ is its base."""
+
     _hidden_frames: list[Entry]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -129,6 +131,8 @@ def _own_shell() -> Any:
     from traitlets.config import Config
 
     class Shell(InteractiveShell):
+        """An IPython shell that changes nothing in the process."""
+
         def init_virtualenv(self) -> None:
             """Leave `sys.path` alone."""
 

@@ -32,6 +32,8 @@ def not_located(value: Any, in_snapshot: bool = False) -> str:
 
 
 class GraphLayer(PythonLayer):
+    """Adds the commands that tell the diagnosis and move between nodes."""
+
     def _failure(self) -> Failure:
         if self.tour.failure is None:
             raise CommandError("there is no diagnosis: no backward pass has failed here")

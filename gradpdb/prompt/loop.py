@@ -36,6 +36,8 @@ _turn = threading.RLock()
 
 
 class Prompt(RunningLayer):
+    """The whole prompt, to be put over a Pdb class."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.set_prompt(PROMPT)

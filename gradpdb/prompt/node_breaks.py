@@ -19,6 +19,8 @@ from .values import exception_text
 
 @dataclass
 class NodeBreak:
+    """One breakpoint that `break_node` has set."""
+
     number: int
     #: A node's name, its module's path or a leaf's name; or else a file and a line.
     target: str | tuple[str, int]
@@ -50,6 +52,8 @@ def same_file(first: str, second: str) -> bool:
 
 
 class NodeBreaks:
+    """All of them, and the listener that stops at one."""
+
     def __init__(self) -> None:
         self.all: list[NodeBreak] = []
         #: Whether to stop at the next node, whichever it is.

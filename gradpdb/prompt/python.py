@@ -38,6 +38,8 @@ def dollar(place: Place, name: str) -> Any:
 
 
 class _Console(consoles.InteractiveConsole):
+    """The console of `interact`, which knows the prompt's `$` variables."""
+
     def runsource(self, source: str, filename: str = "<input>", symbol: str = "single") -> bool:
         return super().runsource(namespace.without_dollars(source), filename, symbol)
 
@@ -57,6 +59,8 @@ def _leave_console(status: object = None) -> NoReturn:
 
 
 class PythonLayer(StackLayer):
+    """Adds evaluating and printing, in frames that may have ended."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.dollars = namespace.Dollars(self._dollar)
         #: Whether somebody is there to interrupt a `repr` that hangs.

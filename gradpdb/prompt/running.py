@@ -39,6 +39,8 @@ def stop_tracing() -> None:
 
 
 class RunningLayer(GraphLayer):
+    """Adds the commands that resume a program which is still running."""
+
     #: Gives the prompt of the calling thread. A node may run in another one than this prompt's.
     of_thread: Callable[[], "RunningLayer"] | None = None
 

@@ -47,6 +47,8 @@ def without_own(entries: list[Entry], index: int) -> tuple[list[Entry], int]:
 
 
 class StackLayer(_AnyPdb):
+    """Makes a Pdb stand at one of gradpdb's places."""
+
     tour: Tour
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

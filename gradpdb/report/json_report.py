@@ -5,7 +5,7 @@ import os
 from datetime import UTC, datetime
 
 from ..model import Diagnosis
-from .files import atomic
+from ..runtime.files import atomic
 from .secrets import clean_diagnosis
 
 

@@ -131,6 +131,8 @@ def render(failure: Failure, *, width: int | None = None, color: bool = False) -
             f"The node that failed is {diagnosis.levels[0]}, {deeper} backward "
             f"level{'s' * (deeper > 1)} from the forward pass; `levels` lists the chain.",
         )
+    elif diagnosis.levels and diagnosis.kind == "backward-nonfinite":
+        page.sentence("  ", f"The node that failed is {diagnosis.levels[0].node}.")
     if diagnosis.hint:
         page.sentence("  Try: ", diagnosis.hint, "bold green")
     for remark in diagnosis.remarks:

@@ -35,7 +35,7 @@ def imported() -> list[str]:
 def load(framework: str) -> Backend:
     """Teach snapshots and summaries the framework's types. The framework is not changed."""
     importlib.import_module("gradpdb.frames.ndarrays")  # every framework has imported numpy
-    backend = _packages()[framework].load()
+    backend = cast(Backend, importlib.import_module(f"{_PACKAGE}.{framework}.backend"))
     for directory in backend.DIRECTORIES:
         frames.add_framework(directory)
     for code in backend.MODULE_CALLS:

@@ -17,6 +17,8 @@ Predicate = Callable[[Any, tuple[Any, ...], tuple[Any, ...]], object]
 
 @dataclass(frozen=True)
 class Options:
+    """What to check for, how much memory to use, and what to do on a failure."""
+
     check: str | Predicate = "nonfinite"
     budget: int = DEFAULT_BUDGET
     keep_going: bool = False

@@ -37,6 +37,8 @@ def when_imported(undo: ExitStack, name: str, then: Callable[[], None]) -> None:
 
 
 class _ImportWatcher:
+    """A finder that finds nothing itself, and calls back once one module has been imported."""
+
     def __init__(self, name: str, then: Callable[[], None]) -> None:
         self.name = name
         self.then: Callable[[], None] | None = then

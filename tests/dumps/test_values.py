@@ -12,6 +12,7 @@ import pytest
 from gradpdb.model import Absent, Failure, Frame, Site, Stop, brief, summarize
 from gradpdb.report import dump
 from gradpdb.report.dump import container
+from gradpdb.runtime import backends
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -152,7 +153,7 @@ def test_too_much_text_is_cut_down_to_the_limit(reopen, path, monkeypatch):
 
 def test_torch_values(reopen):
     torch = pytest.importorskip("torch")
-    pytest.importorskip("gradpdb.backends.torch")
+    backends.load("torch")
     import gradpdb
 
     model = torch.nn.Sequential(torch.nn.Linear(2, 3))

@@ -43,7 +43,9 @@ def test_root_of_zero():
     diagnosis = blames(BACKWARD, loss, np.array([[1.0, 2.0], [0.0, 0.0]]))
     first, second, third = (step.what for step in diagnosis.trail)
     assert "got 0.0 at [1]; its gradient there is inf" in first
-    assert second.startswith("the derivative of multiply") and "multiplied that inf by 0.0" in second
+    assert (
+        second.startswith("the derivative of multiply") and "multiplied that inf by 0.0" in second
+    )
     assert third == "the NaN reached the gradient of points at [1, 0]"
     assert diagnosis.culprit.op == "sqrt"
 

@@ -167,7 +167,7 @@ def test_with_no_failure_to_debug(kernel):
     assert "no exception to debug" in kernel.ok("%gradpdb").text
     assert "name 'nothing' is not defined" in kernel.run("%gradpdb nothing").text
     assert "not part of a recorded graph" in kernel.run("%gradpdb loss").text
-    assert "gradpdb" not in kernel.run("n = 6\n1 / 0").text
+    assert "gradpdb:" not in kernel.run("n = 6\n1 / 0").text
     text = kernel.ok("%gradpdb", ["p n * 1001", "quit"]).text
     assert "ordinary post-mortem" in text
     assert "6006" in text

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pexpect
 import pytest
-from support import python, write
+from support import PACKAGE, python, write
 
 SUITE = """
     import threading
@@ -76,7 +76,8 @@ def test_a_nan_gradient_fails_its_test_with_the_diagnosis(tmp_path, options):
     run, found = outcomes(tmp_path, SUITE, "--gradpdb", *options)
     assert run.returncode == 1
     assert found.pop("test_healthy") is found.pop("test_ignored") is None
-    assert "gradpdb" not in found.pop("test_plain")
+    plain = found.pop("test_plain")
+    assert "gradpdb:" not in plain and PACKAGE not in plain
     assert set(found) == {
         "test_nan",
         "test_fixture",

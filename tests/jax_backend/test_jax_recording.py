@@ -198,7 +198,7 @@ def test_says_when_the_unoptimised_run_is_finite():
     a = np.random.default_rng(0).uniform(1, 2, 64).astype(np.float32)
     jitted = jax.jit(lambda a, b: jnp.sqrt(a * a - b))
     if not np.isnan(jitted(a, a * a)).any():
-        pytest.skip("this processor does not fuse the multiplication and the subtraction")
+        pytest.skip("this machine does not fuse the multiplication and the subtraction")
     diagnosis = diagnosis_of(lambda: jitted(a, a * a))
     assert diagnosis.culprit is None and "the unoptimised run is finite" in diagnosis.summary
 
@@ -322,3 +322,11 @@ def test_a_moved_private_name_leaves_the_program_unrecorded(tmp_path):
     assert "_post_hook_state, so this program runs unrecorded" in run.stderr
     assert f"supports JAX {private.SUPPORTED}" in run.stderr
     assert "NonFiniteGradientError: a gradient became inf" in run.stderr
+
+
+def test_a_variables_name_does_not_make_a_filled_nan_deliberate():
+    @jax.jit
+    def lookup(table, fill_ids):
+        return jnp.take(table, fill_ids).sum()  # culprit, with no fill_value
+
+    assert_blames(diagnosis_of(lambda: lookup(X, np.array([0, 99]))), FORWARD)

@@ -62,9 +62,10 @@ def test_the_path_follows_the_bad_gradient_and_not_a_healthy_shortcut(sketch):
     assert marked(scene) == {("w", "Far"), ("Far", "Near"), ("Near", "Div")}
 
 
-def test_the_path_goes_on_to_a_leaf_that_the_last_step_only_names(sketch):
-    culprit = sketch.add("Sqrt", sketch.add("Mul", sketch.leaf("x"), sketch.leaf("net.w")))
-    trail = [Stop("sqrt", "got 0", sketch.site(culprit)), Stop("", "it reached net.w.grad, b.grad")]
+def test_the_path_goes_on_to_the_leaf_that_the_value_reached(sketch):
+    weight = sketch.leaf("net.w")
+    culprit = sketch.add("Sqrt", sketch.add("Mul", sketch.leaf("x"), weight))
+    trail = [Stop("sqrt", "got 0", sketch.site(culprit)), Stop("", "it did", sketch.site(weight))]
     failure = Failure.build(
         "sketch", "backward-nonfinite", "", culprit=trail[0].site, trail=trail, graph=sketch
     )

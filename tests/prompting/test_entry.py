@@ -8,7 +8,7 @@ import traceback
 import autograd.numpy as np
 import pytest
 from autograd import grad
-from support import write
+from support import PACKAGE, write
 
 import gradpdb
 from gradpdb import entry
@@ -57,7 +57,7 @@ def test_debug_opens_once_and_the_exception_goes_on(terminal, tmp_path):
     assert session.type("p t") == "17"
     assert "inf" in session.type("p grad(np.sqrt)(np.zeros(()))")  # no alarm at the prompt
     session.send("c\r")
-    assert session.status() == 7 and "gradpdb" not in session.rest
+    assert session.status() == 7 and "gradpdb:" not in session.rest and PACKAGE not in session.rest
 
 
 def test_debug_takes_commands_that_were_piped_in(piped, tmp_path):

@@ -1,6 +1,6 @@
 """Python 3.11, 3.12 and 3.13 differ in `f_locals` and in pdb: the same talk with each."""
 
-from support import write
+from support import PACKAGE, write
 
 LOOP = """
     import warnings
@@ -58,7 +58,7 @@ def test_post_mortem(each_python, piped, tmp_path):
     assert "inf" in said["p $grad_in[0]"] and "1.0" in said["$saved['ans'] + 1"]
     assert said["p '$node'"] == "'$node'"
     assert (said["p epoch"], said["p t"], said["p [e for e in (epoch,)]"]) == ("1", "17", "[1]")
-    assert "autograd" not in said["where"] and "gradpdb" not in said["where"]
+    assert "autograd" not in said["where"] and PACKAGE not in said["where"]
     assert "kept for its backward" in said["help saved"]
     assert said["p [n for n in globals() if 'pdb' in n]"] == "[]"
     assert "0.0" in said["d[0]"]
@@ -103,7 +103,7 @@ def test_breakpoint_is_pdb_with_the_graph_commands(each_python, piped, tmp_path)
     ]
     run = piped("-m", "gradpdb", script, commands=commands, python=each_python)
     said = ask(run)
-    assert "gradpdb/" not in said["where"] and "runpy" not in said["where"]
+    assert PACKAGE not in said["where"] and "runpy" not in said["where"]
     assert "-> return np.sin(x)" in said["goto z"]
     assert "exp at script.py:8" in said["inputs"]
     assert "-> return out" in said["next"] and said["p k"] == "100"

@@ -41,7 +41,7 @@ def state_of_the_process():
         torch._C.is_anomaly_check_nan_enabled(),
         torch._C._len_torch_dispatch_stack(),
         torch._C._dispatch_has_kernel_for_dispatch_key("aten::linalg_svdvals", "AutogradCPU"),
-        [list(each) for each in (sys.meta_path, gc.callbacks, warnings.filters)],
+        [list(each) for each in (sys.meta_path, gc.callbacks, [gc.collect], warnings.filters)],
         (sys.excepthook, sys.breakpointhook, sys.gettrace()),
     )
 
@@ -335,14 +335,14 @@ LAYERS = [
     "frames.Store.capture",
     "frames.Store.end_of_pass",
     "frames.held.hold_all",
-    "backends.torch.forward.Recorder.observe",
-    "backends.torch.writes.before",
-    "backends.torch.passes.Pass._walk",
-    "backends.torch.vigilance.all_is_ordinary",
-    "backends.torch.gradients.Flow.observe",
+    "backends.torch.forward.op_mode.Recorder.observe",
+    "backends.torch.forward.writes.before",
+    "backends.torch.backward.passes.Pass._walk",
+    "backends.torch.backward.hook_sampling.all_is_ordinary",
+    "backends.torch.backward.gradients.GradientFlow.observe",
     "backends.torch.detect.arrivals.check_gradients",
     "backends.torch.blame.inplace.finding_of",
-    "backends.torch.writes.log",
+    "backends.torch.forward.writes.log",
     "model.failure.brief",
     "explain.hints.advise",
 ]
@@ -374,3 +374,19 @@ def test_a_fault_inside_gradpdb_hides_nothing(layer, monkeypatch, capsys):
         assert program() == plain
     assert "internal error" in capsys.readouterr().err
     assert (torch._C._len_torch_dispatch_stack(), torch._C.is_anomaly_enabled()) == (0, False)
+
+
+def test_a_failure_is_found_behind_an_exception_of_its_handler():
+    with pytest.raises(ValueError) as caught, gradpdb.record():
+        try:
+            bad_step()
+        except RuntimeError:
+            raise ValueError("the step failed")  # noqa: B904
+    assert gradpdb.diagnose(caught.value).kind == "backward-nonfinite"
+
+
+def test_no_python_code_of_ours_runs_in_the_collector_where_a_ctrl_c_would_be_lost():
+    before = list(gc.callbacks)
+    with gradpdb.record():
+        torch.ones(2, requires_grad=True).exp().sum().backward()
+        assert gc.callbacks == before

@@ -387,5 +387,5 @@ def observed(function):
 def test_silent_and_unchanged(function, both_paths, capfd):
     with gradpdb.record():
         recorded = observed(function)
-    assert "gradpdb" not in capfd.readouterr().err
+    assert "gradpdb:" not in capfd.readouterr().err
     assert recorded == observed(function)

@@ -2,6 +2,8 @@
 
 import math
 
+import autograd
+import autograd.numpy
 import numpy as np
 import pytest
 import torch
@@ -347,6 +349,15 @@ def fused(fix):
     once = torch.autograd.function.once_differentiable
     Double.backward = staticmethod(backward if fix else once(backward))
     second_derivative(lambda x: Double.apply(x) ** 2, leaf(1.0))
+
+
+@case("vanished-gradient")
+def a_gradient_that_underflows_where_numpy_is_set_to_raise(fix):
+    def shrink(x):
+        return x * 1e300 * 1e-200 * 1e-200
+
+    with np.errstate(under="ignore" if fix else "raise"):
+        autograd.grad(shrink)(np.array(1.0))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -502,3 +502,64 @@ def test_in_another_library_the_summary_names_the_users_line(tmp_path, monkeypat
     found = diagnosis_of(lambda: their_layers.root(leaf(0.0)).sum().backward())
     assert_blames(found, BACKWARD)
     assert "your own code is tests/pytorch/test_nonfinite.py" in found.summary
+
+
+def test_a_comment_about_nan_does_not_make_bad_data_deliberate():
+    def program():
+        rows = np.array([1.0, np.nan], "float32")
+        x = torch.from_numpy(rows)  # culprit: is there a nan or an inf in "nan"?
+        (leaf(1.0, 1.0) * x).sum().backward()
+
+    found = diagnosis_of(program)
+    assert_blames(found, FORWARD)
+    assert "data that came in bad" in found.summary
+
+
+def test_an_ops_own_nan_is_not_deliberate_because_its_line_makes_a_tensor():
+    def program():
+        matrix = torch.tensor([[0.0, 3.0], [3.0, 0.0]], requires_grad=True)
+        torch.logdet(matrix + torch.tensor(1.0)).backward()  # culprit
+
+    found = diagnosis_of(program)
+    assert_blames(found, FORWARD)
+    assert "on purpose" not in str(found) and found.culprit.op == "logdet"
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz])
+def test_a_cast_to_float8_overflows(dtype):
+    def program():
+        scaled = leaf(1.0, 1e6) * 2
+        narrow = scaled.to(dtype)  # culprit
+        narrow.float().sum().backward()
+
+    assert_blames(diagnosis_of(program), FORWARD)
+
+
+def test_a_healthy_round_trip_through_float8_is_no_alarm_and_no_cut():
+    w = leaf(1.0, 2.0)
+    with gradpdb.record():
+        w.to(torch.float8_e4m3fn).float().sum().backward()
+    assert w.grad.tolist() == [1, 1]
+
+
+def test_a_loss_that_falls_ever_faster_is_not_called_growing():
+    def program():
+        w = leaf(1.0)
+        for step in range(6):
+            (-(30.0**step) * w.sum() + (w * (5 - step)).sqrt().sum()).backward()  # culprit
+
+    found = diagnosis_of(program)
+    assert_blames(found, BACKWARD, step=5)
+    assert "learning rate" not in found.hint
+
+
+def test_a_write_beside_a_nan_is_not_said_to_have_stored_it():
+    def program():
+        w = leaf(4.0, 0.0, -1.0)
+        scale = w.detach().rsqrt()  # culprit
+        scale.masked_fill_(scale.isinf(), 0)
+        (scale * w).sum().backward()
+
+    found = diagnosis_of(program)
+    assert_blames(found, FORWARD)
+    assert "masked_fill" not in str(found)

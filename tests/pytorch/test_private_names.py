@@ -7,19 +7,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradpdb.backends.torch import optimizers, private
+from gradpdb.backends.torch.compat import autodiff, lookup, memory
+from gradpdb.backends.torch.forward import optimizers
 
-BACKEND = Path(private.__file__).parent
+COMPAT = Path(lookup.__file__).parent
 
 
 def needed_paths():
-    calls = (
-        n for n in ast.walk(ast.parse(Path(private.__file__).read_text())) if type(n) is ast.Call
-    )
+    trees = [ast.parse(file.read_text()) for file in COMPAT.glob("*.py")]
+    calls = [node for tree in trees for node in ast.walk(tree) if type(node) is ast.Call]
     return sorted(
         call.args[0].value
         for call in calls
-        if getattr(call.func, "id", "") == "need"
+        if getattr(call.func, "id", "") in ("need", "exists")
         and len(call.args) == 1
         and type(call.args[0]) is ast.Constant
     )
@@ -27,14 +27,14 @@ def needed_paths():
 
 @pytest.mark.parametrize("path", needed_paths())
 def test_torch_has(path):
-    assert private.need(path) is not None
+    assert lookup.need(path) is not None
 
 
 def test_no_other_module_uses_a_private_name_of_torch():
     found = [
         f"{file.name}:{node.lineno}"
-        for file in BACKEND.rglob("*.py")
-        if file.name != "private.py"
+        for file in COMPAT.parent.rglob("*.py")
+        if file.parent != COMPAT
         for node in ast.walk(ast.parse(file.read_text()))
         if type(node) is ast.Attribute
         and node.attr.startswith("_")
@@ -45,7 +45,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
 
 
 def test_anomaly_mode_asks_format_stack_once_for_each_node(monkeypatch):
-    monkeypatch.setattr(*private.FORMAT_STACK, lambda: ["ours"])
+    monkeypatch.setattr(*autodiff.FORMAT_STACK, lambda: ["ours"])
     with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
         x = torch.ones(1, requires_grad=True)
         y = x.sin()
@@ -59,23 +59,26 @@ def test_saved_tensors_can_be_read_after_a_write_and_are_known_to_be_freed():
     written, freed = x.exp(), x.exp()
     written.detach().zero_()
     freed.sum().backward()
-    result = private.Saved(written.grad_fn).tensors()["result"]
-    assert (result.tolist(), private.version(result)) == ([0, 0], 1)
-    assert [private.Saved(each.grad_fn).is_freed() for each in (written, freed)] == [False, True]
+    result = autodiff.SavedValues(written.grad_fn).tensors()["result"]
+    assert (result.tolist(), memory.version(result)) == ([0, 0], 1)
+    assert [autodiff.SavedValues(each.grad_fn).is_freed() for each in (written, freed)] == [
+        False,
+        True,
+    ]
 
 
 def test_a_storage_knows_whether_a_tensor_uses_it():
     tensor = torch.ones(2)
     storage = tensor.untyped_storage()
-    assert private.has_tensors(storage)
+    assert memory.has_tensors(storage)
     del tensor
-    assert not private.has_tensors(storage)
+    assert not memory.has_tensors(storage)
 
 
 def test_registering_a_hook_is_counted():
-    before = private.hooks_registered()
+    before = autodiff.hooks_registered()
     torch.ones(1, requires_grad=True).register_hook(print)
-    assert private.hooks_registered() == before + 1
+    assert autodiff.hooks_registered() == before + 1
 
 
 @pytest.mark.parametrize("name", optimizers.NAMES)

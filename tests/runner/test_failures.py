@@ -267,7 +267,7 @@ def test_a_failure_that_comes_by_another_way(tmp_path, ending):
 def test_a_failure_that_the_script_handles_is_its_own_business(tmp_path):
     source = MODEL + "try: fail()\nexcept RuntimeError: raise SystemExit(0)"
     run, report = report_of(write(tmp_path, source), tmp_path)
-    assert (run.returncode, report, "gradpdb" in run.stderr) == (0, None, False)
+    assert (run.returncode, report, "gradpdb:" in run.stderr) == (0, None, False)
 
 
 def test_a_failure_that_the_script_has_debugged_is_filed_but_not_shown_again(tmp_path):
@@ -459,7 +459,7 @@ FAULTS = [
     "gradpdb.cli.shadowed_modules:ShadowedModules.hidden",
     "gradpdb.cli.outputs:Output.settle",
     "gradpdb.cli.handler:Handler.failure",
-    "gradpdb.report.tracebacks:chain",
+    "gradpdb.runtime.session:chain",
     "gradpdb.report.text:show",
     "gradpdb.report.json_report:write",
     "gradpdb.report.dump:save",

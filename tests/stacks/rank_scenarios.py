@@ -112,7 +112,7 @@ def collectives_in(run):
 def healthy(wrapper):
     with gradpdb.record():  # first, while torch's caches are cold
         recorded = collectives_in(lambda: train(wrapper))
-        connected = "_store" in vars(ranks.find())
+        connected = "_store" in vars(ranks.current_job())
     plain = collectives_in(lambda: train(wrapper))
     return {"same": plain[0] == recorded[0], "added": recorded[1] - plain[1], "store": connected}
 

@@ -13,7 +13,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import gradpdb
-from gradpdb.backends.torch import private
+from gradpdb.backends.torch.compat import dynamo as names
 
 
 @pytest.fixture(autouse=True)
@@ -468,11 +468,11 @@ def test_a_region_keeps_neither_model_nor_graph():
 
 def test_the_hooks_into_dynamo_are_there_and_are_removed():
     dynamo = torch._dynamo.eval_frame
-    before = [getattr(dynamo, name) for name in private.REGION_HOOKS]
-    assert private.is_compiled_call(compile(lambda: None).__code__)
+    before = [getattr(dynamo, name) for name in names.REGION_HOOKS]
+    assert names.is_compiled_call(compile(lambda: None).__code__)
     with gradpdb.record():
-        assert [getattr(dynamo, name) for name in private.REGION_HOOKS] != before
-    assert [getattr(dynamo, name) for name in private.REGION_HOOKS] == before
+        assert [getattr(dynamo, name) for name in names.REGION_HOOKS] != before
+    assert [getattr(dynamo, name) for name in names.REGION_HOOKS] == before
 
 
 def test_the_runner_with_compiled_autograd_and_then_without(tmp_path):

@@ -5,11 +5,16 @@ import pytest
 def nothing_is_left_patched():
     import torch
 
-    from gradpdb.backends.torch import private
+    from gradpdb.backends.torch.compat import autodiff, training
 
     def patchable():
         scaler = torch.amp.GradScaler
-        return getattr(*private.RUN_BACKWARD), scaler.scale, scaler.step, {**private.BEFORE_UPDATE}
+        return (
+            getattr(*autodiff.RUN_BACKWARD),
+            scaler.scale,
+            scaler.step,
+            {**training.BEFORE_UPDATE},
+        )
 
     before = patchable()
     yield

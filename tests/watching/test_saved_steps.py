@@ -120,7 +120,7 @@ def test_each_skipped_step_can_have_its_own_file(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["step2.safetensors", "step4.safetensors"]
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="this machine has no /dev/full")
 def test_a_full_disk_does_not_cost_the_diagnosis():
     diagnosis = save_a_step("/dev/full")
     assert_blames(diagnosis, "backward-nonfinite")

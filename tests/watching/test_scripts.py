@@ -1,5 +1,6 @@
 """`--watch` on unchanged scripts."""
 
+import importlib
 import runpy
 import sys
 import textwrap
@@ -123,7 +124,11 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(watching, "RECORDED_CALLS", 3)
     monkeypatch.setattr(faults, "_said", set())
     for name in ("jax", "autograd"):  # other tests may have loaded them
-        monkeypatch.delitem(sys.modules, session.FRAMEWORKS[name], raising=False)
+        monkeypatch.delitem(
+            sys.modules,
+            importlib.import_module(f"gradpdb.backends.{name}").MARKER_MODULE,
+            raising=False,
+        )
     tracer = sys.gettrace()
     sys.settrace(None)
 

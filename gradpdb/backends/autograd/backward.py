@@ -14,7 +14,7 @@ from ...runtime.faults import contained, report_fault
 from . import findings, internals, nodes, values
 from .graph import View
 from .internals import SparseObject, add_outgrads, box_types, is_builtin, toposort, unbox
-from .nodes import Pass, Recorded, thread
+from .nodes import Recorded, ReversePass, thread
 
 
 def backward_pass(g: Any, end_node: Any) -> Any:
@@ -26,7 +26,7 @@ def backward_pass(g: Any, end_node: Any) -> Any:
             _arrive(findings.unrecorded, result, sys._getframe(1))
         return result
 
-    run = Pass(end_node, end_node, _capture(sys._getframe(1)), None, thread.running)
+    run = ReversePass(end_node, end_node, _capture(sys._getframe(1)), None, thread.running)
     if run.outer is None and not end_node.nested and isinstance(end_node.value, float):
         nodes.losses.append(float(end_node.value))
     # An inner gradient may yet be masked: only the outermost result arrives anywhere.
@@ -69,7 +69,7 @@ def _arrive(diagnose: Any, *evidence: Any) -> bool:
     return finding is not None
 
 
-def _run(run: Pass, g: Any) -> Any:
+def _run(run: ReversePass, g: Any) -> Any:
     predicate = None if session.ignoring() else session.options().predicate
     outgrads = {run.end: (g, False)}
     run.frame = sys._getframe()
@@ -99,7 +99,7 @@ def _run(run: Pass, g: Any) -> Any:
     return outgrad
 
 
-def _measure(run: Pass, node: Recorded, seen: list[Any]) -> None:
+def _measure(run: ReversePass, node: Recorded, seen: list[Any]) -> None:
     """Note the norms of a node's gradients, and drop those that are large and finite."""
     norms: list[float] = []
     large = []
@@ -127,7 +127,7 @@ def _measure(run: Pass, node: Recorded, seen: list[Any]) -> None:
     run.norms[node] = norms or [0.0]
 
 
-def _show(run: Pass, predicate: Any) -> None:
+def _show(run: ReversePass, predicate: Any) -> None:
     """Hand the node that has just run to the user's predicate and to the prompt."""
     view = View(run.end, run)
     node = view.node(run.node)
@@ -141,7 +141,7 @@ def _show(run: Pass, predicate: Any) -> None:
         listener(view, node)
 
 
-def _failed(run: Pass, error: Exception) -> None:
+def _failed(run: ReversePass, error: Exception) -> None:
     if type(error).__name__ == "BdbQuit":  # the user left a prompt inside the rule
         return
     with contained("explaining an error in the backward pass"), np.errstate(all="ignore"):

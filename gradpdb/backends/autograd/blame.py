@@ -8,7 +8,7 @@ import numpy as np
 from ...explain import rules
 from ...model.findings import values as v
 from . import elements, values
-from .nodes import Pass, Recorded
+from .nodes import Recorded, ReversePass
 
 #: Ops through which an infinite constant is a mask, written on purpose, and not data.
 _TAKE_MASKS = {"where", "add", "subtract", "maximum", "minimum", "clip", "logaddexp"} | {
@@ -29,9 +29,9 @@ class Stage:
     element: int
     number: Any
     #: The operand through which the value came, and its element.
-    source: elements.Source | None = None
+    source: elements.OperandElement | None = None
     #: For a stage of a backward pass, that pass.
-    run: Pass | None = None
+    run: ReversePass | None = None
     #: For a sum that overflowed: the total so far, and this node's share.
     terms: tuple[float, ...] = ()
 
@@ -56,7 +56,9 @@ def follow_value(node: Recorded, element: int) -> list[Stage]:
         node, element = maker, sources[0].element
 
 
-def _follow_sources(node: Recorded, element: int, sources: list[elements.Source]) -> list[Stage]:
+def _follow_sources(
+    node: Recorded, element: int, sources: list[elements.OperandElement]
+) -> list[Stage]:
     """Of several bad operands, prefer one that was not written on purpose."""
     first: list[Stage] = []
     for source in sources:
@@ -71,13 +73,13 @@ def _follow_sources(node: Recorded, element: int, sources: list[elements.Source]
     return first
 
 
-def _is_literal(node: Recorded, source: elements.Source) -> bool:
+def _is_literal(node: Recorded, source: elements.OperandElement) -> bool:
     if type(node.operands()[source.argnum]) is float:
         return True
     return bool(np.isinf(source.number)) and node.name() in _TAKE_MASKS
 
 
-def bad_output(run: Pass, seed: Any, bad: Any) -> int | None:
+def bad_output(run: ReversePass, seed: Any, bad: Any) -> int | None:
     """A bad element of the differentiated value, among those that the seed gives any weight."""
     output, weights = values.flat(run.end.result()), values.flat(values.plain(seed))
     found = bad(output) & (weights != 0 if weights.size == output.size else True)
@@ -92,7 +94,7 @@ def first_of(numbers: np.ndarray, candidates: np.ndarray) -> int | None:
     return None
 
 
-def follow_result(run: Pass, element: int) -> list[Stage]:
+def follow_result(run: ReversePass, element: int) -> list[Stage]:
     """How an element of a pass's result came to be non-finite, cause first."""
     shares: dict[Recorded, list[tuple[Recorded, int]]] = {}
     for user in run.norms:
@@ -105,7 +107,7 @@ def follow_result(run: Pass, element: int) -> list[Stage]:
         if share is None:
             return [_overflow(run, node, shares[node], element), *later]
         user, slot, number = share
-        source = elements.Source(user.argnums[slot - 1], element, number)
+        source = elements.OperandElement(user.argnums[slot - 1], element, number)
         given = _gradient(run, user, 0)
         fed = _fed(user, source, given)
         upstream = first_of(given, fed)
@@ -120,11 +122,11 @@ def follow_result(run: Pass, element: int) -> list[Stage]:
     ]
 
 
-def _gradient(run: Pass, node: Recorded, slot: int) -> np.ndarray:
+def _gradient(run: ReversePass, node: Recorded, slot: int) -> np.ndarray:
     return values.flat(values.plain(run.gradients[node][slot]))
 
 
-def _fed(user: Recorded, source: elements.Source, given: np.ndarray) -> np.ndarray:
+def _fed(user: Recorded, source: elements.OperandElement, given: np.ndarray) -> np.ndarray:
     """A rule may return a gradient of the wrong shape; then no element can be told apart."""
     operand, result = values.flat(user.operands()[source.argnum]), values.flat(user.result())
     if source.element >= operand.size or given.size != result.size:
@@ -133,7 +135,7 @@ def _fed(user: Recorded, source: elements.Source, given: np.ndarray) -> np.ndarr
 
 
 def _bad_share(
-    run: Pass, shares: list[tuple[Recorded, int]], element: int
+    run: ReversePass, shares: list[tuple[Recorded, int]], element: int
 ) -> tuple[Recorded, int, Any] | None:
     """The first gradient, in the order of the pass, that is non-finite at this element."""
     for user, slot in shares:
@@ -144,7 +146,9 @@ def _bad_share(
     return None
 
 
-def _overflow(run: Pass, node: Recorded, shares: list[tuple[Recorded, int]], element: int) -> Stage:
+def _overflow(
+    run: ReversePass, node: Recorded, shares: list[tuple[Recorded, int]], element: int
+) -> Stage:
     def amount(share: tuple[Recorded, int]) -> float:
         gradient = _gradient(run, *share)
         if element >= gradient.size:  # it was large, and only its norm was kept
@@ -154,12 +158,14 @@ def _overflow(run: Pass, node: Recorded, shares: list[tuple[Recorded, int]], ele
     total, amounts = _gradient(run, node, 0), [amount(share) for share in shares]
     position = rules.overflowing_share(amounts, float(np.finfo(total.dtype).max))
     user, slot = shares[position]
-    source = elements.Source(user.argnums[slot - 1], element, amounts[position])
+    source = elements.OperandElement(user.argnums[slot - 1], element, amounts[position])
     terms = (sum(amounts[:position]), amounts[position]) if position else ()
     return Stage(v.Summed, user, element, total[element].item(), source, run, terms)
 
 
-def _born_in(run: Pass, node: Recorded, source: elements.Source, fed: np.ndarray) -> list[Stage]:
+def _born_in(
+    run: ReversePass, node: Recorded, source: elements.OperandElement, fed: np.ndarray
+) -> list[Stage]:
     """This node was given a finite gradient and computed a bad one. Were its operands sound?"""
     for inner in run.inner.get(node, ()):
         result = _gradient(inner, inner.node, 0)

@@ -15,7 +15,9 @@ from .nodes import Recorded
 _ELEMENTWISE = {"where", "clip", "nan_to_num", "real", "imag", "angle", "sinc", "astype"}
 
 
-class Source(NamedTuple):
+class OperandElement(NamedTuple):
+    """One element of one operand, and its value."""
+
     argnum: int
     element: int
     number: Any
@@ -39,7 +41,7 @@ def _shape(node: Recorded) -> tuple[int, ...] | None:
     return None if isinstance(result, (list, tuple, dict)) else values.filled(result).shape
 
 
-def aligned(node: Recorded, element: int) -> list[Source] | None:
+def aligned(node: Recorded, element: int) -> list[OperandElement] | None:
     """For an op that may be elementwise: each operand's element under one of the result's."""
     shape = _shape(node)
     if shape is None:
@@ -56,11 +58,11 @@ def aligned(node: Recorded, element: int) -> list[Source] | None:
             return None
         inner = zip(index[len(shape) - array.ndim :], array.shape, strict=True)
         at = int(np.ravel_multi_index([i % n for i, n in inner], array.shape)) if pairs else 0
-        found.append(Source(argnum, at, values.number_at(operand, at)))
+        found.append(OperandElement(argnum, at, values.number_at(operand, at)))
     return found
 
 
-def bad_sources(node: Recorded, element: int) -> list[Source]:
+def bad_sources(node: Recorded, element: int) -> list[OperandElement]:
     """Non-finite elements of the operands that feed one element of the result, likeliest first."""
     result = values.number_at(node.result(), element)
     guess = aligned(node, element) if is_elementwise(node) or not _can_rerun(node) else None
@@ -72,13 +74,13 @@ def bad_sources(node: Recorded, element: int) -> list[Source]:
     return sorted(found, key=lambda each: (not np.isnan(each.number), each.number != result))
 
 
-def _is_bad(node: Recorded, source: Source) -> bool:
+def _is_bad(node: Recorded, source: OperandElement) -> bool:
     maker = node.maker_of(source.argnum)
     sound = source.number is None or np.isfinite(source.number)
     return not sound and (maker is None or maker.bad)
 
 
-def _search(node: Recorded, element: int) -> list[Source]:
+def _search(node: Recorded, element: int) -> list[OperandElement]:
     """One source of each sort that there is: NaN, inf and -inf."""
     operands = node.operands()
     sound = {
@@ -106,7 +108,7 @@ def _search(node: Recorded, element: int) -> list[Source]:
             half = len(suspects) // 2
             suspects = suspects[:half] if dye.reaches(suspects[:half], element) else suspects[half:]
         argnum, at = map(int, suspects[0])
-        found.append(Source(argnum, at, flats[argnum][at].item()))
+        found.append(OperandElement(argnum, at, flats[argnum][at].item()))
         if np.isnan(found[0].number):
             break  # a NaN operand explains the result, whatever else there is
     return found

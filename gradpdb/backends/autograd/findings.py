@@ -20,7 +20,7 @@ from . import FRAMEWORK, blame, nodes, untraced, values
 from .blame import Stage
 from .events import argument_name, events_of, facts_of
 from .graph import View, unboxed
-from .nodes import Pass, Recorded
+from .nodes import Recorded, ReversePass
 
 
 def _failing(numbers: np.ndarray) -> np.ndarray:
@@ -37,11 +37,11 @@ def _first_failing(value: Any) -> int | None:
     return blame.first_of(numbers, np.flatnonzero(_failing(numbers)))
 
 
-def _call(run: Pass) -> Stack:
+def _call(run: ReversePass) -> Stack:
     return unboxed(frames.thaw(run.snapshot))
 
 
-def bad_loss(run: Pass, seed: Any) -> Finding | None:
+def bad_loss(run: ReversePass, seed: Any) -> Finding | None:
     """The value that is being differentiated holds NaN or inf."""
     element = blame.bad_output(run, seed, _failing)
     if element is None:
@@ -62,7 +62,7 @@ def bad_loss(run: Pass, seed: Any) -> Finding | None:
     return _nonfinite("forward-nonfinite", arrival, run, view, stages)
 
 
-def bad_gradient(run: Pass) -> Finding | None:
+def bad_gradient(run: ReversePass) -> Finding | None:
     """The result of the pass holds NaN or inf."""
     root = run.node
     result = values.plain(run.gradients[root][0])
@@ -80,7 +80,7 @@ def bad_gradient(run: Pass) -> Finding | None:
 
 
 def _nonfinite(
-    kind: Kind, arrival: v.Arrival, run: Pass, view: View, stages: list[Stage]
+    kind: Kind, arrival: v.Arrival, run: ReversePass, view: View, stages: list[Stage]
 ) -> Finding:
     stage_of = events_of(view, stages)
     events, birth = list(stage_of), stages[0]
@@ -144,7 +144,7 @@ def _at(view: View, node: Recorded) -> dict[str, Any]:
     return {"op": node.written().name(), "site": view.site(node)}
 
 
-def filtered(run: Pass) -> Finding:
+def filtered(run: ReversePass) -> Finding:
     view = View(run.end, run)
     node, checked = view.node(run.node), g.Checked(**_at(view, run.node))
     return Finding(
@@ -159,7 +159,7 @@ def filtered(run: Pass) -> Finding:
     )
 
 
-def raised(run: Pass, error: Exception) -> Finding:
+def raised(run: ReversePass, error: Exception) -> Finding:
     """A derivative, or the sum of its result with other gradients, raised an exception."""
     view = View(run.end, run)
     node = view.node(run.node)
@@ -184,7 +184,7 @@ def raised(run: Pass, error: Exception) -> Finding:
     )
 
 
-def _before_error(run: Pass, view: View, error: Exception) -> list[Event]:
+def _before_error(run: ReversePass, view: View, error: Exception) -> list[Event]:
     """What was already wrong with the gradient that the failing node was given."""
     node = run.node
     given, result = values.plain(run.gradients[node][0]), node.result()

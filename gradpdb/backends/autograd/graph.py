@@ -6,7 +6,7 @@ from typing import Any
 from ... import frames
 from ...model import Gradients, Node, Site, Stack
 from . import values
-from .nodes import Pass, Recorded
+from .nodes import Recorded, ReversePass
 
 
 def unboxed(stack: Stack) -> Stack:
@@ -24,9 +24,11 @@ def leaf_name(root: Recorded) -> str:
 
 
 class View:
-    def __init__(self, start: Recorded, run: Pass | None) -> None:
+    """The graph below one node, with the gradients of the passes that ran through it."""
+
+    def __init__(self, start: Recorded, run: ReversePass | None) -> None:
         self._start = run.end if run else start
-        self._passes: list[Pass] = []
+        self._passes: list[ReversePass] = []
         self._nodes: dict[int, Recorded] = {}
         self._users: dict[Recorded, list[Recorded]] = {}
         self._sites: dict[Node, Site] = {}
@@ -35,7 +37,7 @@ class View:
             self.include(run)
             run = run.outer
 
-    def include(self, run: Pass) -> None:
+    def include(self, run: ReversePass) -> None:
         """Show the gradients and edges of another pass too."""
         if run not in self._passes:
             self._passes.append(run)

@@ -52,7 +52,7 @@ class Recorded(VJPNode):
     #: Whether one of autograd's own derivative formulas made it, so that it has no line.
     derived: bool
     #: If its value is the non-finite result of an inner backward pass, that pass.
-    gradient_of: "Pass | None"
+    gradient_of: "ReversePass | None"
     #: Whether an enclosing `grad` was tracing its value.
     nested: bool
     #: The node whose backward made it.
@@ -111,7 +111,7 @@ class Recorded(VJPNode):
         except Exception as error:
             report_fault("recording a node", error)
 
-    def _keep(self, value: Any, args: tuple[Any, ...], run: "Pass | None") -> None:
+    def _keep(self, value: Any, args: tuple[Any, ...], run: "ReversePass | None") -> None:
         sound = values.finite(unbox(args[0]) if type(value) is SparseObject else value)
         keep = values.keep if sound else _evidence
         if len(args) > len(self.argnums):
@@ -164,7 +164,7 @@ def _evidence(value: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Pass:
+class ReversePass:
     """One backward pass, and what was seen of its gradients."""
 
     end: Recorded
@@ -174,7 +174,7 @@ class Pass:
     snapshot: Snapshot | None
     #: The frame of the pass itself, while it runs.
     frame: FrameType | None
-    outer: "Pass | None"
+    outer: "ReversePass | None"
     #: The gradient that each node was given, then those that it computed. Small or bad ones only.
     gradients: dict[Recorded, list[Any]] = field(default_factory=dict)
     #: Their norms, for every node, in the order of the pass.
@@ -182,14 +182,16 @@ class Pass:
     #: The gradient that was measured last, and its norm.
     last: tuple[Any, float] = (None, 0.0)
     #: Passes with a non-finite result that ran inside a node's backward, as `checkpoint`'s do.
-    inner: dict[Recorded, list["Pass"]] = field(default_factory=dict)
+    inner: dict[Recorded, list["ReversePass"]] = field(default_factory=dict)
 
 
-class _Thread(threading.local):
-    running: Pass | None = None
+class _RunningPass(threading.local):
+    """The backward pass that each thread is in."""
+
+    running: ReversePass | None = None
 
 
-thread = _Thread()
+thread = _RunningPass()
 
 
 class BoxReader:

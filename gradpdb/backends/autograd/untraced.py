@@ -39,7 +39,9 @@ _MOST_ITEMS = 200
 
 
 @dataclass(eq=False)
-class Birth:
+class NumpyBirth:
+    """An op of plain numpy that warned of making a NaN or an inf."""
+
     op: str
     message: str
     snapshot: Snapshot | None
@@ -50,6 +52,8 @@ class Birth:
 
 
 class _Statement(NamedTuple):
+    """What one statement's bytecode reads and writes."""
+
     loads: set[str]
     stores: set[str]
     last: str
@@ -59,13 +63,15 @@ class _Statement(NamedTuple):
     doubtful: bool
 
 
-class _Thread(threading.local):
+class _PendingWarning(threading.local):
+    """The warning whose value each thread has yet to follow."""
+
     #: The last warning and where its frames stood, until the program next uses autograd.
-    pending: tuple[Birth, list[tuple[FrameType, int]]] | None = None
+    pending: tuple[NumpyBirth, list[tuple[FrameType, int]]] | None = None
 
 
-thread = _Thread()
-births: deque[Birth] = deque(maxlen=16)
+thread = _PendingWarning()
+births: deque[NumpyBirth] = deque(maxlen=16)
 
 
 def listen(undo: ExitStack) -> None:
@@ -108,7 +114,7 @@ def _note(message: str, frame: FrameType | None) -> None:
     birth = next(filter(None, earlier), None)
     if birth is None:
         snapshot = store.capture(frame)
-        birth = Birth(found[2], message, snapshot and snapshot.lasting(), nan)
+        birth = NumpyBirth(found[2], message, snapshot and snapshot.lasting(), nan)
         births.append(birth)
     birth.nan |= nan
     thread.pending = birth, stack
@@ -136,7 +142,7 @@ def settle() -> None:
                 break
 
 
-def _follow(birth: Birth, frame: FrameType, lasti: int) -> bool:
+def _follow(birth: NumpyBirth, frame: FrameType, lasti: int) -> bool:
     """Go through what a frame has run since. Returns whether the value may have been returned."""
     variables = _variables(frame)
     holders: set[str] = set()
@@ -259,7 +265,7 @@ def _bad_arrays(value: Any, depth: int = 3) -> list[Any]:
     return []
 
 
-def _birth_of(array: Any) -> Birth | None:
+def _birth_of(array: Any) -> NumpyBirth | None:
     base = getattr(array, "base", None)
     for birth in list(births):
         if any(each is array or each is base for each in map(values.recall, birth.arrays)):
@@ -276,13 +282,13 @@ def copied(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def origin_of(array: Any, number: Any) -> Birth | None:
+def origin_of(array: Any, number: Any) -> NumpyBirth | None:
     """What made an array non-finite. It may be a copy, or a batch, of one that was followed."""
     found = _birth_of(array) or next((b for b in list(births) if _is_part(array, b)), None)
     return found if found and (found.nan or not np.isnan(number)) else None
 
 
-def _is_part(array: Any, birth: Birth) -> bool:
+def _is_part(array: Any, birth: NumpyBirth) -> bool:
     elements = values.flat(array)
     distinct = np.unique(elements[np.isfinite(elements)])
     wholes = [whole for whole in map(values.recall, birth.arrays) if type(whole) is np.ndarray]

@@ -86,7 +86,7 @@ def _finite_on_host(host: np.ndarray) -> bool:
     return bool(np.isfinite(host).all())
 
 
-class Reader:
+class ArrayReader:
     """The model's `ArrayType` for `jax.Array`."""
 
     def layout(self, array: Any) -> tuple[str, tuple[int, ...]]:

@@ -15,7 +15,10 @@ private.hide_from_source_info(os.path.dirname(__file__))
 
 DIRECTORIES = (private.DIRECTORY, os.path.dirname(private.jaxlib.__file__))
 MODULE_CALLS = ()
-ARRAYS: dict[type, ArrayType] = {private.ArrayImpl: arrays.Reader(), jax.Array: arrays.Reader()}
+ARRAYS: dict[type, ArrayType] = {
+    private.ArrayImpl: arrays.ArrayReader(),
+    jax.Array: arrays.ArrayReader(),
+}
 HOLDERS: dict[type, Holder | None] = {private.ArrayImpl: earlier.hold_array}
 
 

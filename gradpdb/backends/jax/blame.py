@@ -7,9 +7,9 @@ import numpy as np
 
 from ...model import Kind
 from ...runtime.options import Options
-from .calls import Call, Leaf
+from .calls import CheckedCall, Leaf
 from .rerun import Run
-from .tape import Returned, Tape, Value
+from .tape import Returned, Tape, TapeValue
 from .walk import Element, find_made, first, trace
 
 Way = list[Element]
@@ -36,7 +36,7 @@ class UndecidedError(Exception):
     """Only a run that knows the losses and tangents can tell."""
 
 
-def judge(run: Run, call: Call, options: Options) -> BadResult | None:
+def judge(run: Run, call: CheckedCall, options: Options) -> BadResult | None:
     tape = run.tape
     find_made(tape)
     starts = [
@@ -66,7 +66,7 @@ def judge(run: Run, call: Call, options: Options) -> BadResult | None:
     return None
 
 
-def bad_elements(value: Value, options: Options = _ANY) -> Iterator[Element]:
+def bad_elements(value: TapeValue, options: Options = _ANY) -> Iterator[Element]:
     """One of each sort that counts: made by an op or not, NaN or inf."""
     if value.bad is None:
         return

@@ -18,13 +18,17 @@ COTANGENT, TANGENT = "the cotangent", "the tangent"
 
 
 class Leaf(NamedTuple):
+    """One array among a call's results, with what it is and what to call it."""
+
     role: Role
     label: str
     array: Any
 
 
 @dataclass(eq=False)
-class Call:
+class CheckedCall:
+    """An outermost call of a jitted or differentiated function."""
+
     #: The user's function: it gives the names, and what is learned about it is filed under it.
     function: Any
     args: Sequence[Any]

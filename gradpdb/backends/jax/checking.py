@@ -10,12 +10,14 @@ from ...runtime import session
 from ...runtime.faults import contained
 from . import earlier, private
 from .arrays import all_finite, on_host
-from .calls import Call
+from .calls import CheckedCall
 from .examine import examine, filtered
 from .graph import plain_name
 
 
 class _State(threading.local):
+    """Where each thread is, among the calls that are checked."""
+
     #: Whether a call that will be checked is running, or gradpdb itself is.
     busy = False
     #: How many derivatives and jitted calls were made inside other calls.
@@ -44,7 +46,7 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         state.busy = False
 
 
-def check(describe: Callable[[], Call], output: Any, checked: Any) -> None:
+def check(describe: Callable[[], CheckedCall], output: Any, checked: Any) -> None:
     """Raise or report if `checked`, the part of the output that counts, shows a failure."""
     options = session.options()
     finding = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import frames
 from ...model import Stack, describe
-from ...model.findings.finding import Turn
+from ...model.findings.finding import LoopIndex
 from . import private
 from .arrays import floats
 from .calls import badness
@@ -27,10 +27,12 @@ _TAME = frozenset(
 _POINTWISE = frozenset({"div", "log", "sqrt", "rsqrt", "exp", "pow", "mul", "sub", "cos", "sin"})
 
 
-class Birth(NamedTuple):
+class EarlierBirth(NamedTuple):
+    """The op and the stack that made a bad array before the call that failed."""
+
     stack: Stack
     op: str
-    position: tuple[Turn, ...] = ()
+    position: tuple[LoopIndex, ...] = ()
     #: For an eager op whose operands line up with its result: their first bad element.
     at: tuple[int, ...] = ()
     operands: tuple[float, ...] = ()
@@ -38,10 +40,12 @@ class Birth(NamedTuple):
 
 
 class Origin(NamedTuple):
+    """What is remembered of a bad array."""
+
     #: By an op; on purpose, as a literal; or outside JAX, and first seen here.
     how: Literal["made", "written", "given"]
     #: Finding the place may take a second run, so it waits until a failure needs it.
-    birth: Callable[[], Birth | None]
+    birth: Callable[[], EarlierBirth | None]
 
 
 _origins: dict[int, tuple["weakref.ref[Any]", Origin]] = {}
@@ -76,7 +80,7 @@ def _drop(origins: dict[int, Any], key: int, _: object) -> None:
 
 def here(how: Any, op: str, *element: Any) -> Origin:
     snapshot = frames.store.capture(sys._getframe(1))
-    return Origin(how, lambda: Birth(frames.thaw(snapshot), op, (), *element))
+    return Origin(how, lambda: EarlierBirth(frames.thaw(snapshot), op, (), *element))
 
 
 def made_by(op: str, inputs: Sequence[Any], result: Any) -> Origin:
@@ -106,7 +110,9 @@ def inherited(array: Any, inputs: Sequence[Any], op: str) -> Origin | None:
     return known or here(how, op)
 
 
-class _Array(frames.Held):
+class _HeldArray(frames.Held):
+    """A JAX array in a snapshot. A large one stays only within the budget."""
+
     __slots__ = ("kept", "label", "small")
 
     def __init__(self, array: Any) -> None:
@@ -122,6 +128,6 @@ class _Array(frames.Held):
 
 
 def hold_array(array: Any, previous: Any, depth: int) -> Any:
-    if type(previous) is _Array and previous.thaw() is array:
+    if type(previous) is _HeldArray and previous.thaw() is array:
         return previous
-    return frames.freed("array") if array.is_deleted() else _Array(array)
+    return frames.freed("array") if array.is_deleted() else _HeldArray(array)

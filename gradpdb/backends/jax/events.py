@@ -10,52 +10,52 @@ import numpy as np
 from ...explain import rules
 from ...model import Finding, Site, Stack, blamed_frame
 from ...model.findings import values as v
-from ...model.findings.finding import Event, Turn
+from ...model.findings.finding import Event, LoopIndex
 from ...model.findings.remarks import VariablesMissing
 from . import FRAMEWORK, earlier
 from .arrays import floats
 from .blame import BadResult, Way, picking
-from .calls import COTANGENT, TANGENT, Call, labelled
+from .calls import COTANGENT, TANGENT, CheckedCall, labelled
 from .graph import TapeGraph, name_of
 from .marks import read_traceback
+from .occasions import Occasion
 from .places import callers, frame_of, primal_element
 from .rerun import Run
-from .scene import Scene
-from .tape import Op, Value
+from .tape import Equation, TapeValue
 from .walk import Element, operands, readings, trace
 
 _MOST_FOLLOWED = 50
 
 
-def graph_of(run: Run, call: Call, stack: Stack) -> TapeGraph:
+def graph_of(run: Run, call: CheckedCall, stack: Stack) -> TapeGraph:
     inputs = list(call.inputs())
     return TapeGraph(run.tape, stack, lambda value: None if value.literal else _name(value, inputs))
 
 
-def finding_of(result: BadResult, run: Run, call: Call, stack: Stack) -> Finding:
+def finding_of(result: BadResult, run: Run, call: CheckedCall, stack: Stack) -> Finding:
     return _Events(result, run, call, stack).finding()
 
 
 class _Events:
     """Collects the events of one bad result, from its birth on."""
 
-    def __init__(self, result: BadResult, run: Run, call: Call, stack: Stack) -> None:
+    def __init__(self, result: BadResult, run: Run, call: CheckedCall, stack: Stack) -> None:
         self.result, self.run, self.call, self.stack = result, run, call, stack
         self.way = result.way
         self.graph = graph_of(run, call, stack)
         self.backward = result.kind == "backward-nonfinite"
         self.events: list[Event] = []
         #: For the events that ops of this run gave.
-        self.scenes: dict[Event, Scene] = {}
-        self.position: tuple[Turn, ...] = ()
+        self.occasions: dict[Event, Occasion] = {}
+        self.position: tuple[LoopIndex, ...] = ()
 
-    def scene(self, element: Element) -> Scene:
+    def occasion(self, element: Element) -> Occasion:
         at = self.way.index(element)
-        return Scene(self.graph, element, self.way[at - 1] if at else None)
+        return Occasion(self.graph, element, self.way[at - 1] if at else None)
 
-    def add(self, scene: Scene, sort: type[v.BadValue], **fields: Any) -> None:
-        self.events.append(scene.event(sort, **fields))
-        self.scenes[self.events[-1]] = scene
+    def add(self, occasion: Occasion, sort: type[v.BadValue], **fields: Any) -> None:
+        self.events.append(occasion.event(sort, **fields))
+        self.occasions[self.events[-1]] = occasion
 
     def finding(self) -> Finding:
         source = self.result.source
@@ -64,12 +64,12 @@ class _Events:
         culprit: Event | None = rules.culprit(self.events, loss_is_finite=self.backward)
         assert culprit is not None  # every birth that JAX knows has a line
         facts: frozenset[str] = frozenset()
-        if (scene := self.scenes.get(culprit)) is not None:
-            facts = frozenset(scene.facts())
-            self.position = tuple(Turn(*each) for each in scene.position)
+        if (occasion := self.occasions.get(culprit)) is not None:
+            facts = frozenset(occasion.facts())
+            self.position = tuple(LoopIndex(*each) for each in occasion.position)
             at = self.events.index(culprit)
-            in_rule = list(self._rule_around(scene))
-            self.events[at : at + 1] = [*self._loop(scene), culprit, *in_rule]
+            in_rule = list(self._rule_around(occasion))
+            self.events[at : at + 1] = [*self._loop(occasion), culprit, *in_rule]
             culprit = in_rule[0] if in_rule else culprit
         arrival, detail = self._arrival(), self.run.detail
         return Finding(
@@ -114,13 +114,13 @@ class _Events:
             self.events.append(v.Entered(op="data", site=entrance, **held))
         if misuse is None:
             return source
-        scene = self.scene(misuse)
+        occasion = self.occasion(misuse)
         if self._in_derivative(misuse):
-            self.add(scene, v.Derivative)
+            self.add(occasion, v.Derivative)
         elif misuse.is_nan and not source.is_nan:
-            self.add(scene, v.Turned, masked_row="softmax" in scene.name)
+            self.add(occasion, v.Turned, masked_row="softmax" in occasion.name)
         else:
-            self.add(scene, v.Used)
+            self.add(occasion, v.Used)
         return misuse
 
     def _misuse(self, is_mask: bool) -> Element | None:
@@ -157,20 +157,20 @@ class _Events:
             and len(trace(forward)) == 1
         ):
             self.way = [forward, *self.way]  # the op failed too, which is the plainer story
-        scene = self.scene(self.way[0])
-        element, op = scene.element, scene.op
+        occasion = self.occasion(self.way[0])
+        element, op = occasion.element, occasion.op
         if op.primal:
             derivative = self.backward and op.where.differentiated and not self._shows_forward(op)
-            scene.operands = [] if derivative else scene.operands
+            occasion.operands = [] if derivative else occasion.operands
         else:  # what is lifted out of a loop forgets that it was differentiated
             derivative = op.where.differentiated or self.backward
         if op.name == "add_any":
             terms = tuple(each.number for each in operands(op, element.index))
-            self.add(scene, v.Summed, operands=terms, part=None)
+            self.add(occasion, v.Summed, operands=terms, part=None)
         else:
-            self.add(scene, v.Derivative if derivative else v.Made)
+            self.add(occasion, v.Derivative if derivative else v.Made)
             if self.backward and not derivative and (use := self._first_slope()) is not None:
-                self.add(self.scene(use), v.Derivative)
+                self.add(self.occasion(use), v.Derivative)
                 return use
         return element
 
@@ -179,7 +179,7 @@ class _Events:
         computed = ((each, each.value.op) for each in self.way[1:])
         return next((each for each, op in computed if op and not (op.primal or op.moves)), None)
 
-    def _shows_forward(self, op: Op) -> bool:
+    def _shows_forward(self, op: Equation) -> bool:
         """A custom rule's ops look like forward ops, but their results never reach a variable."""
         if op.where.transposed or (op.where.mark and op.where.mark.shots):
             return True
@@ -187,24 +187,24 @@ class _Events:
         outputs = (value for each in ops if each.place == op.place for value in each.outputs)
         return any(value.named and value.bad is not None for value in outputs)
 
-    def _rule_around(self, scene: Scene) -> Iterator[v.InRule]:
+    def _rule_around(self, occasion: Occasion) -> Iterator[v.InRule]:
         """A derivative rule is no forward line: the line that used it is."""
-        users = [user for rule, user in pairwise(callers(scene.place)) if rule.mark.scope.rule]
+        users = [user for rule, user in pairwise(callers(occasion.place)) if rule.mark.scope.rule]
         if self.backward and users:
             place = users[-1]
-            self.graph.batches.setdefault(place, scene.spot.batch)
-            site = Site(self.graph.stack_at(place, scene.spot.batch), self.graph.node(place))
+            self.graph.batches.setdefault(place, occasion.spot.batch)
+            site = Site(self.graph.stack_at(place, occasion.spot.batch), self.graph.node(place))
             yield v.InRule(op=name_of(place), site=site)
 
-    def _loop(self, scene: Scene) -> Iterator[v.Iteration]:
+    def _loop(self, occasion: Occasion) -> Iterator[v.Iteration]:
         """The iteration of the innermost loop, with its carry."""
-        for mark, path in callers(scene.place):
+        for mark, path in callers(occasion.place):
             turn = next((t for t in reversed(path) if t.mark and t.mark.shots), None)
             entry = mark.scope.entry
             if turn and turn.mark and turn.kind == "loop" and entry and not mark.scope.jitted:
-                frame = frame_of(self.run.tape, entry, path, scene.spot.batch)
+                frame = frame_of(self.run.tape, entry, path, occasion.spot.batch)
                 names = entry.code.co_varnames[: entry.code.co_argcount]
-                stack = scene.site.stack
+                stack = occasion.site.stack
                 inside = [f.code for f in stack].index(entry.code) if entry.code else 0
                 yield v.Iteration(
                     op=turn.mark.name,
@@ -222,13 +222,15 @@ class _Events:
             if isinstance(last := self.events[-1], v.Derivative):
                 # JAX computes the slope first, and multiplies it by the mask's zero much later.
                 last.value, last.incoming = math.nan, 0.0
-            mask = Scene(self.graph, masking)
+            mask = Occasion(self.graph, masking)
             self.events.append(v.Masked(op=mask.name, site=mask.site))
         elif not start.is_nan and (turned := next((e for e in rest if e.is_nan), None)):
-            scene = self.scene(turned)
-            in_derivative = turned.is_cotangent or not scene.op.primal
-            times_zero = scene.op.name == "mul"
-            self.add(scene, v.Turned, in_derivative=in_derivative, times_zero=times_zero)
+            occasion = self.occasion(turned)
+            in_derivative = turned.is_cotangent or not occasion.op.primal
+            times_zero = occasion.op.name == "mul"
+            self.add(
+                occasion, v.Turned, in_derivative=in_derivative, times_zero=times_zero, part=None
+            )
 
     def _arrival(self) -> v.Arrival:
         leaf, last = self.result.leaf, self.way[-1]
@@ -242,11 +244,11 @@ class _Events:
             arrival.targets = () if leaf.role == "loss" else arrival.targets
         return arrival
 
-    def _first_use(self) -> Scene | None:
+    def _first_use(self) -> Occasion | None:
         used = next((each for each in self.way[1:] if each.value.op and each.value.op.place), None)
-        return self.scene(used) if used else None
+        return self.occasion(used) if used else None
 
-    def _entrance(self, value: Value) -> Site | None:
+    def _entrance(self, value: TapeValue) -> Site | None:
         """Where data came in that was never seen before."""
         traceback = getattr(value.source, "traceback", None)
         shots = read_traceback(traceback).shots if traceback else ()
@@ -257,7 +259,7 @@ class _Events:
         use = None if passed else self._first_use()
         return Site(self.stack) if use is None else use.site
 
-    def _name_of(self, value: Value) -> str | None:
+    def _name_of(self, value: TapeValue) -> str | None:
         candidates = list(self.call.inputs())
         if not value.literal and (use := self._first_use()) and use.site.stack:
             frame = use.site.stack[-1]
@@ -276,12 +278,12 @@ def _line_of(stack: Stack) -> tuple[str, int] | None:
     return None if frame is None else (frame.file, frame.line)
 
 
-def _name(value: Value, candidates: list[tuple[str, Any]]) -> str | None:
+def _name(value: TapeValue, candidates: list[tuple[str, Any]]) -> str | None:
     same = next((name for name, array in candidates if array is value.source), None)
     return same or next((name for name, array in candidates if _is(value, array)), None)
 
 
-def _is(value: Value, array: Any) -> bool:
+def _is(value: TapeValue, array: Any) -> bool:
     """By content: JAX copies a numpy array on the way in, and may narrow its dtype."""
     host = floats(array) if getattr(array, "shape", ()) == value.shape else None
     if host is None or floats(value.data) is None or host.dtype.kind != value.numbers.dtype.kind:

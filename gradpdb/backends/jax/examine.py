@@ -27,7 +27,7 @@ from ...runtime.options import Options
 from . import FRAMEWORK, earlier, private
 from .arrays import floats
 from .blame import BadResult, UndecidedError, bad_elements, judge
-from .calls import Call, Leaf, badness
+from .calls import CheckedCall, Leaf, badness
 from .events import finding_of, graph_of
 from .interpreter import inside
 from .rerun import Run, one_device, rerun, unobserved
@@ -57,6 +57,8 @@ class _Habit:
 
 @dataclass
 class _Memory:
+    """What has been learned about one function's calls."""
+
     habits: dict[object, _Habit] = field(default_factory=lambda: defaultdict(_Habit))
     #: The origin of the last failure that the program was allowed to carry on from.
     origin: earlier.Origin | None = None
@@ -92,7 +94,7 @@ def _call_stack() -> Stack:
     return stack
 
 
-def examine(call: Call, output: Any, options: Options) -> Finding | None:
+def examine(call: CheckedCall, output: Any, options: Options) -> Finding | None:
     leaves = call.results(output)
     found = [badness(leaf.array) for leaf in leaves]
     inputs = [array for _, array in call.inputs()]
@@ -121,7 +123,7 @@ def examine(call: Call, output: Any, options: Options) -> Finding | None:
     return finding
 
 
-def _birth(call: Call, number: int, where: earlier.Origin) -> earlier.Birth | None:
+def _birth(call: CheckedCall, number: int, where: earlier.Origin) -> earlier.EarlierBirth | None:
     """The op that made the inf which an earlier call returned. None if it was a literal."""
     outer = where.birth()
     with suppress(Exception):
@@ -136,14 +138,16 @@ def _birth(call: Call, number: int, where: earlier.Origin) -> earlier.Birth | No
     return None
 
 
-def _as_birth(finding: Finding) -> earlier.Birth | None:
+def _as_birth(finding: Finding) -> earlier.EarlierBirth | None:
     culprit = finding.culprit
     if culprit is None or culprit.site is None:
         return None
-    return earlier.Birth(culprit.site.stack, culprit.op, finding.position)
+    return earlier.EarlierBirth(culprit.site.stack, culprit.op, finding.position)
 
 
-def _diagnose(call: Call, leaves: list[Leaf], options: Options, habit: _Habit) -> Finding | None:
+def _diagnose(
+    call: CheckedCall, leaves: list[Leaf], options: Options, habit: _Habit
+) -> Finding | None:
     def attempt(detail: Any) -> Run:
         run = rerun(call.again, detail)
         habit.ops += max(len(run.tape.ops), _CHEAPEST_RUN)
@@ -205,7 +209,7 @@ def _repeats(first: list[Leaf], second: list[Leaf], exactly: bool) -> bool:
         return any((~np.isfinite(a) & ~np.isfinite(b)).any() for a, b in known)
 
 
-def _unexplained(call: Call, leaves: list[Leaf], options: Options, doubt: Doubt) -> Finding:
+def _unexplained(call: CheckedCall, leaves: list[Leaf], options: Options, doubt: Doubt) -> Finding:
     leaf = next(leaf for leaf in leaves if options.fails(*badness(leaf.array)))
     is_gradient, stack = leaf.role == "gradient", _call_stack()
     arrival = Arrival(
@@ -225,7 +229,7 @@ def _unexplained(call: Call, leaves: list[Leaf], options: Options, doubt: Doubt)
 
 
 def _not_rerun(
-    call: Call, leaves: list[Leaf], options: Options, error: Exception
+    call: CheckedCall, leaves: list[Leaf], options: Options, error: Exception
 ) -> Finding | None:
     if any(getattr(array, "is_deleted", bool)() for _, array in call.inputs()):
         obstacle, detail = Obstacle.DONATED, ""
@@ -247,7 +251,7 @@ def _not_rerun(
 
 
 def _not_repeated(
-    call: Call, leaves: list[Leaf], replayed: list[Leaf], options: Options
+    call: CheckedCall, leaves: list[Leaf], replayed: list[Leaf], options: Options
 ) -> Finding:
     with unobserved():
         steady = call.jaxpr is not None or _repeats(leaves, call.results(call.again()), False)
@@ -257,7 +261,7 @@ def _not_repeated(
     return _unexplained(call, leaves, options, doubt)
 
 
-def filtered(call: Call, options: Options) -> Finding | None:
+def filtered(call: CheckedCall, options: Options) -> Finding | None:
     """Ask the user's predicate about each node of the backward pass."""
     if options.predicate is None or (call.jaxpr and not differentiates(call.jaxpr())):
         return None

@@ -11,13 +11,13 @@ from ...frames.code import info_of
 from ...model import Gradients, Node, Stack
 from .arrays import floats
 from .places import Batch, as_array, stack_of
-from .tape import Op, Place, Tape, Value
+from .tape import Equation, Execution, Tape, TapeValue
 
 _OPERATORS = {"true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
 _OPERATORS |= {"power": "pow", "negative": "neg", "dot_general": "dot", "select_n": "select"}
 
 
-def name_of(place: Place) -> str:
+def name_of(place: Execution) -> str:
     """What the user called there."""
     return plain_name(place.mark.name or "op")
 
@@ -28,26 +28,30 @@ def plain_name(name: str) -> str:
 
 
 class TapeGraph:
-    def __init__(self, tape: Tape, call: Stack, name_input: Callable[[Value], str | None]) -> None:
+    """The nodes of one second run, made as they are asked for."""
+
+    def __init__(
+        self, tape: Tape, call: Stack, name_input: Callable[[TapeValue], str | None]
+    ) -> None:
         self.tape = tape
         self._call = call
         self._name_input = cache(name_input)
-        self._nodes: dict[Place | Value, Node] = {}
-        self._keys: list[Place | Value] = []
+        self._nodes: dict[Execution | TapeValue, Node] = {}
+        self._keys: list[Execution | TapeValue] = []
         #: For the nodes of the trail, the batch element that their variables are shown for.
-        self.batches: dict[Place, Batch] = {}
+        self.batches: dict[Execution, Batch] = {}
 
-    def node(self, key: Place | Value) -> Node:
+    def node(self, key: Execution | TapeValue) -> Node:
         if key not in self._nodes:
             number = len(self._keys)
             self._keys.append(key)
-            if isinstance(key, Value):
+            if isinstance(key, TapeValue):
                 self._nodes[key] = Node(number, "argument", leaf=self._name_input(key))
             else:
                 self._nodes[key] = Node(number, name_of(key))
         return self._nodes[key]
 
-    def stack_at(self, place: Place | None, batch: Batch = ()) -> Stack:
+    def stack_at(self, place: Execution | None, batch: Batch = ()) -> Stack:
         return (*self._call, *stack_of(self.tape, place, batch))
 
     def differentiated(self) -> Iterator[Node]:
@@ -56,7 +60,7 @@ class TapeGraph:
         return map(self.node, dict.fromkeys(filter(None, map(_owner, ops))))
 
     @cached_property
-    def _ops(self) -> dict[Place | Value, list[Op]]:
+    def _ops(self) -> dict[Execution | TapeValue, list[Equation]]:
         ops = defaultdict(list)
         for op in self.tape.ops:
             if owner := _owner(op):
@@ -64,21 +68,21 @@ class TapeGraph:
         return dict(ops)  # type: ignore[arg-type]
 
     @cached_property
-    def _users(self) -> dict[Place | Value, list[Place | Value]]:
+    def _users(self) -> dict[Execution | TapeValue, list[Execution | TapeValue]]:
         users = defaultdict(list)
         for key in self._ops:
             for maker in self._makers(key):
                 users[maker].append(key)
         return dict(users)
 
-    def _makers(self, key: Place | Value) -> list[Place | Value]:
+    def _makers(self, key: Execution | TapeValue) -> list[Execution | TapeValue]:
         """Looks through the ops that no line of the user's stands for."""
         ops = self._ops.get(key, ())
         forward = [op for op in ops if not op.where.transposed] or ops
         waiting = [value for op in reversed(forward) for value in reversed(op.inputs)]
         # An optimizer's op reads gradients, which are not the results of their nodes.
         reads_gradients = any(op.where.differentiated for op in forward)
-        makers: dict[Place | Value, None] = {}
+        makers: dict[Execution | TapeValue, None] = {}
         seen = set()
         while waiting:
             value = waiting.pop()
@@ -110,18 +114,18 @@ class TapeGraph:
 
     def stack(self, node: Node) -> Stack:
         key = self._keys[node.id]
-        if isinstance(key, Value):
+        if isinstance(key, TapeValue):
             return ()
         return self.stack_at(key, self.batches.get(key, ()))
 
     def origin(self, node: Node) -> tuple[str, int] | None:
         key = self._keys[node.id]
-        if isinstance(key, Value):
+        if isinstance(key, TapeValue):
             return None
         shot = key.mark.shots[-1]
         return shot.code.co_filename, info_of(shot.code, shot.globals).line(shot.lasti)
 
-    def _backward(self, node: Node) -> tuple[list[Value], list[Value], list[Value]]:
+    def _backward(self, node: Node) -> tuple[list[TapeValue], list[TapeValue], list[TapeValue]]:
         """The gradients that it computed, those that it was given, and its residuals."""
         ops = [op for op in self._ops.get(self._keys[node.id], ()) if op.where.transposed]
         read = dict.fromkeys(value for op in ops for value in op.inputs)
@@ -133,7 +137,7 @@ class TapeGraph:
         computed = [value for value in written if value not in read]
         return computed, given, [v for v in outside if v not in given and not v.literal]
 
-    def _is_gradient(self, value: Value) -> bool:
+    def _is_gradient(self, value: TapeValue) -> bool:
         op = value.op
         while op and op.moves:
             op = op.inputs[0].op
@@ -159,10 +163,10 @@ class TapeGraph:
         return None
 
 
-def _owner(op: Op) -> Place | None:
+def _owner(op: Equation) -> Execution | None:
     """None for slicing between iterations or shards, and for the sum of a value's gradients."""
     return None if op.moves or op.name == "add_any" else op.place
 
 
-def _arrays(values: Iterable[Value]) -> tuple[Any, ...]:
+def _arrays(values: Iterable[TapeValue]) -> tuple[Any, ...]:
     return tuple(as_array(value.data) for value in values)

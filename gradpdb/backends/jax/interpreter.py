@@ -19,7 +19,7 @@ from .marks import Marks
 from .notes import note_p
 from .primitives import evaluator, local, moved
 from .shards import COLLECTIVES, Shard, assemble, collective, shards_of
-from .tape import Tape, Turn, Value, Where
+from .tape import Tape, TapeValue, Turn, Where
 
 #: Calls, each with the parameter that holds its jaxpr.
 _CALLS = {
@@ -42,13 +42,15 @@ _ECHOING = re.compile(r"_?(nan|median|quantile|percentile)")
 
 
 class _Meeting(NamedTuple):
+    """A collective at which one shard waits for the others."""
+
     name: str
     params: dict[str, Any]
-    operand: Value
+    operand: TapeValue
     where: Where
 
 
-_Steps = Generator[_Meeting, Sequence[Value], Sequence[Value]]
+_Steps = Generator[_Meeting, Sequence[TapeValue], Sequence[TapeValue]]
 
 
 def refuse_effects(name: str) -> None:
@@ -75,15 +77,17 @@ def _turn(where: Where, kind: Any, number: int = 0) -> Where:
 
 
 class Interpreter:
+    """Evaluates jaxprs, and writes each op on a tape."""
+
     def __init__(self, tape: Tape, marks: Marks) -> None:
         self.tape = tape
         self._marks = marks
         #: By identity, the arrays that the program has in hand.
-        self._known: dict[int, tuple[Any, Value]] = {}
+        self._known: dict[int, tuple[Any, TapeValue]] = {}
 
-    def value_of(self, array: Any, where: Where | None = None) -> Value:
+    def value_of(self, array: Any, where: Where | None = None) -> TapeValue:
         if id(array) not in self._known:
-            value = Value(local(array))
+            value = TapeValue(local(array))
             value.source = array
             value.literal = not value.shape and (
                 not isinstance(array, jax.Array) or (value.bad is not None and not origin_of(array))
@@ -95,24 +99,24 @@ class Interpreter:
             self.remember(array, value)
         return self._known[id(array)][1]
 
-    def remember(self, array: Any, value: Value) -> None:
+    def remember(self, array: Any, value: TapeValue) -> None:
         self._known[id(array)] = array, value
 
     def run(
-        self, primitive: Any, params: dict[str, Any], inputs: list[Value], where: Where
-    ) -> Sequence[Value]:
+        self, primitive: Any, params: dict[str, Any], inputs: list[TapeValue], where: Where
+    ) -> Sequence[TapeValue]:
         try:
             meeting = next(self._step_into(primitive.name, params, inputs, where, None))
         except StopIteration as done:
             return done.value
         raise CannotRerunError(Obstacle.COLLECTIVE_OUTSIDE_MAP, meeting.name)
 
-    def _jaxpr(self, closed: Any, inputs: Sequence[Value], where: Where, shard: Any) -> _Steps:
+    def _jaxpr(self, closed: Any, inputs: Sequence[TapeValue], where: Where, shard: Any) -> _Steps:
         jaxpr = getattr(closed, "jaxpr", closed)
         consts = map(self.value_of, getattr(closed, "consts", ()))
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *inputs), strict=True))
 
-        def read(atom: Any, where: Where) -> Value:
+        def read(atom: Any, where: Where) -> TapeValue:
             return self.value_of(atom.val, where) if type(atom) is private.Literal else values[atom]
 
         for eqn in jaxpr.eqns:
@@ -125,7 +129,7 @@ class Interpreter:
             mark = self._marks.of(eqn.source_info.traceback, where.internal)
             here = inside(where._replace(mark=mark), eqn.source_info.name_stack)
             operands = [read(atom, here) for atom in eqn.invars]
-            results: Sequence[Value]
+            results: Sequence[TapeValue]
             if name in STEPPED_INTO:
                 results = yield from self._step_into(name, params, operands, here, shard)
             elif name in _UNCHANGING:
@@ -133,7 +137,7 @@ class Interpreter:
             elif name in COLLECTIVES and any(type(a) is not int for a in params.get("axes", "?")):
                 results = yield _Meeting(name, params, operands[0], here)
             elif name == "axis_index" and shard is not None:
-                results = [Value(np.asarray(shard.rank(params["axis_name"]), np.int32))]
+                results = [TapeValue(np.asarray(shard.rank(params["axis_name"]), np.int32))]
             else:
                 refuse_effects(name)
                 evaluate = evaluator(primitive, params)
@@ -143,7 +147,7 @@ class Interpreter:
         return [read(atom, where) for atom in jaxpr.outvars]
 
     def _step_into(
-        self, name: str, params: dict[str, Any], inputs: list[Value], where: Where, shard: Any
+        self, name: str, params: dict[str, Any], inputs: list[TapeValue], where: Where, shard: Any
     ) -> _Steps:
         if name == PASTED:
             return (yield from self._jaxpr(params["jaxpr"], inputs, where, shard))
@@ -170,12 +174,12 @@ class Interpreter:
                 where = where._replace(echoing=next(nans, where.echoing))
         return (yield from self._jaxpr(jaxpr, inputs, _turn(where, "call"), shard))
 
-    def _move(self, name: str, move: Any, inputs: Sequence[Value], where: Where) -> Value:
+    def _move(self, name: str, move: Any, inputs: Sequence[TapeValue], where: Where) -> TapeValue:
         data = moved(move, *(value.data for value in inputs))
         return self.tape.add(name, inputs, where, move, data, moves=True)[0]
 
     def _scan(
-        self, params: dict[str, Any], inputs: list[Value], where: Where, shard: Any
+        self, params: dict[str, Any], inputs: list[TapeValue], where: Where, shard: Any
     ) -> _Steps:
         jaxpr, fixed, carried = params["jaxpr"], params["num_consts"], params["num_carry"]
         consts, carry, rows = inputs[:fixed], inputs[fixed:][:carried], inputs[fixed + carried :]
@@ -188,12 +192,12 @@ class Interpreter:
             carry, collected[step] = list(results[:carried]), results[carried:]
         if not steps:
             empty = [jax.numpy.empty((0, *a.shape), a.dtype) for a in jaxpr.out_avals[carried:]]
-            return [*carry, *map(Value, empty)]
+            return [*carry, *map(TapeValue, empty)]
         columns = zip(*(collected[step] for step in steps), strict=True)
         return [*carry, *(self._move("scan", _stack, column, where) for column in columns)]
 
     def _while(
-        self, params: dict[str, Any], inputs: list[Value], where: Where, shard: Any
+        self, params: dict[str, Any], inputs: list[TapeValue], where: Where, shard: Any
     ) -> _Steps:
         first = params["cond_nconsts"]
         last = first + params["body_nconsts"]
@@ -212,7 +216,9 @@ class Interpreter:
             carry = list(results)
             step += 1
 
-    def _shard_map(self, params: dict[str, Any], inputs: list[Value], where: Where) -> list[Value]:
+    def _shard_map(
+        self, params: dict[str, Any], inputs: list[TapeValue], where: Where
+    ) -> list[TapeValue]:
         jaxpr, shards = params["jaxpr"], shards_of(params)
         runs = []
         for number, shard in enumerate(shards):
@@ -229,7 +235,7 @@ class Interpreter:
             outputs.append(self._move("shard_map", join, column, where))
         return outputs
 
-    def _in_lockstep(self, runs: list[_Steps], shards: list[Shard]) -> list[Sequence[Value]]:
+    def _in_lockstep(self, runs: list[_Steps], shards: list[Shard]) -> list[Sequence[TapeValue]]:
         replies: list[Any] = [None] * len(runs)
         while True:
             meetings, finished = [], []

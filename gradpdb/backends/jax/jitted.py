@@ -16,7 +16,7 @@ from typing import Any
 from ...runtime import session
 from ...runtime.patching import patch
 from . import checking, earlier, private
-from .calls import Call
+from .calls import CheckedCall
 
 _OURS = os.path.dirname(__file__)
 #: JAX's wrappers that stand for a function of the user's, even when that is one of JAX's ops.
@@ -61,10 +61,10 @@ def _returned(inner: Any, jitted: Callable[[], Any], args: Any, kwargs: Any, out
             checking.follow_op(inner, args, kwargs, output)
         return
 
-    def describe() -> Call:
+    def describe() -> CheckedCall:
         function = jitted()
         again = functools.partial(function, *args, **kwargs)
-        return Call(
+        return CheckedCall(
             inner, args, kwargs, again, jaxpr=lambda: function.trace(*args, **kwargs).jaxpr.jaxpr
         )
 

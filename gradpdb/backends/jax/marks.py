@@ -16,7 +16,7 @@ from ...frames.snapshot import read_locals
 from ...runtime.patching import patch
 from . import private
 from .notes import freeze, note_p
-from .tape import Mark, Scope, Shot
+from .tape import Mark, Shot, TracedScope
 
 _PLUMBING = {"cache_miss", "reraise_with_filtered_traceback", "wrapper", "wrapped"}
 
@@ -95,7 +95,7 @@ def read_traceback(traceback: Any) -> Mark:
             inside.append(code)
     scipy = any(code.co_filename.startswith(private.SCIPY_DIRECTORY) for code in inside)
     return Mark(
-        None, tuple(reversed(shots)), Scope(jitted=True), _name(inside, "", {}), (), (), scipy
+        None, tuple(reversed(shots)), TracedScope(jitted=True), _name(inside, "", {}), (), (), scipy
     )
 
 
@@ -105,11 +105,11 @@ class Marker(Marks):
     def __init__(self, undo: ExitStack, notes: bool) -> None:
         super().__init__()
         self._notes = notes
-        self._scopes: dict[FrameType, Scope] = {}
+        self._scopes: dict[FrameType, TracedScope] = {}
         self._seen: dict[FrameType, _Seen] = {}
         #: A slot's key is its tracer's identity, so every tracer has to outlive the trace.
         self._tracers: list[Any] = []
-        self._noted: set[tuple[int, Scope]] = set()
+        self._noted: set[tuple[int, TracedScope]] = set()
         self._bind = original = private.Primitive.bind
         thread = threading.get_ident()
 
@@ -175,8 +175,8 @@ class Marker(Marks):
         mark = Mark(primitive, shots, scope, nesting=tuple(reversed(nesting)))
         return mark, [each.tracers for each in seen]
 
-    def _open(self, boundary: FrameType, outermost: Any, entry: Shot) -> Scope:
-        scope = self._scopes[boundary] = Scope(entry=entry)
+    def _open(self, boundary: FrameType, outermost: Any, entry: Shot) -> TracedScope:
+        scope = self._scopes[boundary] = TracedScope(entry=entry)
         frame = outermost.f_back
         is_rule = False
         while frame.f_code is not _ROOT and _hidden(frame):
@@ -214,7 +214,7 @@ class Marker(Marks):
         seen = self._seen[frame] = _Seen(shot, callee, variables, tracers)
         return seen
 
-    def _note(self, tracers: Iterable[Any], scope: Scope) -> None:
+    def _note(self, tracers: Iterable[Any], scope: TracedScope) -> None:
         for tracer in tracers:
             if (id(tracer), scope) not in self._noted:
                 self._noted.add((id(tracer), scope))

@@ -45,17 +45,23 @@ private.remat_rules[note_p] = partial(private.debug_remat_rule, primitive=note_p
 
 
 class Slot(NamedTuple):
+    """Stands for a traced variable, whose value is known only once the jaxpr runs."""
+
     key: int
     label: str
 
 
-class _Items(NamedTuple):
+class _Container(NamedTuple):
+    """A list, tuple or dict that may have slots in it."""
+
     cls: type
     keys: list[Any] | None
     items: list[Any]
 
 
 class _Tree(NamedTuple):
+    """Any other pytree that has slots in it."""
+
     structure: Any
     leaves: list[Any]
 
@@ -76,7 +82,7 @@ def freeze(value: Any, tracers: list[Any], depth: int = 0) -> Any:
             return value
         items = list(value.values() if cls is dict else value)
         frozen = [freeze(item, tracers, depth + 1) for item in items]
-        return _Items(cls, list(value) if cls is dict else None, frozen)
+        return _Container(cls, list(value) if cls is dict else None, frozen)
     with suppress(Exception):  # flattening runs the class's own code, maybe on a half-built object
         if jax.tree_util.is_tree_node(cls):
             leaves, structure = jax.tree.flatten(value)
@@ -89,7 +95,7 @@ def thaw(frozen: Any, fill: Callable[[Slot], Any]) -> Any:
     cls = type(frozen)
     if cls is Slot:
         return fill(frozen)
-    if cls is _Items:
+    if cls is _Container:
         items = [thaw(item, fill) for item in frozen.items]
         return frozen.cls(items if frozen.keys is None else zip(frozen.keys, items, strict=True))
     if cls is _Tree:

@@ -12,7 +12,7 @@ from . import private
 from .arrays import is_key, to_host
 from .notes import Slot, thaw
 from .rerun import one_device
-from .tape import Index, Mark, Noted, Op, Path, Place, Shot, Tape
+from .tape import Equation, Execution, Index, Mark, Noted, Path, Shot, Tape
 from .walk import ELEMENTWISE, Element, readings
 
 _MOST_READ = 300
@@ -22,6 +22,8 @@ Batch = tuple[int | None, ...]
 
 
 class Spot(NamedTuple):
+    """Where an element lies: in which row of each `vmap`, and at which index there."""
+
     batch: Batch
     #: The element's index as the user's line sees it, without batch axes where they are known.
     index: Index  # type: ignore[assignment]
@@ -61,7 +63,7 @@ def spot_of(tape: Tape, element: Element, via: Element | None = None) -> Spot:
     return Spot(tuple(batch), index)
 
 
-def primal_of(tape: Tape, op: Op) -> Op | None:
+def primal_of(tape: Tape, op: Equation) -> Equation | None:
     """The forward op that this one is, or is part of the derivative of."""
     return tape.primals.get((op.where.mark, op.where.path))
 
@@ -74,7 +76,7 @@ def primal_element(tape: Tape, element: Element) -> Element | None:
     return None
 
 
-def position_of(op: Op, batch: Batch) -> list[tuple[str, int]]:
+def position_of(op: Equation, batch: Batch) -> list[tuple[str, int]]:
     """Each iteration, shard and batch element that the op lies in, outermost first."""
     place = op.place
     depth = len(place.path) if place else 0
@@ -92,23 +94,23 @@ def position_of(op: Op, batch: Batch) -> list[tuple[str, int]]:
     return [(word, number) for word, number in (*ordered, *turns, *maps) if number is not None]
 
 
-def callers(place: Place | None) -> list[Place]:
+def callers(place: Execution | None) -> list[Execution]:
     """The place, and that of each call that it is inside, innermost first."""
     chain = []
     while place is not None:
         chain.append(place)
         mark, path = place
-        turns = (Place(t.mark, path[:i]) for i, t in reversed(list(enumerate(path))) if t.mark)
+        turns = (Execution(t.mark, path[:i]) for i, t in reversed(list(enumerate(path))) if t.mark)
         entered = next((each for each in turns if each.mark.shots), None)
         caller: Mark | None = mark.scope.caller
         if mark.scope.jitted or (entered and caller and entered.mark.scope is caller.scope):
             place = entered
         else:
-            place = Place(caller, path) if caller else None
+            place = Execution(caller, path) if caller else None
     return chain
 
 
-def stack_of(tape: Tape, place: Place | None, batch: Batch = ()) -> Stack:
+def stack_of(tape: Tape, place: Execution | None, batch: Batch = ()) -> Stack:
     return tuple(
         frame_of(tape, shot, path, batch)
         for mark, path in reversed(callers(place))

@@ -24,7 +24,7 @@ from .interpreter import (
 from .marks import Marker, Marks, call_program
 from .notes import note_p
 from .primitives import evaluator, local
-from .tape import Tape, Value, Where
+from .tape import Tape, TapeValue, Where
 
 #: "cached" interprets the jaxprs that were compiled. The others trace the program anew, for the
 #: Python variables of each line, and with "traced" for the arrays too.
@@ -38,9 +38,11 @@ _pasted_p.def_abstract_eval(lambda *avals, jaxpr: jaxpr.out_avals)
 
 
 class Run(NamedTuple):
+    """A finished second run: its tape, and what it returned."""
+
     tape: Tape
     output: Any
-    value_of: Callable[[Any], Value]
+    value_of: Callable[[Any], TapeValue]
     detail: Detail
 
 

@@ -27,7 +27,7 @@ class Shot(NamedTuple):
 
 
 @dataclass(eq=False)
-class Scope:
+class TracedScope:
     """One run of the user's code that JAX started: a traced function, a custom rule."""
 
     #: Where it was started from when it was traced.
@@ -47,7 +47,7 @@ class Mark:
     primitive: str | None
     #: The frames of its scope, outermost first. None of them for an op inside JAX's own code.
     shots: tuple[Shot, ...] = ()
-    scope: Scope = field(default_factory=Scope)
+    scope: TracedScope = field(default_factory=TracedScope)
     #: The JAX function that the user's line called.
     name: str = ""
     operands: tuple[int, ...] = ()
@@ -68,6 +68,8 @@ Path = tuple[Turn, ...]
 
 
 class Where(NamedTuple):
+    """Where an op ran: the user's line, the loops and calls around it, and the transform."""
+
     mark: Mark | None = None
     path: Path = ()
     differentiated: bool = False
@@ -75,20 +77,22 @@ class Where(NamedTuple):
     #: Inside a function of JAX's that a program sees as one op: that function's file.
     internal: str = ""
     #: Inside one that answers NaN with a NaN of its own, such as `median`: the operand with NaN.
-    echoing: "Value | None" = None
+    echoing: "TapeValue | None" = None
 
 
-class Place(NamedTuple):
+class Execution(NamedTuple):
     """One execution of one call in the user's code."""
 
     mark: Mark
     path: Path
 
 
-class Value:
+class TapeValue:
+    """An array of the second run, with the op that made it."""
+
     __slots__ = ("_bad", "data", "literal", "made", "named", "op", "since", "source", "verdict")
 
-    def __init__(self, data: Any, op: "Op | None" = None) -> None:
+    def __init__(self, data: Any, op: "Equation | None" = None) -> None:
         self.data = data
         #: None for what came from outside the run: an argument, a constant or a literal.
         self.op = op
@@ -123,9 +127,11 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Op:
+class Equation:
+    """One evaluation of one primitive."""
+
     name: str
-    inputs: Sequence[Value]
+    inputs: Sequence[TapeValue]
     where: Where
     #: Computes the outputs from any inputs of the same types.
     evaluate: Callable[..., Sequence[Any]]
@@ -134,22 +140,22 @@ class Op:
     time: int
     #: Whether it is the op that its mark names, and not part of that op's derivative.
     primal: bool
-    outputs: Sequence[Value] = ()
+    outputs: Sequence[TapeValue] = ()
 
     @property
-    def place(self) -> Place | None:
+    def place(self) -> Execution | None:
         mark, path = self.where.mark, self.where.path
         while mark is None or not mark.shots:
             if not path:
                 return None
             mark, path = path[-1].mark, path[:-1]
-        return Place(mark, path)
+        return Execution(mark, path)
 
 
 class Noted(NamedTuple):
     """What a tracer stood for. Under `vmap`, `axes` has each level's axis, outermost first."""
 
-    value: Value
+    value: TapeValue
     axes: tuple[int | None, ...]
 
 
@@ -157,37 +163,39 @@ class Returned(NamedTuple):
     """A result of a differentiated function: a scalar "loss", another "primal", or a "tangent"."""
 
     role: str
-    value: Value
+    value: TapeValue
     time: int
     path: Path
 
 
 class Tape:
+    """The ops of a second run, in order."""
+
     def __init__(self) -> None:
-        self.ops: list[Op] = []
+        self.ops: list[Equation] = []
         #: Under `checkpoint` a variable is computed twice.
         self.notes: dict[tuple[int, Path], list[Noted]] = {}
         self.returned: list[Returned] = []
         #: The op that each mark names, at each path.
-        self.primals: dict[tuple[Mark | None, Path], Op] = {}
+        self.primals: dict[tuple[Mark | None, Path], Equation] = {}
         self._bytes = 0
 
     def add(
         self,
         name: str,
-        inputs: Sequence[Value],
+        inputs: Sequence[TapeValue],
         where: Where,
         evaluate: Callable[..., Sequence[Any]],
         results: Sequence[Any],
         moves: bool = False,
-    ) -> Sequence[Value]:
-        op = Op(name, inputs, where, evaluate, moves, len(self.ops), primal=False)
+    ) -> Sequence[TapeValue]:
+        op = Equation(name, inputs, where, evaluate, moves, len(self.ops), primal=False)
         # A hand-written backward function is forward code, though the transposition calls it.
         place = op.place if where.transposed else None
         if not moves and (not where.transposed or (place and place.mark.scope.rule == "bwd")):
             named = where.mark is None or where.mark.primitive in (name, None)
             op.primal = named and self.primals.setdefault((where.mark, where.path), op) is op
-        op.outputs = [Value(result, op) for result in results]
+        op.outputs = [TapeValue(result, op) for result in results]
         self.ops.append(op)
         for result in () if moves else results:
             if shape := getattr(result, "shape", ()):
@@ -198,7 +206,9 @@ class Tape:
             raise CannotRerunError(Obstacle.TOO_MANY_GIGABYTES, str(MOST_BYTES >> 30))
         return op.outputs
 
-    def note(self, value: Value, path: Path, key: int | str, axes: tuple[int | None, ...]) -> None:
+    def note(
+        self, value: TapeValue, path: Path, key: int | str, axes: tuple[int | None, ...]
+    ) -> None:
         if isinstance(key, str):
             self.returned.append(Returned(key, value, len(self.ops), path))
         else:

@@ -13,7 +13,7 @@ import jax
 from ...frames import owner_of
 from ...runtime.patching import patch
 from . import checking, private
-from .calls import COTANGENT, TANGENT, Call, Role, argument_names
+from .calls import COTANGENT, TANGENT, CheckedCall, Role, argument_names
 
 Parts = list[tuple[Role, str, Any]]
 
@@ -58,7 +58,7 @@ def _derivative(transform: Callable[..., Any]) -> Callable[..., Any]:
                 return real(*args, **kwargs)
             output = checking.run(real, args, kwargs)
             again = partial(real, *args, **kwargs)
-            describe = partial(Call, fun, args, kwargs, again, partial(split, len(args)))
+            describe = partial(CheckedCall, fun, args, kwargs, again, partial(split, len(args)))
             checking.check(describe, output, counted(output))
             return output
 
@@ -77,7 +77,7 @@ def _jvp(real: Callable[..., Any]) -> Callable[..., Any]:
             checking.state.nested += 1
             return real(*args)
         output = checking.run(real, args, {})
-        call = partial(Call, fun, primals, {}, partial(real, *args), split)
+        call = partial(CheckedCall, fun, primals, {}, partial(real, *args), split)
         checking.check(partial(call, extra={TANGENT: tangents}), output, output[:2])
         return output
 
@@ -103,7 +103,9 @@ class _Pullback(partial):  # type: ignore[type-arg]
         output = checking.run(real, (cotangent,), {})
         count = len(self.primals)
         split = partial(_gradients, self.function, range(count), count)
-        call = partial(Call, self.function, self.primals, {}, lambda: self.forward()[1](cotangent))
+        call = partial(
+            CheckedCall, self.function, self.primals, {}, lambda: self.forward()[1](cotangent)
+        )
         checking.check(partial(call, split, extra={COTANGENT: cotangent}), output, output)
         return output
 
@@ -138,9 +140,9 @@ def _around(real: Any, body: Any, args: Any, kwargs: Any, signature: Any) -> Any
     return output
 
 
-def _describe(body: Any, signature: Any, args: Any, kwargs: Any, again: Any) -> Call:
+def _describe(body: Any, signature: Any, args: Any, kwargs: Any, again: Any) -> CheckedCall:
     inputs = dict(zip(argument_names(signature, len(args)), args, strict=True))
-    return Call(body, (), kwargs, again, extra=inputs)
+    return CheckedCall(body, (), kwargs, again, extra=inputs)
 
 
 def _vmap(transform: Callable[..., Any]) -> Callable[..., Any]:
@@ -180,7 +182,7 @@ def _shard_map(transform: Callable[..., Any]) -> Callable[..., Any]:
                 checking.state.nested += 1
                 return real(*args)
             output = checking.run(real, args, {})
-            checking.check(partial(Call, f, args, {}, partial(real, *args)), output, output)
+            checking.check(partial(CheckedCall, f, args, {}, partial(real, *args)), output, output)
             return output
 
         return sharded

@@ -13,7 +13,7 @@ import numpy as np
 from ... import source
 from ...frames.code import info_of
 from .arrays import floats
-from .tape import Index, Op, Tape, Value
+from .tape import Equation, Index, Tape, TapeValue
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
@@ -32,7 +32,9 @@ Masks = Sequence[np.ndarray | None]
 
 
 class Element(NamedTuple):
-    value: Value
+    """One element of an array on the tape."""
+
+    value: TapeValue
     index: Index  # type: ignore[assignment]
 
     @property
@@ -56,13 +58,13 @@ class Element(NamedTuple):
         return self.value.op is not None and self.value.op.where.transposed
 
 
-def first(value: Value, mask: Any) -> Element | None:
+def first(value: TapeValue, mask: Any) -> Element | None:
     if not np.any(mask):
         return None
     return Element(value, tuple(map(int, np.unravel_index(np.argmax(mask), value.shape))))
 
 
-def operands(op: Op, index: Index) -> list[Element]:
+def operands(op: Equation, index: Index) -> list[Element]:
     """What an elementwise op read for one element of its result."""
     found = []
     for value in op.inputs:
@@ -71,7 +73,7 @@ def operands(op: Op, index: Index) -> list[Element]:
     return [found[1 + int(found[0].number)]] if op.name == "select_n" else found
 
 
-def _probe(op: Op, healed: Masks, planted: Masks | None = None) -> list[Any]:
+def _probe(op: Equation, healed: Masks, planted: Masks | None = None) -> list[Any]:
     """The op's outputs with the `healed` elements of its inputs 1 and the `planted` ones NaN."""
     inputs = []
     for position, value in enumerate(op.inputs):
@@ -95,7 +97,7 @@ def find_made(tape: Tape) -> None:
                 output.made, output.since = np.asarray(output.bad & made), since
 
 
-def _made(op: Op) -> Sequence[Any]:
+def _made(op: Equation) -> Sequence[Any]:
     given = [_given(value) for value in op.inputs]
     if all(mask is None for mask in given):
         echoed = op.where.echoing
@@ -122,7 +124,7 @@ def _made(op: Op) -> Sequence[Any]:
     return results
 
 
-def _asks_for_filling(op: Op) -> bool:
+def _asks_for_filling(op: Equation) -> bool:
     """An index out of range gives NaN by default too: only the source tells that it was wanted."""
     if op.name != "gather" or (place := op.place) is None:
         return False
@@ -131,7 +133,7 @@ def _asks_for_filling(op: Op) -> bool:
     return not source.keywords(call).isdisjoint({"mode", "fill_value"})
 
 
-def _given(value: Value) -> np.ndarray | None:
+def _given(value: TapeValue) -> np.ndarray | None:
     """The bad elements that no op made."""
     if value.bad is None or value.verdict:
         return None
@@ -171,7 +173,7 @@ def _rank(effect: Element, cause: Element) -> tuple[Any, ...]:
     return excused, not cause.is_cotangent, not cause.is_nan, not cause.is_made, later
 
 
-def _moved_from(op: Op, element: Element) -> Element | None:
+def _moved_from(op: Equation, element: Element) -> Element | None:
     starts = np.cumsum([0, *(math.prod(value.shape) for value in op.inputs)])
     numbered = [
         np.arange(start, stop).reshape(value.shape)
@@ -183,7 +185,7 @@ def _moved_from(op: Op, element: Element) -> Element | None:
     return Element(value, tuple(map(int, np.unravel_index(number - starts[position], value.shape))))
 
 
-def _suspects(op: Op, effect: Element) -> list[tuple[int, np.ndarray]]:
+def _suspects(op: Equation, effect: Element) -> list[tuple[int, np.ndarray]]:
     """The op's bad input elements in groups of like ones, the likeliest cause first."""
     groups = []
     for position, value in enumerate(op.inputs):
@@ -197,7 +199,7 @@ def _suspects(op: Op, effect: Element) -> list[tuple[int, np.ndarray]]:
     return [group[1:] for group in groups]
 
 
-def _search(op: Op, element: Element) -> Element | None:
+def _search(op: Equation, element: Element) -> Element | None:
     groups = _suspects(op, element)
     if not groups:
         return None
@@ -217,14 +219,14 @@ def _search(op: Op, element: Element) -> Element | None:
     return _narrow(op.inputs[position], kept, lambda half: spoils(position, half))
 
 
-def _narrow(value: Value, kept: np.ndarray, matters: Any) -> Element:
+def _narrow(value: TapeValue, kept: np.ndarray, matters: Any) -> Element:
     while len(kept) > 1:
         half = len(kept) // 2
         kept = kept[:half] if matters(kept[:half]) else kept[half:]
     return Element(value, tuple(map(int, np.unravel_index(kept[0], value.shape))))
 
 
-def _in_same_matrix(op: Op, element: Element, groups: list[Any]) -> Element | None:
+def _in_same_matrix(op: Equation, element: Element, groups: list[Any]) -> Element | None:
     for position, kept in groups:
         value = op.inputs[position]
         batch = element.index[: max(len(value.shape) - 2, 0)] if op.name != "pure_callback" else ()
@@ -254,7 +256,7 @@ def readings(element: Element) -> Iterator[Element]:
                 yield found
 
 
-def _read(op: Op, position: int, element: Element) -> Element | None:
+def _read(op: Equation, position: int, element: Element) -> Element | None:
     value, slot = op.inputs[position], op.outputs.index(element.value)
 
     def reaches(chosen: np.ndarray) -> bool:

@@ -1,12 +1,6 @@
 """The backend for PyTorch."""
 
-from ...model import Backend, Framework
+from ...model import Framework
 
 MARKER_MODULE = "torch.autograd"
 FRAMEWORK = Framework("torch", array_module="torch", numpy_names=False)
-
-
-def load() -> Backend:
-    from . import backend
-
-    return backend

@@ -11,31 +11,22 @@ import torch
 from ... import frames
 from ...model import ArrayType, Finding, Graph, Holder, Membership, Node
 from ...runtime.patching import patch
-from . import (
-    births,
-    checks,
-    compiled,
-    composites,
-    engine,
-    history,
-    optimizers,
-    parameters,
-    private,
-    ranks,
-    regions,
-    sameness,
-    storages,
-    tokens,
-    vigilance,
-)
-from .forward import recorder
-from .graph import TorchGraph
-from .holding import hold_tensor
-from .tensors import Reader
+from . import checked_calls, compiled
+from .backward.graph import TorchGraph
+from .backward.passes import current_pass
+from .compat import autodiff, dispatch, training
+from .compiled import regions
+from .distributed import ranks
+from .forward import compat_patches, composites, optimizers, parameters
+from .forward.op_mode import recorder
+from .record import node_stacks
+from .record.holding import hold_tensor
+from .record.recording import recording
+from .tensors import TensorReader
 
 DIRECTORIES = (os.path.dirname(torch.__file__),)
-MODULE_CALLS = (private.MODULE_CALL_CODE,)
-ARRAYS: dict[type, ArrayType] = {torch.Tensor: Reader()}
+MODULE_CALLS = (training.MODULE_CALL_CODE,)
+ARRAYS: dict[type, ArrayType] = {torch.Tensor: TensorReader()}
 HOLDERS: dict[type, Holder | None] = {
     torch.Tensor: hold_tensor,
     torch.Size: None,
@@ -46,14 +37,20 @@ HOLDERS: dict[type, Holder | None] = {
 
 
 def install(undo: ExitStack) -> None:
-    checks.configure()
-    for module in (storages, history, checks, births, vigilance):
-        undo.callback(module.clear)
-    parts = (tokens, engine, optimizers, composites, sameness, regions, ranks, parameters)
-    for part in parts:
+    recording.checks.configure()
+    undo.callback(recording.clear)
+    for part in (
+        node_stacks,
+        checked_calls,
+        optimizers,
+        composites,
+        compat_patches,
+        regions,
+        parameters,
+    ):
         part.install(undo)
-    recorder.active = True
-    undo.callback(setattr, recorder, "active", False)
+    recording.active = True
+    undo.callback(setattr, recording, "active", False)
     _watch_new_threads(undo)
     enter_thread()
     undo.callback(leave_thread)
@@ -62,11 +59,11 @@ def install(undo: ExitStack) -> None:
 
 
 def enter_thread() -> None:
-    private.add_mode(recorder)
+    dispatch.add_mode(recorder)
 
 
 def leave_thread() -> None:
-    private.remove_mode(recorder)
+    dispatch.remove_mode(recorder)
 
 
 def _watch_new_threads(undo: ExitStack) -> None:
@@ -89,10 +86,10 @@ def explain(error: BaseException) -> Finding | None:
 
 
 def running() -> tuple[Graph, Node] | None:
-    real = private.current_node()
+    real = autodiff.current_node()
     if real is None:
         return None
-    run = tokens.current_pass()
+    run = current_pass()
     if run is not None:
         run.wake(leaves=True)  # whoever asks may go on to step from node to node
     graph = run.graph() if run is not None else TorchGraph([real])
@@ -102,7 +99,7 @@ def running() -> tuple[Graph, Node] | None:
 def locate(value: Any) -> tuple[Graph, Node] | None:
     real = value
     if issubclass(type(value), torch.Tensor):
-        with private.no_torch_function():
+        with dispatch.no_torch_function():
             real = value.grad_fn
     elif not hasattr(type(value), "next_functions"):
         return None

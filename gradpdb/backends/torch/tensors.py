@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import private
+from .compat import dispatch, memory
 
 #: The sorts of non-finite value, as bits.
 NAN, POSITIVE, NEGATIVE = 1, 2, 4
@@ -16,7 +16,11 @@ INF = POSITIVE | NEGATIVE
 #: Anything smaller rounds to zero in float16.
 SMALLEST_HALF = 6e-8
 
-FLOATS = frozenset(
+#: Torch can cast these and little else, so they are widened to be read.
+FLOAT8 = frozenset(
+    (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+)
+FLOATS = FLOAT8.union(
     (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 )
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -28,9 +32,9 @@ class quiet:
     __slots__ = ("functions", "keys")
 
     def __enter__(self) -> None:
-        self.keys = private.exclude_keys(private.UNSEEN)
+        self.keys = dispatch.exclude_keys(dispatch.UNSEEN)
         self.keys.__enter__()
-        self.functions = private.no_torch_function()
+        self.functions = dispatch.no_torch_function()
         self.functions.__enter__()
 
     def __exit__(self, *details: Any) -> None:
@@ -40,16 +44,16 @@ class quiet:
 
 def dense(tensor: Tensor) -> Tensor | None:
     """An ordinary tensor with this one's elements, or None. Call it under `quiet`."""
-    while not private.is_dense(tensor):
+    while not memory.is_dense(tensor):
         inner: Tensor | None = None
-        if private.is_wrapped(tensor):
-            inner = private.unwrap_once(tensor)
-        elif type(tensor).__torch_dispatch__ is not private.NO_DISPATCH:
-            inner = private.local_shard(tensor)
+        if memory.is_wrapped(tensor):
+            inner = memory.unwrap_once(tensor)
+        elif type(tensor).__torch_dispatch__ is not dispatch.NO_DISPATCH:
+            inner = memory.local_shard(tensor)
         elif tensor.is_nested or "sparse" in str(tensor.layout):
-            inner = private.sparse_values(tensor)
+            inner = memory.sparse_values(tensor)
         else:
-            inner = private.whole_batch(tensor)
+            inner = memory.whole_batch(tensor)
         if inner is None:
             return None
         tensor = inner
@@ -60,7 +64,7 @@ def floats(value: object) -> Tensor | None:
     """`dense`, for a tensor that can hold a non-finite value."""
     if not isinstance(value, Tensor) or value.dtype not in FLOATS:
         return None
-    if type(value) in PLAIN_TYPES and private.is_dense_on_cpu(value):
+    if type(value) in PLAIN_TYPES and memory.is_dense_on_cpu(value):
         return value if value.numel() else None
     tensor = dense(value)
     return tensor if tensor is not None and tensor.numel() and is_backed(tensor) else None
@@ -71,10 +75,19 @@ def is_backed(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()
 
 
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in FLOAT8 else tensor
+
+
+def bad_mask(tensor: Tensor) -> Tensor:
+    """True where an element is NaN or inf."""
+    return ~widened(tensor).isfinite()
+
+
 def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-    return torch.aminmax(tensor)
+    return torch.aminmax(widened(tensor))
 
 
 def kinds_between(low: float, high: float) -> int:
@@ -95,7 +108,7 @@ def kinds_of(tensor: Tensor) -> int:
 
 def all_kinds_of(tensor: Tensor) -> int:
     kinds = kinds_of(tensor)
-    return kinds | (INF if kinds == NAN and tensor.isinf().any() else 0)
+    return kinds | (INF if kinds == NAN and widened(tensor).isinf().any() else 0)
 
 
 def bad_number(kinds: int) -> float:
@@ -122,7 +135,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-class Reader:
+class TensorReader:
     """The model's `ArrayType` for tensors."""
 
     def layout(self, array: Tensor) -> tuple[str, tuple[int, ...]]:

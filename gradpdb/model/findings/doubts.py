@@ -6,7 +6,7 @@ from enum import Enum, auto
 from .finding import Doubt
 
 #: A file and a line; None if it was not recorded.
-Place = tuple[str, int] | None
+Line = tuple[str, int] | None
 
 
 class Gap(Enum):
@@ -31,7 +31,7 @@ class MissingEvidence(Doubt):
 class LeafHasHooks(Doubt):
     """The graph computed a finite gradient, and hooks on the leaf then had their turn."""
 
-    first_hook: Place
+    first_hook: Line
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class InCompiledCode(Doubt):
     """The trail ends in a compiled function, and an eager run of it did not continue it."""
 
     function: str
-    called_at: Place
+    called_at: Line
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ class Framework(NamedTuple):
     numpy_names: bool
 
 
-class Turn(NamedTuple):
+class LoopIndex(NamedTuple):
     """One round of a loop or a map that has no Python frame, such as iteration 3 of a `scan`."""
 
     #: "iteration", "batch index" or "shard".
@@ -72,7 +72,7 @@ class Finding:
     #: The losses of the last backward passes, oldest first.
     losses: tuple[float, ...] = ()
     #: The culprit's place in loops and maps that have no Python frames, outermost first.
-    position: tuple[Turn, ...] = ()
+    position: tuple[LoopIndex, ...] = ()
 
     graph: Graph | None = None
     #: The node that failed.

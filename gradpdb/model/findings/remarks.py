@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .doubts import Place
+from .doubts import Line
 from .finding import Remark
 
 
@@ -20,7 +20,7 @@ class ScaleExhausted(Remark):
 class AlsoCut(Remark):
     """Other cuts that are as likely as the culprit."""
 
-    places: tuple[Place, ...]
+    places: tuple[Line, ...]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class VariablesMissing(Remark):
 class NumpyWarned(Remark):
     """A warning of numpy's that may, or may not, be about the same value."""
 
-    place: Place
+    place: Line
     message: str
 
 

@@ -21,6 +21,8 @@ _MOST_READ = 2**28
 
 @dataclass(eq=False)
 class _Wanted:
+    """An array that asks for room in the dump."""
+
     array: Any
     dtype: str
     shape: tuple[int, ...]
@@ -34,6 +36,8 @@ class _Wanted:
 
 
 class Arrays:
+    """The arrays of one dump, each numbered once."""
+
     def __init__(self) -> None:
         self._wanted: list[_Wanted] = []
         self._numbers: dict[object, int] = {}

@@ -35,6 +35,8 @@ class Widened(np.ndarray):
 
 
 class _WidenedReader:
+    """The `ArrayType` of an array that was stored in a wider dtype than its own."""
+
     def layout(self, array: Widened) -> tuple[str, tuple[int, ...]]:
         return array.original or array.dtype.name, array.shape
 
@@ -45,7 +47,7 @@ class _WidenedReader:
 register_array(Widened, _WidenedReader())
 
 
-class _Object:
+class _StandIn:
     """Stands in for an object of the program: it has the attributes, and no methods."""
 
     def __repr__(self) -> str:
@@ -62,6 +64,8 @@ class _Object:
 
 
 class _Tuple(tuple[Any, ...]):
+    """Stands in for a named tuple of the program."""
+
     _fields: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
@@ -150,7 +154,7 @@ def _decode(record: Record, tag: str, arrays: list[Any], depth: int) -> Any:
         case "module":
             return _MODULES.get(record.text(tag)) or Absent(f"module {record.text(tag)}")
         case "object":
-            stand_in = _named(_Object, record.text("class"))()
+            stand_in = _named(_StandIn, record.text("class"))()
             for name, item in record.get(tag, dict).items():
                 if not name.startswith("__"):
                     vars(stand_in)[printable(name, "a name")] = decode(item, arrays, depth - 1)
@@ -179,4 +183,4 @@ def _hashable(keys: list[Any]) -> list[Any]:
 def _is_key(key: Any) -> bool:
     if isinstance(key, (tuple, frozenset)):
         return all(map(_is_key, key))
-    return key is None or isinstance(key, (int, float, complex, str, bytes, np.generic, _Object))
+    return key is None or isinstance(key, (int, float, complex, str, bytes, np.generic, _StandIn))

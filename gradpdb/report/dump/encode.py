@@ -36,6 +36,8 @@ def absent(text: str) -> dict[str, str]:
 
 
 class Encoder:
+    """Encodes the values of one dump, within a shared limit."""
+
     def __init__(self, cleaner: Cleaner, arrays: Arrays, items: int) -> None:
         self._cleaner, self._arrays = cleaner, arrays
         #: How much the whole dump may still take, in items; a string counts by its length.

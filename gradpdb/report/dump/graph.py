@@ -8,6 +8,8 @@ from ...model import Gradients, Node, Stack, blamed_frame
 
 @dataclass(eq=False)
 class Entry:
+    """All that a dump holds of one node."""
+
     inputs: list[Node] = field(default_factory=list)
     outputs: list[Node] = field(default_factory=list)
     parent: Node | None = None
@@ -18,6 +20,8 @@ class Entry:
 
 
 class DumpGraph:
+    """A graph that was read from a dump."""
+
     def __init__(self, roots: list[Node], entries: dict[int, Entry]) -> None:
         self._roots, self._entries = roots, entries
 

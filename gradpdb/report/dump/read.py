@@ -41,6 +41,8 @@ def load(path: str | os.PathLike[str]) -> Failure:
 
 
 class _Reader:
+    """Builds frames, sites and the graph from one dump's document."""
+
     def __init__(self, document: Record, tensors: dict[str, Any]) -> None:
         self._document = document
         self._lines = self._stacked = 0

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...model import Failure, Frame, Graph, Node, Site, Stack, ancestry, blamed_frame
 from ...runtime import session
-from ..files import atomic
+from ...runtime.files import atomic
 from ..secrets import Cleaner, is_secret_name
 from . import container
 from .arrays import Arrays
@@ -70,6 +70,8 @@ class _Table:
 
 
 class _Writer:
+    """Builds one dump's document."""
+
     def __init__(self, failure: Failure, cleaner: Cleaner, share: float) -> None:
         self.arrays = Arrays()
         self._failure, self._cleaner, self._share = failure, cleaner, share

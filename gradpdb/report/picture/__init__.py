@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 
 from ...model import Failure, Graph, Node
-from ..files import atomic
+from ...runtime.files import atomic
 from .dot import render_dot
 from .neighbourhood import text
 from .page import render_page, render_svg

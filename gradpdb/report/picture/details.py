@@ -9,7 +9,7 @@ from ...model import Culprit, Frame, Graph, Node, Site, Stack
 from ...runtime.faults import contained
 from ..secrets import Cleaner, is_secret_name
 from . import words
-from .excerpts import Sources
+from .excerpts import Excerpts
 from .scene import Box
 from .survey import Survey
 from .values import Reader
@@ -27,7 +27,7 @@ class Details:
     def __init__(self, graph: Graph | None, cleaner: Cleaner) -> None:
         self._graph = graph
         self._cleaner = cleaner
-        self.sources = Sources(cleaner)
+        self.sources = Excerpts(cleaner)
         self._reader = Reader()
         self._indexes: dict[str, int] = {}
         self._excerpts: dict[object, int] = {}

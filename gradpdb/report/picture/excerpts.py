@@ -11,7 +11,9 @@ _CONTEXT_LINES = 3
 _LINE_CHARS = 400
 
 
-class Sources:
+class Excerpts:
+    """The files that a page quotes, each cleaned of secrets once."""
+
     def __init__(self, cleaner: Cleaner) -> None:
         self._cleaner = cleaner
         #: By id. The original is kept so that no other takes its id.

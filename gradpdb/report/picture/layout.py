@@ -27,6 +27,8 @@ class LayoutError(ValueError):
 
 @dataclass(frozen=True)
 class PlacedBox:
+    """A box with its position and size."""
+
     box: Box
     x: int
     y: int
@@ -36,6 +38,8 @@ class PlacedBox:
 
 @dataclass(frozen=True)
 class PlacedArrow:
+    """An arrow with its route."""
+
     arrow: Arrow
     #: SVG path data.
     line: str
@@ -44,6 +48,8 @@ class PlacedArrow:
 
 @dataclass(frozen=True)
 class Drawing:
+    """A scene that has been laid out."""
+
     width: int
     height: int
     boxes: list[PlacedBox]

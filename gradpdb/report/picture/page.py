@@ -24,6 +24,8 @@ _MOST_BOXES_IN_FOLDS = 420
 
 @dataclass
 class _View:
+    """One drawing on the page: the whole graph, or the inside of a fold."""
+
     title: str
     scene: Scene
     drawing: layout.Drawing | None

@@ -27,6 +27,8 @@ class Column:
 
 @dataclass(frozen=True)
 class Plot:
+    """The chart of gradient sizes, ready for its template."""
+
     columns: list[Column]
     column_width: float
     #: SVG path data. The line has a gap wherever there is no finite size.

@@ -15,6 +15,8 @@ _WIDEST = 38
 
 @dataclass(eq=False)
 class Box:
+    """One node, or several that are folded into one."""
+
     #: Ids of its nodes, each after its inputs.
     members: list[int]
     #: The member that stands for the rest: the one nearest to the centre of the picture.
@@ -51,6 +53,8 @@ class Arrow:
 
 @dataclass
 class Scene:
+    """The boxes and arrows of one drawing."""
+
     boxes: list[Box] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
     #: Arrows that were too many to draw.

@@ -9,12 +9,12 @@ from .... import frames
 from ....frames import Snapshot
 from ....model import Finding
 from ....model.findings import graphs as g
-from ....model.findings.doubts import Gap, MissingEvidence, Place
+from ....model.findings.doubts import Gap, Line, MissingEvidence
 from ....model.findings.finding import Event
 from ....model.findings.remarks import AlsoCut
-from .. import history
+from ..backward.names import members_of
 from ..detect.symptoms import Unjoined
-from ..names import members_of
+from ..record.recording import recording
 from .places import at_call, called_at, finding_in, site_of, spoken
 from .value_flow import TapeOp, ValueFlow
 
@@ -76,13 +76,13 @@ def _cut(step: TapeOp) -> g.Cut:
     return g.Cut(op=spoken(op, step.snapshot), site=site_of(step.snapshot), how=step.how)
 
 
-def _line_of(step: TapeOp) -> Place:
+def _line_of(step: TapeOp) -> Line:
     return None if step.snapshot is None else step.snapshot.origin()
 
 
 def _cuts(ends: list[Tensor], wanted: list[Tensor], only: bool) -> list[_Candidate]:
     """The cuts on the way to `ends`, likeliest first. With `only`, just those behind `wanted`."""
-    flow = ValueFlow(history.entries())
+    flow = ValueFlow(list(recording.history.tape))
     cuts = flow.cuts_behind(ends)
     fed = flow.fed_by(wanted)
     found = [

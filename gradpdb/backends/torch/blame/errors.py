@@ -6,9 +6,10 @@ from .... import frames
 from ....model import Finding, Site, blamed_frame
 from ....model.findings import graphs as g
 from ....model.findings.finding import Event
-from .. import messages, private, tokens
+from ..backward.graph import TorchGraph
+from ..compat import autodiff, messages
 from ..detect.symptoms import NodeRaised, PredicateFired
-from ..graph import TorchGraph
+from ..record import node_stacks
 from .places import at_node, finding_in
 
 
@@ -21,7 +22,7 @@ def of_exception(symptom: NodeRaised) -> Finding:
         raised.op = raised.function = frame.function
         raised.site = Site(frames.thaw(graph.call) + stack)
     observed = {
-        "higher-order": tokens.written_node(node) is not node,
+        "higher-order": node_stacks.written_node(node) is not node,
         "no-derivative": messages.NO_DERIVATIVE in message,
         "once-differentiable": messages.ONCE_DIFFERENTIABLE in message,
     }
@@ -46,11 +47,11 @@ def of_predicate(symptom: PredicateFired) -> Finding:
 
 
 def _making(graph: TorchGraph, node: Any) -> list[Event]:
-    if type(node) is private.AccumulateGrad and (users := graph.users(node)):
+    if type(node) is autodiff.AccumulateGrad and (users := graph.users(node)):
         # A leaf's own node may date from the first step; its use in this graph says more.
-        first = min(users, key=lambda user: getattr(tokens.token_of(user), "serial", 0))
+        first = min(users, key=lambda user: getattr(node_stacks.token_of(user), "serial", 0))
         return [g.UsedLeaf(**at_node(graph, first), leaf=graph.node(node).leaf)]
-    written = tokens.written_node(node)
+    written = node_stacks.written_node(node)
     events: list[Event] = [g.MadeNode(**at_node(graph, written), node_name=written.name())]
     if written is not node:
         site, name = Site(graph.stack(graph.node(node)), graph.node(node)), node.name()

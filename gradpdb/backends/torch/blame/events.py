@@ -6,9 +6,9 @@ from typing import Any
 from .... import frames
 from ....model import Site, summarize
 from ....model.findings import values as v
-from .. import ops, tokens
-from ..graph import TorchGraph
-from ..links import Link
+from ..backward.graph import TorchGraph
+from ..record import node_stacks, ops
+from ..record.links import Link
 from ..tensors import bad_number
 from .places import op_of, spoken
 
@@ -44,7 +44,7 @@ def event_of(graph: TorchGraph, link: Link, node: Any) -> v.BadValue:
             event.between = range_of(x for name, x in link.kept.by_name.items() if name != "result")
         case v.Derivative():
             event.incoming = element.incoming
-            if node is not None and tokens.written_node(node) is not node:
+            if node is not None and node_stacks.written_node(node) is not node:
                 event.higher = link.op
         case v.Turned():
             event.in_derivative, event.times_zero = in_backward, 0 in element.saved.values()
@@ -66,7 +66,7 @@ def range_of(held: Iterable[object]) -> tuple[float, float] | None:
 def _site(graph: TorchGraph, link: Link, node: Any) -> Site | None:
     if link.snapshot is None:
         return None
-    written = None if node is None else graph.node(tokens.written_node(node))
+    written = None if node is None else graph.node(node_stacks.written_node(node))
     values = {name: frames.thawed(value) for name, value in link.kept.by_name.items()}
     return Site(frames.thaw(link.snapshot), written, values)
 

@@ -11,11 +11,13 @@ from ....model.findings import values as v
 from ....model.findings.doubts import Gap, LeafHasHooks, MissingEvidence
 from ....model.findings.finding import Event
 from ....model.findings.remarks import ScaleExhausted
-from .. import history, ops, private, tokens
+from ..backward.graph import TorchGraph
+from ..compat import autodiff
 from ..detect.symptoms import AnomalyRaised, BadValues
-from ..graph import TorchGraph
-from ..links import Link
-from ..taint import BadTensor
+from ..record import node_stacks, ops
+from ..record.links import Link
+from ..record.recording import recording
+from ..record.taints import BadTensor
 from ..tensors import INF, NAN, bad_number
 from .events import event_of, range_of
 from .places import Verdict, at_node, finding_in, site_of
@@ -41,13 +43,13 @@ def of_values(symptom: BadValues) -> Verdict:
     )
     if symptom.place == "gradient":
         arrival.targets = tuple(_targets(graph, reached, symptom.accumulated))
-        if arrival.site is not None and type(reached[0].node) is private.AccumulateGrad:
+        if arrival.site is not None and type(reached[0].node) is autodiff.AccumulateGrad:
             arrival.site.node = graph.node(reached[0].node)
     elif symptom.place == "loss" and first.tensor is not None and first.tensor.numel() > 1:
         arrival.place = "output"
     if told is not None:
         verdict = _tell(graph, kind, arrival, told)
-    elif symptom.place == "gradient" and (hooks := private.leaf_hooks(reached[0].owner)):
+    elif symptom.place == "gradient" and (hooks := autodiff.leaf_hooks(reached[0].owner)):
         code = getattr(hooks[0], "__code__", None)
         doubt = LeafHasHooks((code.co_filename, code.co_firstlineno) if code else None)
         verdict = Verdict(finding_in(graph, kind, arrival, doubt=doubt))
@@ -112,7 +114,11 @@ def _tell(graph: TorchGraph, kind: Kind, arrival: v.Arrival, last: Link) -> Verd
     if culprit is not None:
         failing = nodes[culprit] if failing is None else failing
         facts = frozenset(_facts(culprit, event_at))
-        fields = {"culprit": event_at[culprit], "facts": facts, "losses": tuple(history.losses)}
+        fields = {
+            "culprit": event_at[culprit],
+            "facts": facts,
+            "losses": tuple(recording.history.losses),
+        }
     finding = finding_in(graph, kind, arrival, failing, events=tuple(events), **fields)
     return Verdict(finding, last, culprit)
 
@@ -139,7 +145,7 @@ def _facts(culprit: Link, event_at: dict[Link, v.BadValue]) -> Iterator[str]:
 def _masking_node(graph: TorchGraph, link: Link, node: Any) -> Any:
     """The later op that left a derivative's bad element out, so that its gradient was 0."""
     incoming = link.element.incoming
-    if link.what is not v.Derivative or node is None or tokens.written_node(node) is not node:
+    if link.what is not v.Derivative or node is None or node_stacks.written_node(node) is not node:
         return None
     if incoming != 0 and (incoming is not None or link.previous is None):
         return None

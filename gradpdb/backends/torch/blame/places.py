@@ -6,9 +6,11 @@ from .... import frames, source
 from ....frames import Snapshot
 from ....model import Finding, Kind, Site
 from ....model.findings.finding import Symptom
-from .. import FRAMEWORK, ops, private, tokens
-from ..graph import TorchGraph
-from ..links import Link
+from .. import FRAMEWORK
+from ..backward.graph import TorchGraph
+from ..compat import autodiff
+from ..record import node_stacks, ops
+from ..record.links import Link
 
 #: With the word for each where the line calls nothing.
 _INTERNAL = {
@@ -40,11 +42,11 @@ class At(TypedDict):
 
 def op_of(node: Any) -> str:
     """The forward op behind a node, or behind the ancestor that a line of the program made."""
-    written = tokens.written_node(node)
+    written = node_stacks.written_node(node)
     name = str(written.name())
-    if isinstance(written, private.PythonNode):
+    if isinstance(written, autodiff.PythonNode):
         return name.removesuffix("Backward")
-    return spoken(ops.forward_name(name), tokens.own_snapshot(written))
+    return spoken(ops.forward_name(name), node_stacks.own_snapshot(written))
 
 
 def spoken(op: str, snapshot: Snapshot | None) -> str:

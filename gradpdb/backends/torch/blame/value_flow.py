@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ....frames import Snapshot
 from ....model.findings.graphs import HowCut
-from ..history import ATTACHED, INTO_PARAMETER, PARAMETER, Entry
-from ..holding import HeldTensor
-from . import sourceflow
+from ..record.history import ATTACHED, INTO_PARAMETER, PARAMETER, TapeEntry
+from ..record.holding import HeldTensor
+from . import source_flow
 
 _ID = ~(ATTACHED | PARAMETER)
 #: The tensors after the first of these ops are targets or indices, meant to have no gradient.
@@ -31,7 +31,7 @@ class Input(NamedTuple):
 class TapeOp:
     """An entry of the tape, joined to the entries that made its inputs."""
 
-    def __init__(self, number: int, entry: Entry, inputs: list[Input]) -> None:
+    def __init__(self, number: int, entry: TapeEntry, inputs: list[Input]) -> None:
         self.number = number
         self.op = entry.op
         self.value = entry.value
@@ -49,7 +49,7 @@ class TapeOp:
 class ValueFlow:
     """The tape as a graph of values."""
 
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[TapeEntry]) -> None:
         self.steps: list[TapeOp] = []
         #: For each id, the steps that gave a tensor of that id, in order.
         self._makers: dict[int, list[TapeOp]] = {}
@@ -136,7 +136,7 @@ class ValueFlow:
         self._linked.add(step)
         sources: list[TapeOp] = []
         if step.is_entry and step.snapshot is not None:
-            origin = sourceflow.trace(step.snapshot)
+            origin = source_flow.trace(step.snapshot)
             cuts = _before(self._cuts, step)
             sources = [cut for cut in cuts if cut.snapshot and origin.includes(cut.snapshot)][-64:]
             if origin.copied and not sources:

@@ -15,13 +15,13 @@ from ....model.findings.doubts import CannotRerunError, Obstacle
 from ....model.findings.finding import Event
 from ....model.findings.remarks import RanEagerly
 from ....runtime.faults import contained
-from .. import private, regions
-from ..holding import HeldTensor
-from ..passes import Pass
-from ..regions import Region
+from ..backward.passes import Pass
+from ..compat import dynamo
+from ..record.holding import HeldTensor
 from ..tensors import quiet
-from . import eager
+from . import eager, regions
 from .eager import Rerun
+from .regions import Region
 
 _Result = TypeVar("_Result")
 
@@ -58,7 +58,7 @@ def attempt(found: Finding, region: Region, work: Callable[[Rerun], _Result]) ->
         except CannotRerunError as error:
             doubt = doubts.EagerRunImpossible(*region.identity(), error.obstacle, error.detail)
         except Healthy as healthy:
-            draws_otherwise = region.by_inductor and not private.draws_like_eager()
+            draws_otherwise = region.by_inductor and not dynamo.draws_like_eager()
             doubt = doubts.EagerRunHealthy(
                 *region.identity(),
                 newer_parameters=healthy.newer_parameters,
@@ -83,7 +83,7 @@ def unsolved(found: Finding, doubt: doubts.InCompiledCode) -> Finding:
 def is_region_call(event: Event | None) -> bool:
     """Whether an event's place is merely the call of a compiled function."""
     stack = event.site.stack if event and event.site else ()
-    return bool(stack) and private.is_compiled_call(stack[-1].code)
+    return bool(stack) and dynamo.is_compiled_call(stack[-1].code)
 
 
 @contextmanager
@@ -137,5 +137,5 @@ def called_at_culprit(found: Finding) -> Region | None:
     site = found.culprit.site if found.culprit else None
     frame = site and blamed_frame(site.stack)
     place = frame and (frame.file, frame.line)
-    calls = reversed(regions.latest.values())
+    calls = reversed(regions.latest_calls())
     return next((each for each in calls if each.call and each.call.origin() == place), None)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +13,20 @@ from .... import frames
 from ....frames import Snapshot
 from ....model.findings.doubts import CannotRerunError, Obstacle
 from ....runtime.patching import patch
-from .. import checks, messages, private, regions
+from ..backward import engine
+from ..backward.graph import TorchGraph
+from ..backward.passes import Pass
+from ..compat import autodiff, c10d, dispatch, messages
+from ..compat.autodiff import BackwardCall
 from ..detect import arrivals
-from ..forward import recorder
-from ..graph import TorchGraph
-from ..passes import Pass
-from ..regions import Region
+from ..forward.op_mode import recorder
+from ..record.recording import recording
 from ..replay.calls import rebuilt, tensors_in
 from ..replay.isolation import isolated
 from ..replay.reach import Reach
 from ..tensors import quiet
+from . import regions
+from .regions import Region
 
 
 class StopRerun(BaseException):
@@ -38,7 +43,7 @@ class Rerun:
             raise CannotRerunError(Obstacle.CALL_NOT_KEPT)
         self._args, self._kwargs = rebuilt(region.arguments)
         self.reach = Reach.thorough(self._function, self._args, self._kwargs)
-        if any(map(private.is_sharded, self.reach.objects)):
+        if any(map(c10d.is_sharded, self.reach.objects)):
             raise CannotRerunError(Obstacle.SHARDED)
         #: Whether it drew random numbers.
         self.is_random = False
@@ -57,7 +62,8 @@ class Rerun:
             undo.enter_context(isolated(self.reach))
             undo.enter_context(frames.store.beneath(self.region.call))
             was.enter(undo)
-            self._divert(undo, *private.RUN_BACKWARD, self._backward)
+            engine.attach(engine.Layer.EAGER_RERUN, partial(self._backward, threading.get_ident()))
+            undo.callback(engine.detach, engine.Layer.EAGER_RERUN)
             # DDP's forward would make it wait for the gradients of a pass that is not coming.
             parallel = torch.nn.parallel.DistributedDataParallel
             self._divert(undo, parallel, "forward", _without_reducer)
@@ -65,7 +71,7 @@ class Rerun:
                 yield
             finally:
                 self.is_random = was.random.has_torch_drawn()
-                checks.flush()
+                recording.checks.flush()
 
     def _divert(self, undo: ExitStack, owner: object, name: str, own: Callable[..., Any]) -> None:
         """Replace a function for this thread only."""
@@ -89,16 +95,17 @@ class Rerun:
             return
         raise CannotRerunError(Obstacle.OTHER_PATH)
 
-    def _backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, thread: int, call: BackwardCall, proceed: Callable[[], Any]) -> Any:
+        if threading.get_ident() != thread:
+            return proceed()
         self._calls += 1
-        given = private.backward_arguments(args, kwargs)
         if self._calls == self._stop_at and self._at_stop is not None:
-            self._at_stop(roots, given["seeds"], given["inputs"])
+            self._at_stop(call.roots, call.seeds, call.inputs)
             raise StopRerun
-        if given["accumulates"]:
+        if call.accumulates:
             return ()  # with no gradients, optimizers leave the parameters as they are now
-        with private.without_mode(recorder):
-            return private.run_backward(roots, *args, **kwargs)
+        with dispatch.without_mode(recorder):
+            return call.run()
 
 
 def _call(
@@ -119,7 +126,7 @@ def graph_of(outputs: Sequence[Tensor], call: Snapshot | None = None) -> TorchGr
 
 def _leaves_of(roots: Sequence[Tensor]) -> list[Tensor]:
     nodes = graph_of(roots).everything()
-    return [node.variable for node in nodes if type(node) is private.AccumulateGrad]
+    return [node.variable for node in nodes if type(node) is autodiff.AccumulateGrad]
 
 
 def differentiate(
@@ -127,12 +134,11 @@ def differentiate(
 ) -> tuple[Pass, Exception | None]:
     """A recorded pass that accumulates nothing, so that DDP's hooks do not run."""
     inputs = inputs or _leaves_of(roots)
-    run = Pass(roots, seeds, True, False, inputs, False)
+    call = BackwardCall(roots, seeds, True, makes_graph=False, inputs=inputs, accumulates=False)
+    run = Pass(call)
     run.start()
     try:
-        results = private.run_backward(
-            tuple(roots), tuple(seeds), True, False, tuple(inputs), True, accumulate_grad=False
-        )
+        results = call.run()
     except CannotRerunError:
         raise
     except Exception as error:
@@ -143,7 +149,7 @@ def differentiate(
         run.stop()
     with quiet():
         arrivals.check_gradients(run, results)
-    checks.flush()
+    recording.checks.flush()
     return run, None
 
 

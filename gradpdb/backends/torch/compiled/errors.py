@@ -1,6 +1,5 @@
 """Find the line behind an exception that compiled code raised or led to."""
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -10,14 +9,14 @@ import torch
 from .... import frames
 from ....model import Finding
 from ....model.findings.doubts import CannotRerunError, CompiledGraphFreed
-from .. import history, private, regions, tokens
+from ..backward.passes import Pass
 from ..blame import blame
+from ..compat import autodiff, dynamo
 from ..detect import errors
 from ..detect.symptoms import Unjoined
-from ..passes import Pass
-from ..regions import Region
+from ..record.recording import recording
 from ..tensors import quiet
-from . import eager
+from . import eager, regions
 from .attempts import (
     EagerPass,
     GaveUp,
@@ -32,24 +31,25 @@ from .attempts import (
     unsolved,
 )
 from .eager import Rerun
+from .regions import Region
 
 
 def trace_error(run: Pass, found: Finding) -> Finding:
     """For an exception in a backward call."""
-    if not regions.latest and not tokens.regions:
+    if not regions.any_seen():
         return found
-    token, at_region = tokens.token_of(run.failed), is_region_call(found.culprit)
-    inside = tokens.regions.get(threading.get_ident())
+    at_region = is_region_call(found.culprit)
+    inside = regions.current()
     region: Region | None = None
     work: Callable[[Rerun], Finding] | None = None
     if inside is not None and (at_region or found.culprit is None):
         if found.kind == "freed-graph":
             return unsolved(found, CompiledGraphFreed(*inside.identity()))
         region, work = inside, partial(at_backward, look=_explained)
-    elif not at_region or type(run.failed) is private.AccumulateGrad:
+    elif not at_region or type(run.failed) is autodiff.AccumulateGrad:
         return found
-    elif found.kind == "backward-error" and token is not None:
-        region, work = token.region, partial(_error_in_part, run=run)
+    elif found.kind == "backward-error":
+        region, work = regions.of_node(run.failed), partial(_error_in_part, run=run)
     elif found.kind == "disconnected":
         region, work = called_at_culprit(found), partial(_cut_in, run=run)
         if region and region.surroundings and not region.surroundings.grad:
@@ -77,7 +77,7 @@ def _error_in_part(again: Rerun, run: Pass) -> Finding:
 
 def _cut_in(again: Rerun, run: Pass) -> Finding:
     with again.running():
-        history.tape.clear()
+        recording.history.tape.clear()
         loose = [each for each in run_forward(again) if not each.requires_grad]
         loose.sort(key=lambda each: not each.is_floating_point())
         inputs = [each for each in run.inputs if isinstance(each, torch.Tensor)]
@@ -92,16 +92,16 @@ def _cut_in(again: Rerun, run: Pass) -> Finding:
 
 def add_eager_frames(error: BaseException) -> None:
     """An exception from a compiled forward pass shows no line: give it the eager one's."""
-    region = next((r for r in regions.latest.values() if r.raised == id(error)), None)
+    region = next((r for r in regions.latest_calls() if r.raised == id(error)), None)
     if region is None or not isinstance(error, Exception):
         return
     region.raised = 0
     entries = frames.entries_of(error.__traceback__)
-    calls = [n for n, e in enumerate(entries) if private.is_compiled_call(e.tb_frame.f_code)]
+    calls = [n for n, e in enumerate(entries) if dynamo.is_compiled_call(e.tb_frame.f_code)]
     if not calls or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
         return
     files = [entry.tb_frame.f_code.co_filename for entry in entries[calls[0] :]]
-    if not private.is_from_compiler(error, files):
+    if not dynamo.is_from_compiler(error, files):
         return
     try:
         again = Rerun(region)

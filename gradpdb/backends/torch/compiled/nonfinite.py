@@ -1,7 +1,5 @@
 """Follow a non-finite value into the region that it came out of."""
 
-import threading
-
 import torch
 from torch import Tensor
 
@@ -9,16 +7,19 @@ from .... import frames
 from ....model.findings import doubts
 from ....model.findings import values as v
 from ....model.findings.doubts import CannotRerunError, Obstacle
-from .. import checks, history, private, regions, taint, tokens
+from ..backward.passes import Pass
 from ..blame import Verdict, blame
+from ..compat import training
 from ..detect import arrivals
-from ..links import Link, either, urgency
-from ..passes import Pass
-from ..regions import Region
+from ..provenance import taint
+from ..record import node_stacks
+from ..record.history import Spoiled
+from ..record.links import Link, either, urgency
+from ..record.recording import recording
 from ..replay.calls import objects_in
 from ..replay.reach import Reach
 from ..tensors import NAN, NEGATIVE, floats, kinds_of, quiet
-from . import eager
+from . import eager, regions
 from .attempts import (
     EagerPass,
     GaveUp,
@@ -33,17 +34,18 @@ from .attempts import (
     unsolved,
 )
 from .eager import Rerun, StopRerun
+from .regions import Region
 
 
 def trace(run: Pass, verdict: Verdict) -> Verdict | None:
     """For a non-finite arrival. None if the eager run shows it to be no failure after all."""
-    if not regions.latest and not tokens.regions:
+    if not regions.any_seen():
         return verdict
     if run.scale is None and (scale := _compiled_scale(run)) is not None:
         run.scale = scale
         return _judged(run)
     found, link = verdict.finding, verdict.blamed
-    inside = tokens.regions.get(threading.get_ident())
+    inside = regions.current()
     untold = verdict.told is None and found.kind != "filter"
     if inside is not None and (untold or _region_of(link) is inside):
         outcome = attempt(found, inside, lambda again: _whole(again, run))
@@ -90,7 +92,8 @@ def _given_up(verdict: Verdict, outcome: GaveUp) -> Verdict:
 def _region_of(link: Link | None) -> Region | None:
     if link is None:
         return None
-    return link.anchor.region or getattr(link.anchor.token, "region", None)
+    token = link.anchor.token
+    return regions.as_region(link.anchor.region or (None if token is None else token.region))
 
 
 def _may_be_masked(run: Pass) -> bool:
@@ -105,12 +108,12 @@ def _may_be_masked(run: Pass) -> bool:
 
 def _compiled_scale(run: Pass) -> Tensor | None:
     """`GradScaler.scale` leaves no mark on a loss when it is compiled: look for the scaler."""
-    made = (tokens.token_of(edge[0]) for edge in map(run.edge_of, run.roots) if edge)
-    for region in {token.region for token in made if token and token.region}:
+    made = {regions.of_node(edge[0]) for edge in map(run.edge_of, run.roots) if edge}
+    for region in filter(None, made):
         reach = Reach.thorough(region.function(), *objects_in(region.arguments))
         for scaler in reach.of(torch.amp.GradScaler):
             if scaler.is_enabled():
-                return private.scale_of(scaler)
+                return training.scale_of(scaler)
     return None
 
 
@@ -123,9 +126,9 @@ class _Splice:
     def __call__(self, again: Rerun) -> None:
         link = self._link
         with again.running():
-            before = link.order, next(reversed(history.spoiled), None)
+            before = link.order, next(reversed(recording.history.spoiled), None)
             outputs = run_forward(again)
-            checks.flush()
+            recording.checks.flush()
             if link.anchor.token is None:
                 self._run.graph().nested.append(eager.graph_of(outputs))
                 better = self._in_values(again.region, outputs, before[1])
@@ -140,12 +143,10 @@ class _Splice:
         vars(link).update(vars(better), order=before[0])
         self._run.evidence += [k.snapshot.lasting(large=True) for k in link.chain() if k.snapshot]
 
-    def _in_values(
-        self, region: Region, outputs: list[Tensor], last: history.Spoiled | None
-    ) -> Link:
+    def _in_values(self, region: Region, outputs: list[Tensor], last: Spoiled | None) -> Link:
         link, links = self._link, []
         if link.anchor.output is None:  # it left by another way, as an attribute say
-            spoiled = list(history.spoiled)
+            spoiled = list(recording.history.spoiled)
             start = next((n + 1 for n, each in enumerate(spoiled) if each is last), 0)
             links = [each for entry in spoiled[start:] for each in entry.links]
             births = {each.birth: each for each in links}
@@ -199,7 +200,7 @@ def _trace_found(run: Pass, verdict: Verdict, link: Link) -> Verdict | None:
             dense = floats(tensor)
             return dense is not None and dense.untyped_storage() is storage
 
-    for region in reversed(list(regions.latest.values())):
+    for region in reversed(regions.latest_calls()):
         function = region.function()
         for optimizer in Reach.thorough(function, *objects_in(region.arguments)).of(
             torch.optim.Optimizer
@@ -210,7 +211,7 @@ def _trace_found(run: Pass, verdict: Verdict, link: Link) -> Verdict | None:
                 elif gave_up := attempt(verdict.finding, region, _UpdateFinder(optimizer, link)):
                     return _given_up(verdict, gave_up)
                 return _verdict_on(run)
-    for region in regions.latest.values():
+    for region in regions.latest_calls():
         tensors = Reach.thorough(region.function()).of(Tensor)
         if any(is_it(each) for each in tensors if type(each) is Tensor):
             doubt = doubts.CompiledMayHaveWritten(*region.identity())
@@ -226,7 +227,7 @@ class _UpdateFinder:
 
     def __call__(self, again: Rerun) -> None:
         def stop(*details: object) -> None:
-            _blame_update(self._link, tokens.capture())
+            _blame_update(self._link, node_stacks.capture())
             raise StopRerun
 
         with again.running(), self._optimizer.register_step_pre_hook(stop):

@@ -11,10 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from ....model.findings import values as v
-from .. import checks, collectives, history, private, storages, taint
-from ..links import Link
-from ..passes import Pass
-from ..taint import BadTensor, Geometry, Part
+from ..backward.passes import Pass
+from ..compat import autodiff, c10d
+from ..provenance import reading, taint
+from ..record.links import Link
+from ..record.recording import recording
+from ..record.taints import BadTensor, Part
 from ..tensors import INF, NAN, all_kinds_of, floats
 from . import scaler
 from .symptoms import BadValues, PredicateFired
@@ -26,9 +28,9 @@ def check_roots(run: Pass) -> None:
         return  # what a nested pass starts from may yet be masked
     for root, seed in zip(run.roots, run.seeds, strict=False):
         if (tensor := floats(seed)) is not None and (edge := run.edge_of(root)):
-            checks.when_read([tensor], partial(_seed, run, edge, tensor))
+            reading.when_read([tensor], partial(_seed, run, edge, tensor))
     roots = [(root, tensor) for root in run.roots if (tensor := floats(root)) is not None]
-    checks.when_read([tensor for _, tensor in roots], partial(_roots, run, roots), signed=True)
+    reading.when_read([tensor for _, tensor in roots], partial(_roots, run, roots), signed=True)
 
 
 def check_gradients(run: Pass, results: Any) -> None:
@@ -41,9 +43,9 @@ def check_gradients(run: Pass, results: Any) -> None:
         pairs = [(leaf, leaf.grad) for leaf in leaves if leaf.is_leaf or leaf.retains_grad]
     dense = [(target, floats(grad)) for target, grad in pairs]
     if run.accumulates:
-        dense += collectives.shards_of([leaf for leaf, grad in pairs if grad is None])
+        dense += _shards_of([leaf for leaf, grad in pairs if grad is None])
     tensors = [tensor for _, tensor in dense if tensor is not None]
-    checks.when_read(tensors, partial(_gradients, run, dense))
+    reading.when_read(tensors, partial(_gradients, run, dense))
 
 
 def symptom_of(run: Pass) -> BadValues | PredicateFired | None:
@@ -72,6 +74,13 @@ def _bad(run: Pass, owner: Any, tensor: Tensor | None, kinds: int, parts: list[P
     return BadTensor(owner, edge[0] if edge else None, tensor, kinds, parts)
 
 
+def _shards_of(leaves: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """FSDP moves a leaf's gradient to a sharded twin: each leaf, with this rank's part of it."""
+    twins = c10d.sharded_parameters() if leaves else {}
+    pairs = [(leaf, floats(twins[id(leaf)].grad)) for leaf in leaves if id(leaf) in twins]
+    return [(leaf, shard) for leaf, shard in pairs if shard is not None]
+
+
 def _seed(run: Pass, edge: Any, tensor: Tensor, norms: list[float]) -> None:
     run.flow.is_alert |= not norms[0] < 1e6
     if not math.isfinite(norms[0]) and all_kinds_of(tensor):
@@ -80,7 +89,7 @@ def _seed(run: Pass, edge: Any, tensor: Tensor, norms: list[float]) -> None:
 
 def _roots(run: Pass, roots: list[tuple[Any, Tensor]], norms: list[float]) -> None:
     if roots and roots[0][1].numel() == 1 and run.scale is None and not run.makes_graph:
-        history.losses.append(norms[0])
+        recording.history.losses.append(norms[0])
     for (root, tensor), norm in zip(roots, norms, strict=True):
         # A norm can overflow by itself, so the elements have the last word.
         if not math.isfinite(norm) and (kinds := all_kinds_of(tensor)):
@@ -106,7 +115,7 @@ def _is_mask(run: Pass, root: Tensor, link: Link) -> bool:
 
 
 def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[float]) -> None:
-    if math.isfinite(sum(norms)) and not (run.flow.shares or storages.any_tainted()):
+    if math.isfinite(sum(norms)) and not (run.flow.shares or recording.storages.any_tainted()):
         return
     sizes = iter(norms)
     for target, tensor in pairs:
@@ -115,27 +124,27 @@ def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[fl
         if tensor is None:
             _taken_away(run, target, shares)
             continue
-        size, old = next(sizes), storages.taint_of(tensor)
+        size, old = next(sizes), recording.storages.taint_of(tensor)
         if math.isfinite(size) or not (kinds := all_kinds_of(tensor)):
             if old is not None and tensor.nbytes >= tensor.untyped_storage().nbytes():
-                storages.set_taint(storages.record_of(tensor.untyped_storage()), None)
+                recording.storages.set_taint(
+                    recording.storages.record_of(tensor.untyped_storage()), None
+                )
             continue
         parts = run.flow.arriving(tensor, shares, added=run.accumulates)
         if not parts and old is not None and run.accumulates:
             continue  # it was bad before this pass, and was let through then
-        storage = tensor.untyped_storage()
         parts = parts or taint.parts_of(tensor)
-        record = storages.record_of(storage)
         of_loss = [Part(part.link) for root in run.bad_roots for part in root.parts][:1]
         stain = parts or of_loss or [Part(Link(v.Unexplained, "backward", run.call, kinds))]
-        taint.stain(record, Geometry.of(tensor), storage.nbytes(), stain)
+        taint.stain_whole(tensor, stain)
         if run.accumulates or not run.is_nested:
             run.bad_gradients.append(_bad(run, target, tensor, kinds, parts))
 
 
 def _taken_away(run: Pass, leaf: Any, shares: list[Any]) -> None:
     """FSDP, or an optimizer that steps inside backward, has already taken this leaf's gradient."""
-    if not run.accumulates or private.leaf_hooks(leaf, after=False):
+    if not run.accumulates or autodiff.leaf_hooks(leaf, after=False):
         return
     for share in shares:
         if share.parts:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .. import messages
-from ..passes import Pass
-from ..taint import BadTensor, Part
+from ..backward.passes import Pass
+from ..compat import messages
+from ..record.taints import BadTensor, Part
 from . import symptoms
 from .symptoms import TorchSymptom, Unjoined
 

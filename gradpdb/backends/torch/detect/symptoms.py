@@ -6,8 +6,8 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ....frames import Snapshot
-from ..graph import TorchGraph
-from ..taint import BadTensor
+from ..backward.graph import TorchGraph
+from ..record.taints import BadTensor
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from .... import frames
 from ....model import Absent
 from ....model.findings.doubts import CannotRerunError, Obstacle
-from ..holding import HeldTensor, evidence, hold_tensor
+from ..record.holding import HeldTensor, evidence, hold_tensor
 from ..tensors import quiet
 from .random_state import RandomStates, current_gpu, global_generators
 

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 
 from torch import Tensor
 
-from .. import history, private
+from ..compat import autodiff
+from ..record.recording import recording
 from ..tensors import quiet
 from .object_state import ObjectStates, restore_collection, restore_dict, write_variable
 from .random_state import RandomStates, current_gpu, global_generators
@@ -27,7 +28,7 @@ def isolated(reach: Reach) -> Iterator[None]:
         with quiet():
             _cut_old_graphs(reach)
             _clear_leaves(undo, reach)
-        for log in (history.tape, history.writes, history.losses):
+        for log in (recording.history.tape, recording.history.writes, recording.history.losses):
             undo.callback(restore_collection, log, list(log))
         undo.enter_context(redirect_stdout(io.StringIO()))
         undo.enter_context(redirect_stderr(io.StringIO()))
@@ -64,6 +65,6 @@ def _clear_leaves(undo: ExitStack, reach: Reach) -> None:
     for leaf in reach.leaves:
         if leaf.requires_grad:
             leaf.grad = None
-            if hooks := private.hook_table(leaf):
+            if hooks := autodiff.hook_table(leaf):
                 undo.callback(restore_dict, hooks, dict(hooks))
                 hooks.clear()

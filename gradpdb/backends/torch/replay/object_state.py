@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import private
+from ..compat import dispatch, memory
 from ..tensors import quiet
 from .reach import UNBOUND, Holder, MutableCollection, Reach, is_standard_dict, read_variable
 
@@ -49,13 +49,13 @@ class ObjectStates:
             if tensor.nbytes <= most or name in also_copied:
                 self._copied.append(tensor)
             else:
-                self._large.append((name, tensor, private.version(tensor)))
+                self._large.append((name, tensor, memory.version(tensor)))
         if self._copied:
-            self._copies = list(private.foreach_clone(self._copied))
+            self._copies = list(memory.foreach_clone(self._copied))
 
     def lost(self) -> list[str]:
         """The names of tensors that were not copied, and have been written to."""
-        return [name for name, tensor, version in self._large if private.version(tensor) != version]
+        return [name for name, tensor, version in self._large if memory.version(tensor) != version]
 
     def restore(self, counters: bool = True, collections: bool = True) -> None:
         """Without `counters`, finite numbers stay as they are: they may count steps or batches."""
@@ -106,7 +106,7 @@ def restore_collection(collection: MutableCollection, items: list[Any]) -> None:
 
 def restore_tensor(tensor: Tensor, copy: Tensor) -> None:
     """Write only what has changed: a write makes old graphs, and snapshots, out of date."""
-    with torch.inference_mode(tensor.is_inference()), torch.no_grad(), private.no_torch_function():
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad(), dispatch.no_torch_function():
         copy = copy.to(tensor.device)
         if tensor.shape != copy.shape or tensor.dtype != copy.dtype:
             tensor.data = copy.clone()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .... import frames
-from .. import private
+from ..compat import dispatch, memory
 from .random_state import GENERATORS, NamedGenerators
 
 T = TypeVar("T")
@@ -155,7 +155,7 @@ class Reach:
         self.objects.append(value)
         members: list[tuple[object, object]] = []
         if sort == "tensor":
-            with private.no_torch_function():
+            with dispatch.no_torch_function():
                 if value.is_leaf:
                     self.leaves.append(value)
                 if limits.nbytes is not None and is_copyable(value):
@@ -219,7 +219,7 @@ def read_variable(holder: Holder, name: str) -> object:
 
 
 def is_copyable(tensor: Tensor) -> bool:
-    return private.is_dense(tensor) and not nn.parameter.is_lazy(tensor)
+    return memory.is_dense(tensor) and not nn.parameter.is_lazy(tensor)
 
 
 def is_standard_dict(cls: type) -> bool:

@@ -8,11 +8,14 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from ....model.findings.doubts import CannotRerunError, Obstacle
-from .. import forward, ops, private, storages
+from ..compat import dispatch, memory
+from ..forward import op_mode
+from ..record import ops
+from ..record.recording import recording
 from ..tensors import quiet
 
 
-class WriteJournal(private.DispatchMode):  # type: ignore[misc]
+class WriteJournal(dispatch.DispatchMode):  # type: ignore[misc]
     """Copies older memory before it is first written to, and lets no collective start.
 
     The memory is put back when `undo` closes.
@@ -44,17 +47,17 @@ class WriteJournal(private.DispatchMode):  # type: ignore[misc]
         op, kwargs = ops.table.get(id(func)) or ops.describe(func), kwargs or {}
         if not op.known:
             return func(*args, **kwargs)
-        if any(cls.__torch_dispatch__ is not private.NO_DISPATCH for cls in types):
+        if any(cls.__torch_dispatch__ is not dispatch.NO_DISPATCH for cls in types):
             return NotImplemented
         if op.is_collective:
             raise CannotRerunError(Obstacle.COMMUNICATES)
         with quiet():
             for tensor in ops.results_of(op, args, kwargs, ()):
-                if isinstance(tensor, Tensor) and private.is_dense(tensor):
+                if isinstance(tensor, Tensor) and memory.is_dense(tensor):
                     self._before_write(tensor)
-        result = forward.run(op, args, kwargs)
+        result = op_mode.run(op, args, kwargs)
         fresh = op.is_checked and not op.is_entry and not op.writes
-        if fresh and type(result) is Tensor and private.is_dense(result):
+        if fresh and type(result) is Tensor and memory.is_dense(result):
             self._made_inside.add(result.untyped_storage())
         return result
 
@@ -66,8 +69,8 @@ class WriteJournal(private.DispatchMode):  # type: ignore[misc]
             self._copied.add(storage)
             _keep_record(self._undo, storage)
             self._undo.callback(_restore_storage, storage, storage.clone())
-        if (version := private.version(tensor)) >= 0:
-            self._undo.callback(private.set_version, tensor, version)
+        if (version := memory.version(tensor)) >= 0:
+            self._undo.callback(memory.set_version, tensor, version)
 
 
 def _restore_storage(storage: UntypedStorage, copy: UntypedStorage) -> None:
@@ -79,7 +82,7 @@ def _restore_storage(storage: UntypedStorage, copy: UntypedStorage) -> None:
 
 def _keep_record(undo: ExitStack, storage: UntypedStorage) -> None:
     """What the recorder knows of the memory must go back with its contents."""
-    record = storages.record_of(storage)
-    undo.callback(storages.set_taint, record, record.taint)
+    record = recording.storages.record_of(storage)
+    undo.callback(recording.storages.set_taint, record, record.taint)
     for field in ("written", "checked"):
         undo.callback(setattr, record, field, getattr(record, field))

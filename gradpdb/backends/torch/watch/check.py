@@ -10,9 +10,9 @@ import torch.distributed
 from torch import Tensor
 
 from ....runtime.options import Options
-from .. import private
+from ..compat import memory, training
 from ..detect import scaler
-from ..tensors import INF, NAN, all_kinds_of, floats, quiet
+from ..tensors import INF, NAN, all_kinds_of, bad_mask, floats, quiet, widened
 
 _FUSABLE = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 #: Left by the last healthy check, to be used again.
@@ -80,22 +80,22 @@ def _flags(losses: list[Tensor], gradients: list[Any], others: list[Any]) -> lis
     flags: dict[torch.device, Tensor] = {}
     others = [*others, *_fuse([*losses, *plain], flags)]
     if rest := [tensor for tensor in map(floats, others) if tensor is not None]:
-        norms = list(private.foreach_norm(rest))
+        norms = list(memory.foreach_norm(list(map(widened, rest))))
         for norm in _fuse(norms, flags):
-            flags[norm.device] += ~norm.isfinite()
+            flags[norm.device] += bad_mask(norm)
     return list(flags.values())
 
 
 def _fuse(tensors: list[Tensor], flags: dict[torch.device, Tensor]) -> list[Tensor]:
     """Returns the tensors that the fused kernel did not take."""
     left = []
-    for (device, dtype), group in private.by_device_and_dtype(tensors) if tensors else ():
+    for (device, dtype), group in training.by_device_and_dtype(tensors) if tensors else ():
         if device not in flags:
             spare = _clear_flags.pop(device, None)
             flags[device] = torch.zeros_like(_one(device)) if spare is None else spare
         try:
             if dtype in _FUSABLE:
-                private.flag_nonfinite(group, flags[device], _one(device))
+                training.flag_nonfinite(group, flags[device], _one(device))
                 continue
         except RuntimeError:  # no such kernel here; or an expanded tensor, which it cannot scale
             pass

@@ -9,13 +9,15 @@ from ....model.findings import values as v
 from ....model.findings.context import BadOnAnotherRank, WeightsWereBad
 from ....model.findings.finding import Doubt, Symptom
 from ....model.findings.graphs import BackwardRaised
-from .. import FRAMEWORK, storages, taint, tokens
+from .. import FRAMEWORK
+from ..backward.graph import TorchGraph
 from ..blame import blame
 from ..detect.symptoms import BadValues
-from ..graph import TorchGraph
-from ..links import Anchor, Link
-from ..taint import BadTensor, Geometry, Part
-from ..tensors import NEGATIVE, bad_number, first_index, floats, quiet
+from ..provenance import taint
+from ..record import node_stacks
+from ..record.links import Anchor, Link
+from ..record.taints import BadTensor, Part
+from ..tensors import NEGATIVE, bad_mask, bad_number, first_index, floats, quiet
 from .check import Alarm, kinds_in
 from .step_state import StepState
 
@@ -31,10 +33,8 @@ def mark_bad_weights(state: StepState) -> None:
     for name, kinds in bad_weights(state).items():
         with quiet():
             if kinds != NEGATIVE and (tensor := floats(weights[name])) is not None:
-                storage = tensor.untyped_storage()
                 link = Link(v.BadWeight, "", None, kinds, anchor=Anchor(weight=name))
-                record = storages.record_of(storage)
-                taint.stain(record, Geometry.of(tensor), storage.nbytes(), [Part(link)])
+                taint.stain_whole(tensor, [Part(link)])
 
 
 def weight_behind(finding: Finding) -> str | None:
@@ -53,7 +53,7 @@ def spoiled_after_backward(state: StepState) -> Finding | None:
         ]
         if not any(each.parts for each in bad):
             return None
-        finding = blame(BadValues(TorchGraph([]), "gradient", bad, tokens.capture())).finding
+        finding = blame(BadValues(TorchGraph([]), "gradient", bad, node_stacks.capture())).finding
     assert isinstance(finding.symptom, v.Arrival)
     targets = _gradients_of(state, [each.owner for each in bad])
     return replace(
@@ -69,7 +69,7 @@ def already_bad(
     with quiet():
         tensor = floats(weight)
         assert tensor is not None
-        mask = ~tensor.isfinite()
+        mask = bad_mask(tensor)
         count, index = int(mask.sum()), first_index(mask)
     states = []
     for optimizer in optimizers:

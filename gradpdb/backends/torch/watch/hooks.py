@@ -9,14 +9,18 @@ import torch
 from torch.amp import GradScaler
 
 from ....runtime import session
-from .. import private
+from ..backward import engine
+from ..compat import autodiff, dispatch, dynamo, training
+from ..compat.autodiff import BackwardCall
 
 _KEY = "gradpdb"
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Listener(Protocol):
-    def backward(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
+    """Whoever follows a training step."""
+
+    def backward(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
         """Stands around an outermost backward call, which `run` makes."""
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Arguments | None:
@@ -30,14 +34,40 @@ class Listener(Protocol):
         """A scaler may skip the update, and then no pre-hook runs."""
 
 
-class _Local(threading.local):
+class _ThreadListener(threading.local):
+    """The innermost listener of each thread."""
+
     listener: Listener | None = None
 
 
-_local = _Local()
-_lock = threading.Lock()
-_listeners = 0
-_patches: list[tuple[Any, str, Any, Any]] = []
+class _Hooks:
+    """What is patched while any thread has a listener."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.listeners = 0
+        #: Each method of `GradScaler` by name, with its replacement.
+        self.patches: tuple[tuple[str, object, object], ...] = ()
+
+    def install(self) -> None:
+        engine.attach(engine.Layer.WATCH, _backward)
+        self.patches, before, after = _wrappers(
+            GradScaler.scale, GradScaler.step, dynamo.is_loaded()
+        )
+        for name, _, replacement in self.patches:
+            setattr(GradScaler, name, replacement)
+        training.BEFORE_UPDATE[_KEY], training.AFTER_UPDATE[_KEY] = before, after
+
+    def uninstall(self) -> None:
+        engine.detach(engine.Layer.WATCH)
+        for name, original, replacement in self.patches:
+            if getattr(GradScaler, name) is replacement:  # a later patch by someone else stays
+                setattr(GradScaler, name, original)
+        training.BEFORE_UPDATE.pop(_KEY, None)
+        training.AFTER_UPDATE.pop(_KEY, None)
+
+
+_local, _hooks = _ThreadListener(), _Hooks()
 
 
 def current() -> Listener | None:
@@ -51,20 +81,18 @@ class listening:
         self._listener = listener
 
     def __enter__(self) -> None:
-        global _listeners
-        with _lock:
-            if not _listeners:
-                _install()
-            _listeners += 1
+        with _hooks.lock:
+            if not _hooks.listeners:
+                _hooks.install()
+            _hooks.listeners += 1
         self._outer, _local.listener = _local.listener, self._listener
 
     def __exit__(self, *details: object) -> None:
-        global _listeners
         _local.listener = self._outer
-        with _lock:
-            _listeners -= 1
-            if not _listeners:
-                _uninstall()
+        with _hooks.lock:
+            _hooks.listeners -= 1
+            if not _hooks.listeners:
+                _hooks.uninstall()
 
 
 def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
@@ -72,63 +100,36 @@ def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., A
     return closure if callable(closure) and not isinstance(closure, torch.nn.Module) else None
 
 
-def _install() -> None:
-    backward, scale, step = getattr(*private.RUN_BACKWARD), GradScaler.scale, GradScaler.step
-    *patches, before, after = _wrappers(backward, scale, step, private.is_dynamo_loaded())
-    _patches[:] = patches
-    for owner, name, _, replacement in patches:
-        setattr(owner, name, replacement)
-    private.BEFORE_UPDATE[_KEY], private.AFTER_UPDATE[_KEY] = before, after
-
-
-def _uninstall() -> None:
-    for owner, name, original, replacement in _patches:
-        if getattr(owner, name) is replacement:  # a later patch by someone else stays
-            setattr(owner, name, original)
-    private.BEFORE_UPDATE.pop(_KEY, None)
-    private.AFTER_UPDATE.pop(_KEY, None)
-
-
 @functools.lru_cache(maxsize=2)
-def _wrappers(backward: Any, scale: Any, step: Any, dynamo_is_loaded: bool) -> tuple[Any, ...]:
+def _wrappers(scale: Any, step: Any, dynamo_is_loaded: bool) -> tuple[Any, ...]:
     """The same ones at every step, or a compiled step would be compiled again."""
     watched_scale, watched_step = _scaler_methods(scale, step)
-    return (
-        (*private.RUN_BACKWARD, backward, _backward(backward)),
-        (GradScaler, "scale", scale, watched_scale),
-        (GradScaler, "step", step, watched_step),
-        *_update_hooks(),
-    )
+    return (("scale", scale, watched_scale), ("step", step, watched_step)), *_update_hooks()
 
 
 def _is_tracing() -> bool:
     """Whether torch is running with tensors that have no values."""
-    return private.mode_count() > 0 and private.is_compiling()
+    return dispatch.mode_count() > 0 and dynamo.is_compiling()
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo must not trace a listener. Asking for that would load it, which takes seconds."""
-    if not private.is_dynamo_loaded():
+    if not dynamo.is_loaded():
         return function
     disabled = torch.compiler.disable(function)
 
     def either(*args: Any) -> Any:
         return disabled(*args) if torch.compiler.is_dynamo_compiling() else function(*args)
 
-    private.hide_from_dynamo(either)
+    dynamo.hide(either)
     return either
 
 
-def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    def watched_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        listener = current()
-        if listener is None or private.current_task() != -1 or _is_tracing():
-            return run_backward(roots, *args, **kwargs)
-        run = functools.partial(run_backward, roots, *args, **kwargs)
-        return listener.backward(run, roots, private.backward_arguments(args, kwargs))
-
-    private.hide_from_dynamo(watched_backward)
-    return watched_backward
+def _backward(call: BackwardCall, proceed: Callable[[], Any]) -> Any:
+    listener = current()
+    if listener is None or autodiff.current_task() != -1 or _is_tracing():
+        return proceed()
+    return listener.backward(call, proceed)
 
 
 def _update_hooks() -> tuple[Callable[..., Any], Callable[..., Any]]:

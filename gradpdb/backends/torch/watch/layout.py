@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import private
+from ..compat import training
 from ..replay.random_state import GENERATORS
 from ..replay.reach import is_copyable
 
@@ -15,6 +15,8 @@ _OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Layout:
+    """The parameters, buffers and attributes of one model."""
+
     def __init__(self, root_name: str, root: nn.Module) -> None:
         #: Each module's attributes, and its table of buffers: a step may bind those anew.
         self.dicts: list[dict[str, Any]] = []
@@ -27,7 +29,7 @@ class Layout:
         waiting = [(root_name, root)]
         for path, module in waiting:
             own, prefix = vars(module), f"{path}." if path else ""
-            children, parameters, buffers = tables = private.module_tables(own)
+            children, parameters, buffers = tables = training.module_tables(own)
             # TorchScript has tables of its own.
             self._tables += [each for each in tables if isinstance(each, dict)]
             self.dicts += [own, buffers] if buffers and type(buffers) is dict else [own]

@@ -12,10 +12,14 @@ from .... import frames
 from ....frames import Snapshot
 from ....runtime.faults import contained
 from ....source import StepStatements, step_between
-from .. import private, tokens, unwinding
+from ..backward import deep_graphs
+from ..compat import autodiff, dynamo
+from ..record import node_stacks
 
 
 class Loops:
+    """The training steps that recorded backward calls have shown, and the models that they use."""
+
     def __init__(self) -> None:
         #: By the id of their code, which they keep alive.
         self.steps: dict[int, list[StepStatements]] = {}
@@ -33,9 +37,9 @@ class Loops:
         """Before a recorded backward call. True if the statements of its step are known."""
         earliest = None
         for node in _nodes(roots):
-            if type(node) is private.AccumulateGrad:
+            if type(node) is autodiff.AccumulateGrad:
                 self._leaves[id(node.variable)] = node.variable
-            elif (token := tokens.token_of(node)) is not None and token.snapshot is not None:
+            elif (token := node_stacks.token_of(node)) is not None and token.snapshot is not None:
                 self._modules.update((id(each), each) for each in token.snapshot.modules()[:1])
                 if earliest is None or token.serial < earliest.serial:
                     earliest = token
@@ -92,7 +96,7 @@ class Tripwire:
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
             return self._follower(None) if id(frame.f_code) in steps else None
 
-        private.hide_from_dynamo(on_call)
+        dynamo.hide(on_call)
         self._on_call = on_call
 
     def is_blocked(self) -> bool:
@@ -128,7 +132,7 @@ class Tripwire:
                         if self._on_start(frame, statements):
                             self.disarm()
 
-        private.hide_from_dynamo(on_line)
+        dynamo.hide(on_line)
         return on_line
 
 
@@ -146,5 +150,5 @@ def _nodes(roots: Any) -> list[Any]:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    unwinding.protect(nodes)
+    deep_graphs.protect(nodes)
     return nodes

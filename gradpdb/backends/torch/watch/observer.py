@@ -13,7 +13,8 @@ from ....model import Stack
 from ....runtime import session
 from ....runtime.faults import contained
 from ....runtime.options import Options
-from .. import private
+from ..compat import dispatch, training
+from ..compat.autodiff import BackwardCall
 from ..tensors import floats, quiet
 from .check import Alarm, check
 from .hooks import Arguments, closure_in
@@ -37,16 +38,18 @@ class Update:
 
 
 class ScalerState:
+    """A copy of all that a `GradScaler` changes in a step."""
+
     def __init__(self, scaler: GradScaler) -> None:
         self.scaler = scaler
-        tensors, stages = private.scaler_state(scaler)
+        tensors, stages = training.scaler_state(scaler)
         with quiet():
             self._values = [each.clone() for each in tensors]
         self._stages = {key: dict(stage) for key, stage in stages.items()}
         self.scale = self._values[0]
 
     def restore(self) -> None:
-        tensors, stages = private.scaler_state(self.scaler)
+        tensors, stages = training.scaler_state(self.scaler)
         for tensor, value in zip(tensors, self._values, strict=True):
             tensor.copy_(value)
         stages.clear()
@@ -87,10 +90,10 @@ class Observer:
     _unchecked: bool = False
     _excused: bool = False
 
-    def backward(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
+    def backward(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
         if self.undo is not None:
             with contained("keeping the gradients"):
-                self.undo.before_backward(self.updates, settings["accumulates"])
+                self.undo.before_backward(self.updates, call.accumulates)
         self.passes += 1
         try:
             results = run()
@@ -98,18 +101,20 @@ class Observer:
             self.error = error
             raise
         if session.ignoring():
-            self._excused |= settings["accumulates"]
+            self._excused |= call.accumulates
             return results
-        if settings["makes_graph"] and not settings["accumulates"] and not self.checks_inner:
+        if call.makes_graph and not call.accumulates and not self.checks_inner:
             if self.at_once:  # part of a forward pass: its results can wait for the end of that
-                self._results += zip(settings["inputs"], results, strict=True)
+                self._results += zip(call.inputs, results, strict=True)
             return results
-        self._unchecked |= settings["accumulates"] or not self.at_once
+        self._unchecked |= call.accumulates or not self.at_once
         with contained("noting a backward call"), quiet():
-            scalars = [each for each in roots if isinstance(each, Tensor) and each.numel() == 1]
+            scalars = [
+                each for each in call.roots if isinstance(each, Tensor) and each.numel() == 1
+            ]
             self._losses += [each.detach() for each in map(floats, scalars) if each is not None]
-            if self.at_once and not settings["accumulates"]:
-                self._results += zip(settings["inputs"], results, strict=True)
+            if self.at_once and not call.accumulates:
+                self._results += zip(call.inputs, results, strict=True)
         if self.at_once:
             self.gate()
         return results
@@ -142,7 +147,7 @@ class Observer:
                 update.wrote, update.ended = True, self.passes
 
     def scaled(self, scaler: GradScaler) -> None:
-        scale = private.scale_of(scaler)
+        scale = training.scale_of(scaler)
         if scale is not None and all(each.scaler is not scaler for each in self.scalers):
             with contained("noting a GradScaler"):
                 if self.scale is not None:
@@ -164,7 +169,7 @@ class Observer:
         """Check what has not been checked: the step's gradients, and this optimizer's."""
         if optimizer is None and not (self._unchecked or self._losses or self._results):
             return self.alarm
-        with contained("checking a step"), private.no_torch_function():
+        with contained("checking a step"), dispatch.no_torch_function():
             owners = self.parameters if self._unchecked else []
             if optimizer is not None and not self._is_covered(optimizer):
                 owners = list({id(p): p for p in (*owners, *parameters_of(optimizer))}.values())

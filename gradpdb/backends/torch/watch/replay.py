@@ -16,7 +16,10 @@ from ....model import Failure, Finding
 from ....runtime import session
 from ....runtime.options import Options
 from ....runtime.patching import patch
-from .. import optimizers, private, tokens, writes
+from ..compat import memory
+from ..compat.autodiff import BackwardCall
+from ..forward import optimizers, writes
+from ..record import node_stacks
 from ..replay.object_state import restore_tensor
 from ..tensors import quiet
 from . import findings, hooks
@@ -84,7 +87,7 @@ class Replay:
         for parameter in parameters:
             undo.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
-        dense = [each for each in parameters if private.is_dense(each)]
+        dense = [each for each in parameters if memory.is_dense(each)]
         if sum(each.nbytes for each in dense) <= _MOST_WEIGHTS:
             for each in dense:
                 undo.callback(restore_tensor, each, each.detach().to("cpu", copy=True))
@@ -135,13 +138,13 @@ class Replay:
         if self._error is not None:  # an update between two passes is what spoils saved tensors
             written: list[Tensor] = [p for p in parameters_of(optimizer) if p.grad is not None]
             with quiet():
-                writes.log(optimizers.STEP, written, tokens.capture())
+                writes.log(optimizers.STEP, written, node_stacks.capture())
             torch.autograd.graph.increment_version(written)
         return loss
 
-    def backward(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
+    def backward(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
         self._passes += 1
-        self._is_final = settings["accumulates"] or self._first.at_once
+        self._is_final = call.accumulates or self._first.at_once
         if self._error is None and self._passes > self._first.cleared:
             return run()
         with session.ignored():  # a bad value here is not what stopped the step

@@ -20,8 +20,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ....report.files import atomic
-from .. import private
+from ....runtime.files import atomic
+from ..compat import memory
 from .step_state import StepState, TrainingStep
 
 FORMAT = 1
@@ -29,7 +29,7 @@ _KEY = "gradpdb.step"
 
 
 class _Unsaveable(Exception):
-    pass
+    """An argument is of a sort that the file cannot hold."""
 
 
 def save(
@@ -49,7 +49,7 @@ def save(
         except (_Unsaveable, RecursionError):
             return {"missing": type(value).__name__}
 
-    weights = {k: v for k, v in state.named(buffers=True).items() if private.is_dense(v)}
+    weights = {k: v for k, v in state.named(buffers=True).items() if memory.is_dense(v)}
     header = {
         "format": FORMAT,
         "step": number,
@@ -70,7 +70,9 @@ def save(
 
 
 @dataclass
-class Saved:
+class SavedStep:
+    """A step as it was read from its file."""
+
     path: str
     step: int
     scale: float | None
@@ -120,7 +122,7 @@ class Saved:
         state.random.load(self.generators)
 
 
-def load(path: str | os.PathLike[str]) -> Saved:
+def load(path: str | os.PathLike[str]) -> SavedStep:
     path = os.fspath(path)
     open(path, "rb").close()  # for the usual error, with the name in it
     try:
@@ -128,7 +130,7 @@ def load(path: str | os.PathLike[str]) -> Saved:
             header = json.loads((file.metadata() or {})[_KEY])
             version = header["format"]
             if version == FORMAT:
-                return Saved(
+                return SavedStep(
                     path,
                     int(header["step"]),
                     header["scale"] and float(header["scale"]),
@@ -168,7 +170,7 @@ def _encode(value: Any, tensors: dict[str, Tensor], key: str | None = None) -> A
     if value is None or cls in (bool, int, float, str):
         return value
     if isinstance(value, Tensor):
-        if not private.is_dense(value) or value.dtype is torch.complex128:
+        if not memory.is_dense(value) or value.dtype is torch.complex128:
             raise _Unsaveable
         key = key or f"values/{len(tensors)}"
         tensors[key] = value.detach().resolve_conj().to("cpu", copy=True).contiguous()
@@ -192,7 +194,7 @@ def _encode(value: Any, tensors: dict[str, Tensor], key: str | None = None) -> A
     raise _Unsaveable
 
 
-class _Items(dict[Any, Any]):
+class _OtherMapping(dict[Any, Any]):
     """Stands for a mapping of another class, such as a tokenizer's batch."""
 
     def __getattr__(self, name: str) -> Any:
@@ -200,7 +202,7 @@ class _Items(dict[Any, Any]):
             raise AttributeError(name)
         return self[name]
 
-    def to(self, *args: Any, **kwargs: Any) -> "_Items":
+    def to(self, *args: Any, **kwargs: Any) -> "_OtherMapping":
         self.update({k: v.to(*args, **kwargs) for k, v in self.items() if isinstance(v, Tensor)})
         return self
 
@@ -228,7 +230,7 @@ def _decode(item: Any, file: Any) -> Any:
         _decode(k, file): _decode(v, file) for k, v in item["dict" if "dict" in item else "fields"]
     }
     if "dict" in item:
-        return _Items(members) if item["class"] else members
+        return _OtherMapping(members) if item["class"] else members
     return _record(item["class"], members)
 
 

@@ -27,6 +27,7 @@ from ....runtime.faults import contained, say_once
 from ....runtime.options import Options
 from ....source import StepStatements
 from .. import FRAMEWORK
+from ..compat.autodiff import BackwardCall
 from ..replay.object_state import restore_dict
 from . import findings, hooks
 from .failed_step import FailedStep, deserves_replay
@@ -134,15 +135,15 @@ class ScriptWatcher:
         self._running = _Running(frame, statements, step, before, observer)
         return True
 
-    def backward(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
+    def backward(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
         self._tripwire.disarm()
-        is_inner = settings["makes_graph"] and not settings["accumulates"]
+        is_inner = call.makes_graph and not call.accumulates
         self._calls += not is_inner
         try:
             if not self._records:
-                return self._watched(run, roots, settings, is_inner)
+                return self._watched(call, run, is_inner)
             if not is_inner:
-                self._learn(roots)
+                self._learn(call.roots)
             return run()
         finally:
             self._scaler = None
@@ -156,20 +157,18 @@ class ScriptWatcher:
             if not self._known and self._calls > RECORDED_CALLS:
                 say_once("--watch cannot run this step by itself, so it records every step in full")
 
-    def _watched(
-        self, run: Callable[[], Any], roots: Any, settings: dict[str, Any], is_inner: bool
-    ) -> Any:
+    def _watched(self, call: BackwardCall, run: Callable[[], Any], is_inner: bool) -> Any:
         running = self._running
         if running is not None and not running.is_on_the_stack():
             running = self._running = None
         if running is None:
-            return self._unforeseen(run, roots, settings)
+            return self._unforeseen(call, run)
         observer = running.observer
         failed = FailedStep(running.step, running.before, observer, self._habits)
         if not is_inner and running.frame.f_lineno in running.statements.closing:
             self._running = None
         try:
-            results = _observed(observer, run, roots, settings)
+            results = _observed(observer, call, run)
         except Exception as error:
             with contained("explaining an exception"):
                 if deserves_replay(error) and not session.recording():
@@ -189,7 +188,7 @@ class ScriptWatcher:
         self._arrived(finding)
         return results
 
-    def _unforeseen(self, run: Callable[[], Any], roots: Any, settings: dict[str, Any]) -> Any:
+    def _unforeseen(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
         """A backward call that the first steps did not have. What follows it is recorded."""
         loops = self._loops
         state = StepState(TrainingStep(run, (), {}, loops.modules(), (), loops.leaves()), Habits())
@@ -198,7 +197,7 @@ class ScriptWatcher:
             observer.scaled(self._scaler)
         doubt = UnforeseenBackward()
         try:
-            results = _observed(observer, run, roots, settings)
+            results = _observed(observer, call, run)
         except Exception as error:
             with contained("explaining an exception"):
                 if deserves_replay(error):
@@ -251,13 +250,16 @@ class ScriptWatcher:
         self._scaler = None
 
 
-def _observed(
-    observer: Observer, run: Callable[[], Any], roots: Any, settings: dict[str, Any]
-) -> Any:
+def _observed(observer: Observer, call: BackwardCall, run: Callable[[], Any]) -> Any:
     """The results of the call, even if they are bad: under --keep-going the program gets them."""
     results = []
+
+    def run_and_keep() -> Any:
+        results.append(run())
+        return results[0]
+
     with suppress(Halt):
-        observer.backward(lambda: results.append(run()) or results[0], roots, settings)  # type: ignore[func-returns-value]
+        observer.backward(call, run_and_keep)
     return results[0]
 
 

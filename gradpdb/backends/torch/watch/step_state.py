@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import private
+from ..compat import dispatch
 from ..replay.object_state import ObjectStates
 from ..replay.random_state import RandomStates, global_generators
 from ..replay.reach import Limits, Reach
@@ -63,7 +63,7 @@ class StepState:
         #: The outermost modules. The step's own models are first, and have no names.
         self.roots: list[tuple[str, nn.Module]] = []
         model, inputs, around = self._walk(step)
-        with private.no_torch_function():
+        with dispatch.no_torch_function():
             self._trainable = [each.requires_grad for each in self.parameters]
             devices = self._devices | {each.device for each in self.parameters[:1]}
         self._model = ObjectStates(model, habits.written)

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from ....runtime.patching import patch
-from .. import private
+from ..compat import training
 from ..tensors import floats, quiet
 from .step_state import parameters_of
 
 
 class Undo:
+    """Copies of what one step is about to change, for taking that back."""
+
     def __init__(self, parameters: list[Tensor], midway: set[int], first: bool) -> None:
         self._parameters = parameters
         #: The ids of optimizers whose update has been followed by more backward calls. Copying
@@ -71,8 +73,8 @@ def excuse_scaler(undo: ExitStack, scaler: GradScaler) -> None:
 
     def update_if_any(new_scale: Any = None) -> None:
         undo.close()
-        stages = private.scaler_state(scaler)[1]
-        if new_scale is not None or any(map(private.has_checked, stages.values())):
+        stages = training.scaler_state(scaler)[1]
+        if new_scale is not None or any(map(training.has_checked, stages.values())):
             update(new_scale)
         stages.clear()
 

@@ -17,7 +17,7 @@ from ....model.findings.values import Arrival
 from ....runtime import session
 from ....runtime.faults import contained, say, say_once
 from ....runtime.options import Options
-from .. import private
+from ..compat import memory
 from . import findings, hooks, saved
 from .check import kinds_in
 from .failed_step import FailedStep, deserves_replay
@@ -258,7 +258,7 @@ def is_shared(state: StepState) -> bool:
         return False
     wrappers = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
     classes = {cls.__name__ for _, root in state.roots for cls in type(root).__mro__}
-    sharded = not all(map(private.is_dense, state.parameters))
+    sharded = not all(map(memory.is_dense, state.parameters))
     return distributed.get_world_size() > 1 and (sharded or not classes.isdisjoint(wrappers))
 
 

@@ -1,0 +1,86 @@
+"""Which nodes need a hook from the start of a backward pass.
+
+A derivative such as that of `mm` or `tanh` gives finite numbers as long as its gradient and the
+forward values are of ordinary size. So while everything has been ordinary, only a sample of those
+nodes is checked, to notice a gradient that grows. At the first sign, all nodes get their hooks.
+"""
+
+from typing import Any
+
+from .... import frames
+from ..compat import autodiff
+from ..record import node_stacks, ops
+from ..record.recording import recording
+from ..record.tokens import Token
+
+#: One bounded node in this many is checked.
+_SAMPLE = 8
+#: A derivative cannot enlarge a gradient; or can, by a bounded factor; or may be infinite.
+_TAME, _BOUNDED, _SINGULAR = 1, 2, 3
+
+#: A cache, by the class of node.
+_sorts: dict[type, int] = {}
+
+
+class _HookCount:
+    """How many hooks the process had registered when the last pass ended."""
+
+    seen = -1
+
+    def clear(self) -> None:
+        self.seen = -1
+
+
+def all_is_ordinary() -> bool:
+    """No bad or huge value lately, no float16, and no new hook that might spoil a gradient."""
+    return (
+        autodiff.hooks_registered() == recording.feature(_HookCount).seen
+        and recording.history.unusual_at < frames.store.passes - 1
+        and not (recording.history.saw_half or recording.storages.any_tainted())
+    )
+
+
+def pass_ended(hooks_before: int, keeps_graph: bool) -> None:
+    """Our own hooks do not count. New ones of the program's do, until a graph has been freed."""
+    count = recording.feature(_HookCount)
+    if hooks_before == count.seen or not keeps_graph:
+        count.seen = autodiff.hooks_registered()
+
+
+def split(nodes: list[Any], made: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The nodes to check and those to leave alone. `made` has the token of each."""
+    checked: list[Any] = []
+    resting: list[Any] = []
+    countdown = 1
+    for node, token in zip(nodes, made, strict=True):
+        sort = _sorts.get(type(node)) or _sort_of(node)
+        if sort == _BOUNDED and (token.call is None or not _is_from_singular(node)):
+            countdown = (countdown - 1) % _SAMPLE
+            sort = _TAME if countdown else _SINGULAR
+        (resting if sort == _TAME else checked).append(node)
+    return checked, resting
+
+
+def _sort_of(node: Any) -> int:
+    name = node.name()
+    if isinstance(node, autodiff.PythonNode) or type(node).__name__ != name.rpartition(":")[2]:
+        return _SINGULAR  # many kinds of node share this type
+    op = ops.forward_name(name).removesuffix("_backward")
+    tame = type(node) is autodiff.AccumulateGrad or op in ops.TAME
+    sort = _sorts[type(node)] = (
+        _TAME if tame else _BOUNDED if op in ops.BOUNDED_SLOPE else _SINGULAR
+    )
+    return sort
+
+
+def _is_from_singular(node: Any) -> bool:
+    """What a derivative formula saved was not checked, and may be infinite if the formula is."""
+    while (node := node_stacks.parent_of(node)) is not None:
+        if (_sorts.get(type(node)) or _sort_of(node)) == _SINGULAR:
+            return True
+    return False
+
+
+def are_recorded(made: list[Any]) -> bool:
+    """Whether the ops behind all these tokens were checked as they ran."""
+    return all(isinstance(token, Token) and token.snapshot is not None for token in made)

@@ -1,0 +1,262 @@
+"""One backward call: its graph, the hooks on its nodes, and what they noticed."""
+
+import threading
+import warnings
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from .... import frames
+from ....model import Gradients
+from ....runtime import session
+from ....runtime.faults import contained, report_fault
+from ....runtime.options import Options
+from ..compat import autodiff, dispatch, dynamo, messages
+from ..forward.op_mode import recorder
+from ..record import node_stacks
+from ..record.holding import evidence
+from ..record.recording import recording
+from ..record.taints import BadTensor
+from ..record.tokens import Freeing, Token
+from ..tensors import quiet
+from . import deep_graphs, hook_sampling
+from .gradients import Edge, GradientFlow
+from .graph import TorchGraph
+
+_HIDE_WARNING: Any = ("ignore", messages.ANOMALY_WARNING, UserWarning, None, 0)
+
+
+def current_pass() -> "Pass | None":
+    running = node_stacks.current_pass()
+    return running if isinstance(running, Pass) else None
+
+
+class Pass:
+    """A backward call that is being recorded, from before it starts until it has been judged."""
+
+    def __init__(self, call: autodiff.BackwardCall) -> None:
+        self.roots, self.seeds, self.inputs = call.roots, call.seeds, call.inputs
+        self.keeps_graph, self.makes_graph = call.keeps_graph, call.makes_graph
+        self.accumulates = call.accumulates
+        self.thread = threading.get_ident()
+        self.outer: Pass | None = current_pass()
+        self.is_nested = self.outer is not None
+        self.options: Options = self.outer.options if self.outer else session.options()
+        self.call = node_stacks.capture(3)
+        self.serial = recording.nodes.count
+        #: The scale of the `GradScaler` that the loss went through.
+        self.scale: Tensor | None = None
+        self.nodes: list[Any] = []
+        self.leaves: dict[int, Any] = {}
+        self._unrecorded: list[Any] = []
+        self._tokens: list[Any] = []
+        self._python_nodes: list[Any] = []
+        self._walk()
+        self.flow = GradientFlow(self.call, set(filter(None, map(self.edge_of, call.inputs))))
+        self.follows = self.options.check != "none" or all(recording.user_anomaly_mode)
+        self._predicate = self.options.predicate
+        #: The node that raised, or the first for which the predicate fired.
+        self.failed: Any = None
+        self.fired: Any = None
+        #: The debugger raised from a hook, to quit: that is no failure of the program's.
+        self.interrupted = False
+        #: The finished passes that ran inside this one's nodes.
+        self.nested: list[Pass] = []
+        self.bad_roots: list[BadTensor] = []
+        self.bad_gradients: list[BadTensor] = []
+        self.evidence: list[frames.Snapshot] = []
+        self._undo = ExitStack()
+        self._handles: list[Any] = []
+        self._sleeping: list[Any] = []
+        self._sleeping_leaves: list[Any] = []
+        self._hooks_before = -1
+        self._bare = False
+        self._graph: TorchGraph | None = None
+        #: The nested passes that the graph does not know of yet. A healthy pass builds no graph.
+        self._unjoined: list[Pass] = []
+
+    def _walk(self) -> None:
+        nodes = self.nodes
+        nodes += dict.fromkeys(edge[0] for edge in map(self.edge_of, self.roots) if edge)
+        seen = set(nodes)
+        for node in nodes:
+            token = node.metadata.get("traceback_")
+            self._tokens.append(token)
+            if token is None:
+                self._unrecorded.append(node)
+            elif isinstance(token, Token) and token.scale is not None:
+                self.scale = token.scale
+            if type(node) is autodiff.AccumulateGrad:
+                self.leaves[id(node.variable)] = node
+                continue
+            if isinstance(node, autodiff.PythonNode):
+                self._python_nodes.append(node)
+            for earlier, _ in node.next_functions:
+                if earlier is not None and earlier not in seen:
+                    seen.add(earlier)
+                    nodes.append(earlier)
+        deep_graphs.protect(nodes)
+
+    def edge_of(self, value: Any) -> Edge | None:
+        """Of a tensor or a `GradientEdge`. None for a leaf that is not in this graph."""
+        if not isinstance(value, Tensor):
+            return (value.node, value.output_nr) if hasattr(value, "output_nr") else None
+        with dispatch.no_torch_function():
+            node = value.grad_fn or self.leaves.get(id(value))
+            return None if node is None else (node, value.output_nr)
+
+    def graph(self) -> TorchGraph:
+        if self._graph is None:
+            roots = [edge[0] for edge in map(self.edge_of, self.roots) if edge]
+            self._graph = TorchGraph(roots, self.call, self.flow)
+        self._graph.nested += [each.graph() for each in self._unjoined]
+        self._unjoined.clear()
+        return self._graph
+
+    def add_nested(self, inner: "Pass") -> None:
+        self.nested.append(inner)
+        self._unjoined.append(inner)
+
+    def start(self) -> None:
+        undo = self._undo
+        recording.passes.append(self)
+        undo.callback(recording.passes.remove, self)
+        undo.enter_context(dispatch.without_mode(recorder))
+        undo.callback(self._unhook)
+        # A node with no token would make torch warn that it has no forward trace.
+        for node in self._unrecorded:
+            node.metadata["traceback_"] = node_stacks.new_token(None, None, 0)
+        # Gradients can be read directly unless something would see that, or record it.
+        self._bare = not (
+            self.makes_graph
+            or dispatch.mode_count()
+            or dispatch.has_function_mode()
+            or dispatch.in_transform()
+        )
+        self._hooks_before = autodiff.hooks_registered()
+        for node in self._python_nodes:
+            self._handles.append(node.register_prehook(partial(self._before_python, node)))
+        self._sleeping = list(self.nodes)
+        if self._predicate or session.node_listener:
+            self.wake(leaves=True)
+        elif self.follows and self._may_rest():
+            checked, self._sleeping = hook_sampling.split(self.nodes, self._tokens)
+            self._handles += [node.register_hook(self._hook) for node in checked]
+            self.flow.sees_all = False
+        elif self.follows:
+            self.wake()
+
+    def _may_rest(self) -> bool:
+        # Under a deferred check nothing is known of any gradient until the pass has ended.
+        busy = self.is_nested or recording.checks.waiting or self.flow.is_alert or self._unrecorded
+        return (
+            not busy
+            and hook_sampling.all_is_ordinary()
+            and hook_sampling.are_recorded(self._tokens)
+        )
+
+    def wake(self, leaves: bool = False) -> None:
+        """Hook the nodes that were left alone while all gradients were ordinary."""
+        sleeping, self._sleeping = self._sleeping, []
+        if leaves:
+            sleeping, self._sleeping_leaves = sleeping + self._sleeping_leaves, []
+        for node in sleeping:
+            if type(node) is not autodiff.AccumulateGrad or leaves:
+                self._handles.append(node.register_hook(self._hook))
+            else:
+                self._sleeping_leaves.append(node)
+
+    def add_hooks(self, handles: list[Any]) -> None:
+        """Those of other parts of gradpdb, to be removed with its own."""
+        self._handles += handles
+
+    def stop(self) -> None:
+        self._undo.close()
+
+    def _unhook(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles, self._sleeping, self._sleeping_leaves = [], [], []
+        if not self.is_nested:
+            hook_sampling.pass_ended(self._hooks_before, self.keeps_graph)
+        for node in self._unrecorded:
+            node.metadata.pop("traceback_", None)
+
+    def _before_python(self, node: Any, grad_out: tuple[Any, ...]) -> None:
+        # If it raises, this is all that there will be of its gradients.
+        with contained("keeping a gradient"):
+            self.flow.grads[node] = Gradients((), tuple(map(frames.hold, grad_out)))
+            if "Checkpoint" in node.name():
+                # It runs forward ops again. The engine resets the modes after each node.
+                dispatch.add_mode(recorder)
+
+    def _hook(self, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        node, flow = autodiff.current_node(), self.flow
+        if flow.grads:
+            flow.grads.pop(node, None)
+        if self.follows and grad_in:  # a leaf's gradient is looked at when the pass has ended
+            try:
+                if not (self._bare and not flow.is_alert and flow.is_calm(node, grad_in)):
+                    with quiet():
+                        flow.observe(node, grad_in, grad_out)
+                if flow.is_alert and self._sleeping:
+                    self.wake()
+            except Exception as error:
+                report_fault("checking a gradient", error)
+        if self._predicate and self._predicate(node, grad_in, grad_out) and self.fired is None:
+            self.fired = node
+            self._keep(node, grad_in, grad_out)
+        if session.node_listener is not None and not session.pauses:
+            self._tell(node, grad_in, grad_out)
+
+    def _keep(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        with quiet():
+            held = Gradients(tuple(map(evidence, grad_in)), tuple(map(evidence, grad_out)))
+            saved = {name: evidence(t) for name, t in autodiff.SavedValues(node).tensors().items()}
+        snapshot = node_stacks.own_snapshot(node)
+        self.flow.grads[node] = held
+        large = frames.large_in([*held.grad_in, *held.grad_out, *saved.values()])
+        self.graph().kept[node] = (saved, large, snapshot and snapshot.lasting(large=True))
+
+    def _tell(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        graph, listener = self.graph(), session.node_listener
+        graph.at_hand = (node, Gradients(grad_in, grad_out))
+        try:
+            if listener is not None:
+                listener(graph, graph.node(node))
+        except BaseException:
+            running: Pass | None = self
+            while running is not None:
+                running.interrupted, running = True, running.outer
+            raise
+        finally:
+            graph.at_hand = None
+
+    def engine_reads(self, token: Token) -> None:
+        """The engine reads the token of the node that raised, then those of its ancestors."""
+        if self.failed is not None:
+            return
+        self.failed = next((n for n in self.nodes if node_stacks.token_of(n) is token), None)
+        if (
+            not recording.user_anomaly_mode.enabled
+        ):  # the program did not ask for anomaly mode's warnings
+            filters: Any = warnings.filters
+            filters.insert(0, _HIDE_WARNING)
+            self._undo.enter_context(suppress(ValueError))
+            self._undo.callback(filters.remove, _HIDE_WARNING)
+
+    def first_fired(self) -> "Pass | None":
+        """This pass or a nested one, if the predicate fired in it."""
+        return self if self.fired else next(filter(None, map(Pass.first_fired, self.nested)), None)
+
+    def mark_freed(self) -> None:
+        mark = Freeing(self.call, self.serial)
+        for token in self._tokens:
+            if isinstance(token, Token) and token.freed is None:
+                token.freed = mark
+
+
+dynamo.hide(Pass._before_python)
+dynamo.hide(Pass._hook)

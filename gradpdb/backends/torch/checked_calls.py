@@ -1,0 +1,204 @@
+"""Check the calls that give derivatives: detect a symptom, blame it, add context, and report."""
+
+import functools
+import sys
+from bdb import BdbQuit
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ... import frames
+from ...model import Finding
+from ...runtime import session
+from ...runtime.faults import contained, say_once
+from . import compiled
+from .backward import engine
+from .backward.passes import Pass
+from .blame import blame
+from .compat import autodiff, dispatch, dynamo, messages, training
+from .compiled import regions
+from .detect import arrivals, errors, tangents
+from .distributed import collectives, ranks
+from .forward.op_mode import recorder
+from .record import node_stacks
+from .record.history import ATTACHED, TapeEntry
+from .record.patches import patch_eager
+from .record.recording import recording
+from .tensors import quiet
+
+
+def install(undo: ExitStack) -> None:
+    engine.attach(engine.Layer.RECORDING, _recorded)
+    undo.callback(engine.detach, engine.Layer.RECORDING)
+    scaler = torch.amp.GradScaler
+    patch_eager(undo, scaler, "scale", _marking(scaler.scale))
+    for owner, name in (autodiff.UNPACK_DUAL, *[autodiff.JVP] * autodiff.HAS_JVP_HOOK):
+        patch_eager(undo, owner, name, _checking_tangents(getattr(owner, name)))
+
+
+def _recorded(call: autodiff.BackwardCall, proceed: Callable[[], Any]) -> Any:
+    if dynamo.has_compiled_autograd():
+        say_once("compiled autograd runs its backward passes unrecorded and unchecked.")
+    run = None
+    if session.recording() and not session.pauses and not dynamo.is_compiling():
+        with contained("preparing a backward pass"):
+            run = _prepare(call)
+    if run is None:
+        return _unrecorded(proceed)
+    try:
+        results = proceed()
+    except BaseException as error:
+        _raised(run, error)
+        del run  # this frame stays in the traceback, and must not keep the graph
+        raise
+    finding = None
+    with contained("checking a backward pass"):
+        finding = _finished(run, results)
+    del run
+    if finding is not None:
+        session.arrived(finding)
+    return results
+
+
+def _unrecorded(proceed: Callable[[], Any]) -> Any:
+    """At a prompt, or after a fault in gradpdb: the pass is still the one that torch would run."""
+    try:
+        with dispatch.without_mode(recorder):
+            return proceed()
+    except RuntimeError as error:
+        if not recording.user_anomaly_mode.enabled:
+            messages.undo_anomaly_wording(error)
+        raise
+
+
+def _prepare(call: autodiff.BackwardCall) -> Pass:
+    run = Pass(call)
+    if run.follows:
+        with quiet():
+            arrivals.check_roots(run)
+        # A bad loss spoils every gradient, and is the finding: there is no need to follow those.
+        if run.bad_roots:
+            run.follows = False
+    try:
+        run.start()
+    except BaseException:
+        run.stop()
+        raise
+    with contained("watching compiled code and collectives"):
+        run.add_hooks(regions.watch(run.nodes))
+        ranks.begin(run)
+    return run
+
+
+def _raised(run: Pass, error: BaseException) -> None:
+    run.stop()
+    if not recording.user_anomaly_mode.enabled:
+        messages.undo_anomaly_wording(error)
+    if isinstance(error, Exception) and not isinstance(error, BdbQuit) and not run.interrupted:
+        with contained("explaining an error"):
+            recording.checks.flush()
+            with quiet():
+                explained = session.is_attached(error) or collectives.is_broken(error)
+                symptom = None if explained else errors.symptom_of(run, error)
+                finding = None if symptom is None else blame(symptom).finding
+            if finding is not None:
+                session.attach(error, ranks.raised(compiled.trace_error(run, finding)))
+    with contained("ending a backward pass"):
+        _age(run)
+
+
+def _finished(run: Pass, results: Any) -> Finding | None:
+    run.stop()
+    if run.options.checks_values:
+        with quiet():
+            arrivals.check_gradients(run, results)
+    if run.outer is not None:
+        run.outer.add_nested(run)
+        run.outer = None
+        return None
+    recording.checks.flush()
+    try:
+        with quiet():
+            _log_results(run, results)
+            collectives.disown([p.link for a in arrivals.all_gradients(run) for p in a.parts])
+            symptom = None if session.ignoring() else arrivals.symptom_of(run)
+            verdict = None if symptom is None else blame(symptom)
+        if verdict is None or (verdict := compiled.trace(run, verdict)) is None:
+            return None
+        with quiet():
+            return ranks.agree(verdict, run.options.keep_going)
+    finally:
+        _age(run)
+
+
+def _log_results(run: Pass, results: Any) -> None:
+    """Without `create_graph`, a gradient is cut from the graph that it was computed from."""
+    if run.accumulates:
+        results = [node.variable.grad for node in run.leaves.values()]
+    inputs = tuple(id(root) | ATTACHED for root in run.roots)
+    outputs = tuple(id(each) for each in results if each is not None)
+    name = "backward" if run.accumulates else "grad"
+    entry = TapeEntry(name, inputs, outputs, recording.nodes.count, frames.store.passes)
+    recording.history.tape.append(
+        entry._replace(how=None if run.makes_graph else "gradient", snapshot=run.call)
+    )
+
+
+def _age(run: Pass) -> None:
+    if run.is_nested:
+        return
+    recording.history.calls.append(run.serial)
+    if not run.keeps_graph:
+        run.mark_freed()
+    # Passes that keep their graph are often one step's inner ones, so they age snapshots slowly.
+    recording.history.kept_graphs = recording.history.kept_graphs + 1 if run.keeps_graph else 0
+    if recording.history.kept_graphs % 256 == 0:
+        recording.history.end_of_pass()
+    recording.storages.sweep()
+
+
+def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(scale)
+    def scale_and_mark(self: Any, outputs: Any) -> Any:
+        scaled = scale(self, outputs)
+        if not self.is_enabled() or torch.compiler.is_compiling():
+            return scaled
+        if not isinstance(scaled, (torch.Tensor, list, tuple)):
+            return (_mark(each, self) for each in scaled)
+        return _mark(scaled, self)
+
+    return scale_and_mark
+
+
+def _mark(scaled: Any, scaler: Any) -> Any:
+    with contained("noting a scaled loss"):
+        if isinstance(scaled, (list, tuple)):
+            for each in scaled:
+                _mark(each, scaler)
+        elif (token := node_stacks.token_of(getattr(scaled, "grad_fn", None))) is not None:
+            token.scale = training.scale_of(scaler)
+    return scaled
+
+
+def _checking_tangents(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        results = function(*args, **kwargs)
+        # torch unpacks duals all the time; only the program's own call takes a result out.
+        internal = function.__name__ == "unpack_dual" and (
+            frames.owner_of(sys._getframe(1).f_code.co_filename) == "framework"
+        )
+        if internal or session.pauses or session.ignoring() or dynamo.is_compiling():
+            return results
+        finding = None
+        with contained("checking a tangent"):
+            if (symptom := tangents.symptom_of(results[0], results[1])) is not None:
+                with quiet():
+                    finding = blame(symptom).finding
+        if finding is not None:
+            session.arrived(finding)
+        return results
+
+    return checked

@@ -1,0 +1,122 @@
+"""Private names of the dispatcher: its keys, its stack of modes, and op overloads."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .lookup import need, patch_point
+
+JIT_TRACE = patch_point("jit._trace", "_trace_impl")
+DispatchMode: Any = need("utils._python_dispatch.TorchDispatchMode")
+OpOverload = need("_ops.OpOverload")
+Key = need("_C.DispatchKey")
+is_tracing = need("_C._is_tracing")
+is_preserving_meta = need("fx.traceback.has_preserved_node_meta")
+set_key_excluded = need("_C._dispatch_tls_set_dispatch_key_excluded")
+exclude_keys = need("_C._ExcludeDispatchKeyGuard")
+no_torch_function = need("_C.DisableTorchFunction")
+has_function_mode = need("_C._is_torch_function_mode_enabled")
+in_transform = need("_C._are_functorch_transforms_active")
+mode_count = need("_C._len_torch_dispatch_stack")
+NO_DISPATCH = need("_C._disabled_torch_dispatch_impl")
+_KeySet = need("_C.DispatchKeySet")
+_mode_at = need("_C._get_dispatch_stack_at")
+push_mode = need("_C._push_on_torch_dispatch_stack")
+_pop_mode = need("_C._pop_torch_dispatch_stack")
+_is_key_included = need("_C._dispatch_tls_is_dispatch_key_included")
+
+
+def key_named(name: str) -> Any:
+    return need("_C._dispatch_key_parse")(name)
+
+
+def _keys(*names: str) -> Any:
+    keys = _KeySet(key_named(names[0]))
+    for name in names[1:]:
+        keys = keys | _KeySet(key_named(name))
+    return keys
+
+
+#: With these excluded, an op makes no node, and no mode, transform or autocast sees it.
+UNSEEN = _keys(
+    *("Python", "PythonTLSSnapshot", "PythonDispatcher", "PreDispatch", "Tracer", "Functionalize"),
+    *("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"),
+    *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchVmapMode"),
+    *("VmapMode", "AutocastCPU", "AutocastCUDA"),
+)
+#: Inside a dispatch handler these are off, and kernels that rely on them give wrong answers.
+LAZY_KEYS = tuple(map(key_named, ("Conjugate", "Negative", "ZeroTensor")))
+VERSION_KEY = key_named("ADInplaceOrView")
+COMPOSITE_KEY = key_named("CompositeImplicitAutograd")
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def kernel(op: Any) -> Callable[..., Any]:
+    """What calling the overload calls, without its Python frame."""
+    return op._op if type(op) is OpOverload else op  # type: ignore[no-any-return]
+
+
+def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """What the dispatcher runs for an op that is made of other ops."""
+    with no_torch_function():
+        if _is_key_included(Key.PythonDispatcher):  # tracing prefers torch's Python versions
+            return op.decompose(*args, **kwargs)
+        return op._op_dk(COMPOSITE_KEY, *args, **kwargs)
+
+
+def destroy(library: torch.library.Library, ops: list[Any]) -> None:
+    library._destroy()
+    for op in ops:  # tracing remembers that they had kernels, and would then lose their gradients
+        op._dispatch_cache.clear()
+
+
+def user_modes() -> list[Any]:
+    modes = map(_mode_at, range(mode_count()))
+    return [mode for mode in modes if not hasattr(mode, "_mode_key")]
+
+
+def _restack(modes: list[Any]) -> None:
+    for _ in user_modes():
+        _pop_mode(None)
+    for mode in modes:
+        push_mode(mode)
+
+
+def pop_if_alone(mode: Any) -> bool:
+    if mode_count() != 1 or _mode_at(0) is not mode:
+        return False
+    _pop_mode(None)
+    return True
+
+
+def add_mode(mode: Any) -> bool:
+    """Put a mode below the user's, so that theirs leave the stack in their own order."""
+    modes = user_modes()
+    if any(each is mode for each in modes):
+        return False
+    _restack([mode, *modes])
+    return True
+
+
+def remove_mode(mode: Any) -> bool:
+    modes = user_modes()
+    others = [each for each in modes if each is not mode]
+    if len(others) == len(modes):
+        return False
+    _restack(others)
+    return True
+
+
+@contextmanager
+def without_mode(mode: Any) -> Iterator[None]:
+    removed = remove_mode(mode)
+    try:
+        yield
+    finally:
+        if removed:
+            add_mode(mode)

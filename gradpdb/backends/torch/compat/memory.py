@@ -1,0 +1,87 @@
+"""Private names for reading a tensor's memory, through whatever wraps it."""
+
+import torch
+
+from .dispatch import key_named
+from .lookup import need
+
+dispatch_keys = need("_C._dispatch_keys")
+foreach_norm = need("_foreach_norm")
+is_wrapped = need("_C._functorch.is_functorch_wrapped_tensor")
+unwrap_once = need("_C._functorch.get_unwrapped")
+tree_leaves = need("utils._pytree.tree_leaves")
+_has_storage = need("_C._has_storage")
+_is_legacy_batched = need("_C._functorch.is_legacy_batchedtensor")
+_remove_batch_dim = need("_remove_batch_dim")
+_use_count = need("_C._storage_Use_Count")
+#: A tensor with one of these has no memory of its own that plain ops can read.
+_ODD = [
+    key_named(name)
+    for name in (
+        *("Python", "ZeroTensor", "Meta", "Functionalize", "Batched", "MkldnnCPU", "XLA", "Lazy"),
+        *("FuncTorchBatched", "FuncTorchGradWrapper", "Sparse", "SparseCsr", "Quantized"),
+        "NestedTensor",
+    )
+]
+_is_dense: dict[int, bool] = {}
+foreach_clone = need("_foreach_clone")
+_set_versions = need("_C._autograd._unsafe_set_version_counter")
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether this is an ordinary strided tensor with real memory."""
+    keys = dispatch_keys(tensor)
+    found = _is_dense.get(keys.raw_repr())
+    if found is None:
+        found = _is_dense[keys.raw_repr()] = not any(map(keys.has, _ODD))
+    return found
+
+
+def is_dense_on_cpu(tensor: torch.Tensor) -> bool:
+    """A quicker test than `is_dense`, for a tensor that is no subclass. Empty ones fail it."""
+    try:
+        return (
+            tensor.is_cpu
+            and _has_storage(tensor)
+            and not tensor.is_nested
+            and tensor.data_ptr() > 0
+        )
+    except RuntimeError:  # a transform's wrapper
+        return False
+
+
+def version(tensor: torch.Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def whole_batch(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Of a gradient under `is_grads_batched`, which uses an older vmap than `torch.func`."""
+    if not _is_legacy_batched(tensor):
+        return None
+    whole = _remove_batch_dim(tensor, 1, 1, 0)
+    return None if _is_legacy_batched(whole) else whole
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The data of a DTensor, a jagged tensor or another wrapper around one real tensor."""
+    names = ("_local_tensor", "_values", "elem")
+    inner = (vars(tensor).get(name, getattr(tensor, name, None)) for name in names)
+    return next((each for each in inner if isinstance(each, torch.Tensor)), None)
+
+
+def has_tensors(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor uses this memory. The Python object itself counts as one user."""
+    return bool(_use_count(storage._cdata) > 1)
+
+
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    _set_versions((tensor,), (number,))

@@ -1,0 +1,263 @@
+"""Watch forward ops through a dispatch mode: what they write, cut, and make non-finite.
+
+The mode is off during backward passes, where it would change which formulas torch uses.
+"""
+
+import sys
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .... import frames
+from ....model.findings.graphs import HowCut
+from ....runtime import session
+from ....runtime.faults import report_fault
+from ..compat import autodiff, dispatch, dynamo, memory
+from ..provenance import births, receipts
+from ..provenance.births import OpCall
+from ..provenance.reading import is_surely_finite
+from ..record import node_stacks, ops
+from ..record.history import ATTACHED, HUGE, PARAMETER, TapeEntry
+from ..record.holding import HeldTensor
+from ..record.recording import recording
+from ..tensors import FLOATS, extremes, floats, kinds_between, kinds_of, kinds_of_number, quiet
+from . import writes
+
+_Parameter = torch.nn.Parameter
+_store = frames.store
+_tape, _nodes = recording.history.tape, recording.nodes
+_new_tuple = tuple.__new__
+_ops = ops.table
+_mode_count = dispatch.mode_count
+_is_grad_enabled = torch.is_grad_enabled
+_NO_KEYWORDS: dict[str, Any] = {}
+
+
+class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
+    """Sees each op of the threads whose mode stack it is on. Its state is in `recording`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise dynamo gives up compiling, silently and for good
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `hide_from_dynamo` does that without importing dynamo
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        op = _ops.get(id(func)) or ops.describe(func)
+        kwargs = kwargs or _NO_KEYWORDS
+        # Under torch's fake mode, a FakeTensor would hand the op back.
+        if types and op.known and not _mode_count():
+            for cls in types:
+                if cls.__torch_dispatch__ is not dispatch.NO_DISPATCH:
+                    return NotImplemented  # the subclass goes first, and its own ops come here
+        # Any mode below this one is torch's own, tracing with tensors that have no values.
+        if not (recording.active and op.known) or session.pauses or _mode_count():
+            return run(op, args, kwargs)
+        before = None
+        if op.writes:
+            try:
+                before = writes.before(op, args, kwargs)
+            except Exception as error:
+                report_fault("recording a write", error)
+        if op.is_simple or (op.is_simple_if_real and not types and not args[0].dtype.is_complex):
+            result = op.call(*args, **kwargs)
+        else:
+            result = run(op, args, kwargs)
+        try:
+            self.observe(op, args, kwargs, result, before)
+        except Exception as error:
+            report_fault("recording an op", error)
+        return result
+
+    def observe(
+        self,
+        op: ops.Op,
+        args: Any,
+        kwargs: dict[str, Any],
+        result: Any,
+        before: writes.Before | None,
+    ) -> None:
+        """Every op of the program comes through here: the usual case is kept short."""
+        serial, first = _nodes.count, _nodes.count_at_last_op + 1
+        _nodes.count_at_last_op = serial
+        if op.is_detach and _tape and id(args[0]) in _tape[-1].outputs and _is_autograds():
+            return
+        inputs: list[Any] = []
+        attached = op.reads_values and _describe(args, inputs)
+        grad_off = not _is_grad_enabled()
+        if op.is_usual and type(result) is Tensor:
+            results: list[Tensor] = [result]
+            outputs: tuple[int, ...] = (id(result),)
+            is_usual = not (attached and (grad_off or result.dtype not in FLOATS))
+        else:
+            returned = ops.results_of(op, args, kwargs, result)
+            results = [each for each in returned if isinstance(each, Tensor)]
+            outputs = tuple(map(id, results))
+            is_usual = False
+            if before is not None and before.bases:  # writing through a view changes its base
+                _describe(before.bases, inputs)
+                outputs += tuple(map(id, before.bases))
+        # `TapeEntry(...)` would run a Python function for each op, which takes twice as long.
+        entry = _new_tuple(
+            TapeEntry,
+            (op.label, tuple(inputs), outputs, serial, _store.passes, grad_off, None, None, None),
+        )
+        if is_usual:
+            _tape.append(entry)
+        else:
+            _log_unusual(op, entry, attached, args, results, result)
+            if op.is_collective:
+                with quiet():
+                    receipts.note(op, args, result)
+        if op.is_checked and not (before is not None and before.stays_finite):
+            for each in results[:1] if op.checks_first_only else results:
+                if not is_surely_finite(each):
+                    _look_into(op, args, kwargs, results, before, range(first, serial + 1))
+                    return
+        if before is not None and before.tainted:
+            _look_into(op, args, kwargs, results, before, range(first, serial + 1))
+
+
+def _is_autograds() -> bool:
+    """Autograd detaches a result to save it, while the program is still where it made the node."""
+    frame, made = sys._getframe(2).f_back, _nodes.last_made_at
+    return frame is None or made == (frame.f_code, frame.f_lasti)
+
+
+def _log_unusual(
+    op: ops.Op,
+    entry: TapeEntry,
+    attached: bool,
+    args: Any,
+    results: list[Tensor],
+    result: Any,
+) -> None:
+    """Put an op on the tape that may have cut the graph, or let a value in or out."""
+    how: HowCut | Literal["entry"] | None = "entry" if op.is_entry else None
+    if attached:
+        how = _how_cut(op, results)
+    if how is not None or op.is_item:
+        value = result if op.is_item else _entered(op, result)
+        snapshot = None if how is None else node_stacks.capture(3)
+        entry = entry._replace(how=how, snapshot=snapshot, value=value)
+    _tape.append(entry)
+    if attached and op.has_indices and how is None and _is_grad_enabled():
+        indices = entry.outputs[1:]
+        _tape.append(
+            entry._replace(outputs=indices, how="integer", snapshot=node_stacks.capture(3))
+        )
+    if op.is_item and kinds_of_number(result):
+        recording.checks.flush()  # the program has just waited for the device itself
+        with quiet():
+            births.note_escape(args[0])
+
+
+def _look_into(
+    op: ops.Op,
+    args: Any,
+    kwargs: dict[str, Any],
+    results: list[Tensor],
+    before: writes.Before | None,
+    serials: range,
+) -> None:
+    """A result may not be finite, or cannot be read now, or has replaced a bad value."""
+    with quiet():
+        tensors = [tensor for tensor in map(floats, results) if tensor is not None]
+        if not tensors:
+            return
+        recording.history.note_unusual()
+        deferred = recording.checks.is_deferred(tensors[0])
+        kinds = [] if deferred else [0 if is_surely_finite(t) else kinds_of(t) for t in tensors]
+        if not (deferred or any(kinds) or any(map(recording.storages.taint_of, tensors))):
+            return
+        event = (before and before.event) or OpCall(op, args, kwargs, deferred)
+        if before is not None and not deferred:
+            event.restore_old_values(before.old)
+        event.snapshot, event.serials = node_stacks.capture(3), serials
+        for tensor in tensors:
+            event.add_result(tensor)
+        if deferred:
+            numbers = [number for tensor in tensors for number in extremes(tensor)]
+            recording.checks.later(numbers, partial(_settle, event))
+            return
+        if recording.checks.waiting:  # its operands may have come from an accelerator
+            recording.checks.flush()
+        event.settle(kinds)
+        recording.storages.sweep(when_grown=True)
+
+
+def run(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the kernel as the dispatcher would have, had there been no mode."""
+    if op.known and not op.is_simple:
+        # The handler's own guard puts these back.
+        for key in dispatch.LAZY_KEYS:
+            dispatch.set_key_excluded(key, False)
+        if op.is_foreach:  # versions are counted by the ops that these call in turn
+            dispatch.set_key_excluded(dispatch.VERSION_KEY, False)
+    return op.call(*args, **kwargs)
+
+
+def _describe(values: Any, into: list[Any]) -> bool:
+    """Put the ids of tensors, and floats, on a list. True if any tensor is part of a graph."""
+    attached = False
+    for value in values:
+        cls = type(value)
+        if cls is Tensor or cls is _Parameter:
+            if value.requires_grad:
+                attached = True
+                into.append(id(value) | (ATTACHED if cls is Tensor else ATTACHED | PARAMETER))
+            else:
+                into.append(id(value))
+        elif cls is float:
+            into.append(value)
+            if not -HUGE < value < HUGE:
+                recording.history.note_unusual()
+        elif cls is list or cls is tuple:
+            if value and type(value[-1]) is not int:
+                attached |= _describe(value, into)
+        elif cls is not int and issubclass(cls, Tensor):
+            with dispatch.no_torch_function():
+                attached |= value.requires_grad
+                into.append(id(value) | (ATTACHED if value.requires_grad else 0))
+    return attached
+
+
+def _how_cut(op: ops.Op, results: list[Tensor]) -> HowCut | None:
+    """How an op on a tensor of a graph gave a result outside it, if it did."""
+    if not torch.is_grad_enabled():
+        # A custom Function's forward runs without grad too, but its result joins the graph.
+        if not (autodiff.forward_grad_enabled() or torch.is_inference_mode_enabled()):
+            return None
+        if op.writes and (not results or _describe(results, [])):
+            return None  # a parameter's update
+        return "item" if op.is_item else "no-grad"
+    if op.is_detach:
+        return "detach"
+    if op.is_item:
+        return "item"
+    if op.writes or not results or type(results[0]) is not Tensor or results[0].dtype in FLOATS:
+        return None
+    return "integer"
+
+
+def _entered(op: ops.Op, result: Any) -> HeldTensor | None:
+    """Small data that entered is kept: it may be a number that `.item()` took out."""
+    if op.is_entry and type(result) is Tensor and memory.is_dense(result):
+        return HeldTensor(result) if result.untyped_storage().nbytes() <= frames.SMALL else None
+    return None
+
+
+def _settle(event: OpCall, numbers: list[float]) -> None:
+    event.settle(list(map(kinds_between, numbers[::2], numbers[1::2])))
+
+
+dynamo.hide(Recorder.__torch_dispatch__)
+recorder = Recorder()

@@ -1,0 +1,107 @@
+"""Treat the update of a built-in optimizer as one op.
+
+It is hundreds of small ops, all on one line of the program. Watching each would cost more than
+the rest of recording, and tell no more. The user's own optimizers are watched op by op.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....frames import Snapshot
+from ....model.findings import values as v
+from ....runtime import session
+from ....runtime.faults import contained
+from ..compat import dispatch
+from ..provenance import reading, receipts, taint
+from ..record import node_stacks
+from ..record.history import HUGE
+from ..record.holding import evidence
+from ..record.links import Link, either
+from ..record.patches import patch_eager
+from ..record.recording import recording
+from ..record.taints import Part
+from ..tensors import SMALLEST_HALF, bad_mask, element, floats, kinds_of, quiet
+from . import writes
+from .op_mode import recorder
+
+STEP = "optimizer.step"
+#: Each of these modules of `torch.optim` has a function of its own name that does the update.
+NAMES = (
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "asgd",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "rprop",
+    "sgd",
+)
+
+
+def install(undo: ExitStack) -> None:
+    for name in NAMES:
+        module = sys.modules.get(f"torch.optim.{name}")
+        if module is not None and hasattr(module, name):
+            patch_eager(undo, module, name, _as_one_op(getattr(module, name)))
+
+
+def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(update)
+    def recorded_update(params: Any, grads: Any, *args: Any, **settings: Any) -> None:
+        if torch.compiler.is_compiling() or not recording.active or session.pauses:
+            return update(params, grads, *args, **settings)
+        snapshot, pairs = None, []
+        with contained("recording an optimizer's step"), quiet():
+            snapshot = node_stacks.capture()
+            dense = zip(map(floats, params), grads, strict=False)
+            pairs = [(param, grad) for param, grad in dense if param is not None]
+            writes.log(STEP, [param for param, _ in pairs], snapshot)
+        with dispatch.without_mode(recorder):
+            update(params, grads, *args, **settings)
+        with contained("checking an optimizer's step"), quiet():
+            if pairs:
+                then = partial(_settle, pairs, settings.get("eps"), snapshot)
+                reading.when_read([param for param, _ in pairs], then)
+        return None
+
+    return recorded_update
+
+
+def _settle(
+    pairs: list[tuple[Tensor, Tensor | None]],
+    eps: Any,
+    snapshot: Snapshot | None,
+    norms: list[float],
+) -> None:
+    for (param, grad), norm in zip(pairs, norms, strict=True):
+        if not norm < HUGE**2:
+            recording.history.note_unusual()
+        if (
+            math.isfinite(norm)
+            or recording.storages.taint_of(param) is not None
+            or not kinds_of(param)
+        ):
+            continue
+        bad, grad = bad_mask(param), floats(grad)
+        link = Link(v.Updated, STEP, snapshot and snapshot.lasting(), 0).locate(param, bad)
+        link.kept.by_name = {"parameter": evidence(param), "gradient": evidence(grad)}
+        if grad is not None and link.element.index is not None:
+            link.element.incoming = element(grad, link.element.index, param.shape)
+            if (earlier := recording.storages.taint_of(grad)) is not None and kinds_of(grad):
+                link.what, link.previous = v.Stored, either(earlier.links)
+            elif kinds_of(grad) and (received := receipts.link_for(grad.untyped_storage())):
+                received.kinds = kinds_of(grad)
+                link.what, link.previous = v.Stored, received
+        if param.dtype is torch.float16 and isinstance(eps, float) and 0 < eps < SMALLEST_HALF:
+            link.facts.add("tiny-epsilon")
+        taint.stain_whole(param, [Part(link, bad)])

@@ -1,0 +1,96 @@
+"""What must be noted before an op writes in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .... import frames
+from ..compat import memory
+from ..provenance import reading
+from ..provenance.births import OpCall
+from ..record import node_stacks, ops
+from ..record.history import Write
+from ..record.recording import recording
+from ..tensors import FLOATS, PLAIN_TYPES, quiet
+
+#: After these, memory may be written to where no op shows it.
+_UNSURE = ops.UNINITIALISED | {"detach", "backward", "grad", "lift_fresh", "set_"}
+
+
+class Before:
+    """What will be gone once a write has happened."""
+
+    __slots__ = ("bases", "event", "old", "stays_finite", "tainted")
+
+    def __init__(self) -> None:
+        #: The tensors that the targets are views of.
+        self.bases: list[Tensor] = []
+        #: For a deferred check: the operands, as they are before the write.
+        self.event: OpCall | None = None
+        #: Each target whose values matter, with a copy; None for one that is large and finite.
+        self.old: list[tuple[Tensor, Tensor | None]] = []
+        self.stays_finite = False
+        self.tainted = False
+
+
+def before(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Before | None:
+    written = ops.written_by(op, args, kwargs)
+    if len(written) == 1 and type(written[0]) in PLAIN_TYPES:
+        return _before(op, args, kwargs, written)
+    with quiet():
+        return _before(op, args, kwargs, written)
+
+
+def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Before | None:
+    written = [t for t in written if memory.is_dense_on_cpu(t) or memory.is_dense(t)]
+    if not written or op.is_entry:
+        return None
+    if op.name == "copy" and written[0].dtype is torch.uint8 and isinstance(args[1], Tensor):
+        _copy_history(written[0], args[1])
+    noted = Before()
+    deferred = op.is_checked and recording.checks.is_deferred(written[0])
+    if deferred:
+        with quiet():
+            noted.event = OpCall(op, args, kwargs, deferred=True)
+    last = recording.history.tape[-1] if recording.history.tape else None
+    just_checked = () if last is None or last.op in _UNSURE else last.outputs
+    for tensor in written:
+        if (base := memory.base_of(tensor)) is not tensor:
+            noted.bases.append(base)
+        tainted = op.is_checked and recording.storages.taint_of(tensor) is not None
+        noted.tainted |= tainted
+        if deferred or not op.updates or tensor.dtype not in FLOATS:
+            continue
+        # The old values are gone afterwards. Bad ones show that the op made nothing, and small
+        # ones explain what it made. What the last op gave has just been checked.
+        fresh = not tainted and base is tensor and id(tensor) in just_checked
+        noted.stays_finite = fresh and op.keeps_finite
+        if not noted.stays_finite:
+            telling = tensor.nbytes <= frames.SMALL and op.name not in ("add", "sub")
+            copied = telling or not (fresh or reading.is_surely_finite(tensor))
+            noted.old.append((tensor, tensor.clone() if copied else None))
+    log(op.label, written, node_stacks.capture(3))
+    return noted
+
+
+def _copy_history(target: Tensor, source: Tensor) -> None:
+    """`deepcopy` copies a whole storage, as bytes."""
+    if not memory.is_dense(source) or not target.nbytes == source.untyped_storage().nbytes() > 0:
+        return
+    new, old = (recording.storages.record_of(each.untyped_storage()) for each in (target, source))
+    reading.when_read([], lambda _: recording.storages.set_taint(new, old.taint))
+
+
+def log(label: str, written: list[Tensor], snapshot: frames.Snapshot | None) -> None:
+    targets = {}
+    for tensor in written:
+        storage = tensor.untyped_storage()
+        record = recording.storages.note_write(storage)
+        while record.waiting:
+            with quiet():
+                record.waiting.pop().before_write()
+        targets[id(storage)] = memory.version(tensor)
+    recording.history.writes.append(
+        Write(label, recording.nodes.count, frames.store.passes, snapshot, targets)
+    )

@@ -1,0 +1,374 @@
+"""A forward op gave a non-finite result: find out whether it made it or was given it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .... import frames, source
+from ....frames import Snapshot
+from ....model import Frame
+from ....model.findings import values as v
+from ..compat import memory
+from ..record import node_stacks, ops
+from ..record.history import Escape, Spoiled
+from ..record.links import Anchor, Link
+from ..record.recording import recording
+from ..record.taints import Part
+from ..record.tokens import Token
+from ..tensors import (
+    INF,
+    NAN,
+    NEGATIVE,
+    PLAIN_TYPES,
+    SMALLEST_HALF,
+    bad_mask,
+    dtype_name,
+    element,
+    floats,
+    kinds_of,
+    kinds_of_number,
+    widened,
+)
+from . import receipts, taint
+from .reading import Operand
+from .taint import BadOperand, Passage
+
+#: Stands in for a bad element when an op is run again: inside the domain of nearly every op.
+_HARMLESS = 0.7
+#: Functions that wrap a Python number which the program gave them in a tensor of its own.
+_TAKE_NUMBERS = frozenset({"where", "tensor", "as_tensor", "scalar_tensor", "new_tensor"})
+
+
+class OpCall:
+    """One call of an op, with what is needed to look into it, now or at the next flush."""
+
+    def __init__(
+        self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any], deferred: bool
+    ) -> None:
+        self.op = op
+        self.snapshot: Snapshot | None = None
+        self.serials = range(0)
+        self.operands: list[Operand] = []
+        self.results: list[Operand] = []
+        self.numbers: list[float] = []
+        self.has_empty = False
+        #: For an operand that gradpdb did not see being written: the node that made it.
+        self.makers: dict[int, tuple[str, Token | None]] = {}
+        self._deferred = deferred
+        self._links: list[Link] = []
+        named = [*zip(op.argument_names, args, strict=False), *kwargs.items()]
+        self._arguments = {name: self._take(name, value) for name, value in named}
+        self._positional = len(args)
+
+    def _take(self, name: str, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return [self._take(f"{name}[{i}]", each) for i, each in enumerate(value)]
+        if isinstance(value, float):
+            self.numbers.append(value)
+        if not isinstance(value, Tensor):
+            return value if not isinstance(value, torch.UntypedStorage) else None
+        if not memory.is_dense(value):
+            value = floats(value)
+            if value is None:
+                return None
+        self.has_empty |= not value.numel()
+        operand = Operand(name, value, self._deferred)
+        overwritten = name == "self" and self.op.writes and self.op.name in ops.OVERWRITES
+        unread = overwritten or name in self.op.outs or self.op.is_entry
+        if self.op.reads_values and not unread and floats(value) is not None:
+            if operand.attached and not operand.record.checked and type(value) in PLAIN_TYPES:
+                base = memory.base_of(value)
+                if (node := base.grad_fn) is not None:
+                    self.makers[len(self.operands)] = (node.name(), node_stacks.token_of(node))
+            self.operands.append(operand)
+        return operand
+
+    def restore_old_values(self, old: list[tuple[Tensor, Tensor | None]]) -> None:
+        """After a write on the CPU: each target with its copy, or None if it was finite."""
+        for tensor, copy in old:
+            for operand in self.operands:
+                if operand.value is tensor:
+                    operand.value, operand.finite = copy, copy is None
+
+    def add_result(self, tensor: Tensor) -> None:
+        self.results.append(Operand("result", tensor, self._deferred))
+
+    def settle(self, kinds: list[int]) -> None:
+        """Record the histories of the results, given what sorts of bad value each one has."""
+        sources: list[BadOperand] | None = None
+        stains = []
+        for number, (result, found) in enumerate(zip(self.results, kinds, strict=True)):
+            parts = self._obvious(found) if found else []
+            if parts is None:
+                sources = list(self._sources()) if sources is None else sources
+                own = self._own_sources(sources, number)
+                parts = self._explain(number, result, found, own)
+            stains.append((result, parts))
+        for result, parts in stains:
+            whole = result.geometry.shape.numel() * result.geometry.dtype.itemsize >= result.size
+            result.record.checked |= whole and not self.op.is_entry
+            if parts:
+                parts = [Part(self._noted(link, result), mask) for link, mask in parts]
+                taint.stain(result.record, result.geometry, result.size, parts)
+                if guilty := [link for link, _ in parts if not link.innocent]:
+                    recording.history.spoiled.append(
+                        Spoiled(self.serials, frames.store.passes, guilty)
+                    )
+            elif whole and result.record.taint is not None and self.op.name != "set":
+                recording.storages.set_taint(result.record, None)
+
+    def _own_sources(self, sources: list[BadOperand], number: int) -> list[BadOperand]:
+        if not self.op.is_foreach:
+            return sources
+        names = ((each, self.operands[each.position].name) for each in sources)
+        return [each for each, name in names if name.endswith(f"[{number}]") or "[" not in name]
+
+    def _obvious(self, kinds: int) -> list[Part] | None:
+        """Masks are made and carried in every healthy step: settle those without reading them."""
+        name = self.op.name
+        if name == "set" and self.results[0].record.taint is not None:
+            return []  # another tensor over memory whose history is known
+        if name in ops.UNINITIALISED:
+            return [Part(self._link(v.Uninitialised, kinds))]
+        links = [k for each in self.operands if each.record.taint for k in each.record.taint.links]
+        if not all(link.innocent for link in links):
+            return None
+        given = 0
+        for sort in (*map(kinds_of_number, self.numbers), *(link.kinds for link in links)):
+            given |= sort
+        if self.op.is_entry and not self.results[0].geometry.shape and self._is_written_out(kinds):
+            return [Part(self._link(v.Written, kinds))]
+        if given != kinds or (kinds == NAN and (self.operands or name not in ops.FILLS)):
+            return None
+        if links and name in ops.CARRY_MASKS:
+            return [Part(links[0])]
+        if not links and (name in ops.FILLS or name in ops.CARRY_MASKS):
+            return [Part(self._link(v.Written, kinds))] if self._is_written_out(kinds) else None
+        return None
+
+    def _is_written_out(self, kinds: int) -> bool:
+        """Whether the program meant a bad Python number.
+
+        Not if it came out of a bad tensor, nor if it is the NaN with which an op such as `logdet`
+        answers operands outside its domain.
+        """
+        if kinds == NAN and self.op.name == "scalar_tensor":
+            place = self._place()
+            if source.is_readable(place) and not (
+                source.called_name(place) in _TAKE_NUMBERS or source.is_subscript_store(place)
+            ):
+                return False
+        return self._escaped(kinds) is None
+
+    def _escaped(self, kinds: int) -> Link | None:
+        last = recording.history.escaped
+        if last is None or last.passes < frames.store.passes - 1 or last.link.kinds != kinds:
+            return None
+        return None if source.writes_out_nonfinite(self._place()) else last.link
+
+    def _place(self) -> Frame | None:
+        return None if self.snapshot is None else self.snapshot.place()
+
+    def _sources(self) -> Iterator[BadOperand]:
+        for position, operand in enumerate(self.operands):
+            if operand.finite:
+                continue
+            tensor, known = operand.get(), operand.record.taint
+            kinds = 0 if tensor is None else kinds_of(tensor)
+            if not kinds and (tensor is not None or known is None):
+                continue
+            bad = None if tensor is None else bad_mask(tensor)
+            if known is None:
+                assert tensor is not None and bad is not None
+                parts = self._births(tensor, bad, self._found(position, operand))
+                taint.stain(operand.record, operand.geometry, operand.size, parts)
+            else:
+                parts = known.parts(operand.geometry, operand.size, bad)
+            yield BadOperand(position, tensor, parts)
+
+    def _found(self, position: int, operand: Operand) -> Any:
+        """For an operand that was bad before any op that gradpdb saw."""
+        name, token = self.makers.get(position, ("", None))
+
+        def found() -> Link:
+            if (received := receipts.link_for(operand.record())) is not None:
+                return received
+            if token is not None and token.snapshot is not None:
+                serials = range(token.serial, token.serial + 1)
+                snapshot = token.snapshot.lasting()
+                return Link(
+                    v.Opaque, name, snapshot, 0, anchor=Anchor(serials, region=token.region)
+                )
+            tensor = operand.get()
+            link = self._link(v.Written if _is_mask(tensor) else v.Found, 0)
+            link.kept.by_name, link.anchor.memory = {operand.name: operand.kept()}, operand.record
+            return link
+
+        return found
+
+    def _explain(
+        self, number: int, result: Operand, kinds: int, sources: list[BadOperand]
+    ) -> list[Part]:
+        tensor = result.get_bad()
+        parts: list[Part] = []
+        left = None
+        if sources:
+            rerun = (lambda replaced: self._rerun(replaced, number)) if self.op.can_rerun else None
+            passage = Passage(self.op.is_pointwise, self.op.name in ops.SELECTS, rerun, _HARMLESS)
+            parts, left = taint.follow(tensor, sources, passage)
+
+            def turned(link: Link, mask: Tensor | None) -> Link:
+                return self._detailed(self._link(v.Turned, NAN, link), result, mask)
+
+            parts = taint.with_turns(tensor, kinds, parts, turned)
+            if left is None:
+                return parts
+        if tensor is None:
+            return [Part(self._detailed(self._born(kinds), result, None))]
+        left = bad_mask(tensor) if left is None else left
+        for mask in filter(lambda each: each is not None, taint.split_nans(tensor, left)):
+            probe = Link(v.Made, "", None, 0).locate(tensor, mask)
+            link = self._born(probe.kinds, tensor)
+            fresh = link in self._links
+            parts.append(Part(self._detailed(link, result, mask) if fresh else link, mask))
+        return parts
+
+    def _births(self, tensor: Tensor, bad: Tensor, make: Any) -> list[Part]:
+        masks = [mask for mask in taint.split_nans(tensor, bad) if mask is not None]
+        return [Part(make().locate(tensor, mask), mask) for mask in masks]
+
+    def _born(self, kinds: int, tensor: Tensor | None = None) -> Link:
+        """The link for bad elements that no tensor operand explains."""
+        given = [sort for sort in map(kinds_of_number, self.numbers) if sort]
+        if self.op.is_entry:
+            if tensor is not None and tensor.numel() == 1 and (link := self._escaped(kinds)):
+                return link
+            meant = _is_mask(tensor) or source.writes_out_nonfinite(self._place())
+            return self._link(v.Written if meant else v.Entered, kinds)
+        if given and (link := self._escaped(given[0])):
+            return link
+        same_sort = any(bool(sort & NAN) == bool(kinds & NAN) for sort in given)
+        if (
+            same_sort
+            and self._is_written_out(kinds)
+            and (
+                self.op.name in ops.FILLS
+                or (kinds & INF and self.op.name in ops.CARRY_MASKS)
+                or source.writes_out_nonfinite(self._place())
+            )
+        ):
+            return self._link(v.Written, kinds)
+        link = self._link(v.Made, kinds)
+        unread = [each for each in self.operands if each.get() is None and not each.finite]
+        if not all(each.record.checked for each in unread):
+            link.what = v.MaybeMade
+        return link
+
+    def _link(self, what: type[v.BadValue], kinds: int, previous: Link | None = None) -> Link:
+        snapshot = self.snapshot
+        if snapshot is not None and what not in (v.Written, v.Uninitialised):
+            snapshot = snapshot.lasting()
+        self._links.append(
+            Link(what, self.op.label, snapshot, kinds, previous, Anchor(self.serials))
+        )
+        return self._links[-1]
+
+    def _detailed(self, link: Link, result: Operand, mask: Tensor | None) -> Link:
+        link.locate(result.get(), mask)
+        link.element.dtype = dtype_name(result.geometry.dtype)
+        if link.what is v.Written:
+            return link
+        link.kept.by_name = {each.name: each.kept() for each in (*self.operands[:6], result)}
+        tensors = [each.get() for each in self.operands]
+        if self.op.is_pointwise and link.element.index is not None:
+            link.element.operands = tuple(self._at(link.element.index, result.geometry.shape))
+        elif (
+            "softmax" in self.op.name and link.element.index and tensors and tensors[0] is not None
+        ):
+            row: list[Any] = list(link.element.index)
+            row[self._arguments.get("dim", -1)] = slice(None)
+            if tensors[0].shape == result.geometry.shape and tensors[0][*row].isneginf().all():
+                link.facts.add("masked-row")
+        sizes = [each.geometry.shape.numel() for each in (*self.operands[:1], result)]
+        if self.op.name in ("std", "var") and sizes[0] == sizes[-1]:
+            link.facts.add("one-sample")
+        if link.what is v.Turned and self.op.name == "mul":
+            pairs = zip(self._arguments.values(), link.element.operands, strict=False)
+            if any(number == 0 and not getattr(each, "attached", False) for each, number in pairs):
+                link.facts.add("times-mask")
+        link.facts |= {
+            f"after-{op}" for op in recording.history.makers(self.serials.stop - 1, self.op.label)
+        }
+        if self.has_empty:
+            link.facts.add("empty")
+        if link.element.dtype == "float16" and recording.history.has_small_constant(
+            self.serials.stop - 1, SMALLEST_HALF
+        ):
+            link.facts.add("tiny-epsilon")
+        return link
+
+    def _at(self, index: tuple[int, ...], shape: torch.Size) -> Iterator[Any]:
+        for name, value in self._arguments.items():
+            if type(value) is Operand and name not in self.op.outs:
+                tensor = value.get()
+                yield None if tensor is None else element(tensor, index, shape)
+            elif type(value) in (int, float) and name != "alpha":
+                yield value
+
+    def _noted(self, link: Link, result: Operand) -> Link:
+        """Mark where a bad value was put into a lasting tensor, or first met the graph."""
+        if link in self._links or link.options:
+            return link
+        birth = link.birth
+        attached = any(operand.attached for operand in self.operands)
+        if attached and birth.what in (v.Written, v.Entered) and link.can_grow(v.Used):
+            if link.kinds & NAN or birth.what is v.Entered:
+                uses = self.op.name not in ops.MOVES
+            else:  # a mask is being used up when fewer elements come out than went in
+                given = [each.geometry.shape.numel() for each in self.operands]
+                count = result.geometry.shape.numel()
+                uses = count < max(given) or (count == 1 and self.op.name not in ops.MOVES)
+            if uses and (link.innocent or birth.what is v.Entered):
+                return self._link(v.Used, link.kinds, link)
+        had_it = result.record.taint is not None and link in result.record.taint.links
+        if self.op.writes and not had_it and not link.innocent and link.can_grow(v.Stored):
+            return self._link(v.Stored, link.kinds, link)
+        return link
+
+    def _rerun(self, replaced: dict[int, Tensor], number: int) -> Tensor:
+        stand_ins = {id(self.operands[position]): tensor for position, tensor in replaced.items()}
+
+        def build(value: Any) -> Any:
+            if type(value) is list:
+                return [build(each) for each in value]
+            if type(value) is not Operand:
+                return value
+            # A copy, since some ops write to arguments without declaring it.
+            tensor = stand_ins.get(id(value), value.get())
+            if tensor is None:
+                raise LookupError(f"{value.name} was not kept")
+            return tensor.clone()
+
+        values = {name: build(value) for name, value in self._arguments.items()}
+        names = list(values)
+        args = [values.pop(name) for name in names[: self._positional]]
+        returned = self.op.call(*args, **values)
+        outputs = ops.results_of(self.op, args, values, returned)
+        return [each for each in map(floats, outputs) if each is not None][number]
+
+
+def _is_mask(tensor: Tensor | None) -> bool:
+    """An additive attention mask: nothing but 0 and -inf."""
+    if tensor is None or kinds_of(tensor) != NEGATIVE:
+        return False
+    tensor = widened(tensor)
+    zeros = tensor == 0
+    return bool(zeros.any() and (tensor.isneginf() | zeros).all())
+
+
+def note_escape(tensor: Tensor) -> None:
+    parts = taint.parts_of(tensor)
+    if parts and not parts[0].link.innocent:
+        recording.history.escaped = Escape(parts[0].link, frames.store.passes)

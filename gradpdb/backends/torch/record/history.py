@@ -1,0 +1,126 @@
+"""Short logs of what the program did lately. They hold numbers and snapshots, never a graph."""
+
+from collections import deque
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from .... import frames
+from ....frames import Snapshot
+from ....model.findings.graphs import HowCut
+from .links import Link
+
+#: Set in the low bits of a tensor's id on the tape, which are 0 in every id.
+ATTACHED, PARAMETER = 1, 2
+#: The only "op" that gives a parameter.
+INTO_PARAMETER = "Parameter"
+#: Values and constants beyond this are huge: a few products of such can overflow.
+HUGE = 1e3
+_TAPE_PASSES, _WRITE_PASSES, _SPOILED_PASSES = 8, 32, 3
+_LATELY = 8
+
+
+class TapeEntry(NamedTuple):
+    """One forward op."""
+
+    op: str
+    #: Ids of its tensors, with the bits above, and its Python floats.
+    inputs: tuple[int | float, ...]
+    outputs: tuple[int, ...]
+    #: The number of nodes made so far, and of backward passes.
+    serial: int
+    passes: int
+    grad_off: bool = False
+    #: For an op that cut the graph or brought data in: how, where, and the value.
+    how: HowCut | Literal["entry"] | None = None
+    snapshot: Snapshot | None = None
+    value: object = None
+
+
+class Write(NamedTuple):
+    """One write in place."""
+
+    op: str
+    serial: int
+    passes: int
+    snapshot: Snapshot | None
+    #: For each storage's id: the version of the tensor written to, before the write.
+    targets: dict[int, int]
+
+
+class Spoiled(NamedTuple):
+    """A forward op whose result was not finite. Checkpointing keeps no tensor to ask."""
+
+    serials: range
+    passes: int
+    links: list[Link]
+
+
+class Escape(NamedTuple):
+    """A bad number that `.item()` took out of a tensor."""
+
+    link: Link
+    passes: int
+
+
+class History:
+    """The logs. Other threads may add to one at any time, so readers work on a copy."""
+
+    def __init__(self) -> None:
+        self.tape: deque[TapeEntry] = deque(maxlen=32_768)
+        self.writes: deque[Write] = deque(maxlen=32_768)
+        self.spoiled: deque[Spoiled] = deque(maxlen=1024)
+        self.losses: deque[float] = deque(maxlen=8)
+        #: The number of nodes made before each of the last backward calls.
+        self.calls: deque[int] = deque(maxlen=_WRITE_PASSES)
+        self.clear()
+
+    def clear(self) -> None:
+        for log in (self.tape, self.writes, self.spoiled, self.losses, self.calls):
+            log.clear()
+        self.escaped: Escape | None = None
+        #: How many backward passes in a row have kept their graph.
+        self.kept_graphs = 0
+        #: Whether any op has given float16 or less, where even an ordinary gradient can overflow.
+        self.saw_half = False
+        #: The pass before which a bad or huge forward value was last seen.
+        self.unusual_at = -2
+
+    def end_of_pass(self) -> None:
+        frames.store.end_of_pass()
+        now = frames.store.passes
+        _drop_before(self.tape, now - _TAPE_PASSES)
+        _drop_before(self.writes, now - _WRITE_PASSES)
+        _drop_before(self.spoiled, now - _SPOILED_PASSES)
+
+    def note_unusual(self) -> None:
+        self.unusual_at = frames.store.passes
+
+    def writes_to(self, key: int) -> list[Write]:
+        return [write for write in list(self.writes) if key in write.targets]
+
+    def has_small_constant(self, serial: int, below: float) -> bool:
+        """Among the last few ops up to the one that made this node."""
+        numbers = (x for entry in self._lately(serial) for x in entry.inputs if type(x) is float)
+        return any(0 < abs(number) < below for number in numbers)
+
+    def makers(self, serial: int, op: str) -> list[str]:
+        """The ops that, just before, made this op's operands."""
+        entries = self._lately(serial)
+        if not entries or entries[0].op != op:
+            return []
+        last, *before = entries
+        given = {x & ~(ATTACHED | PARAMETER) for x in last.inputs if type(x) is int}
+        return [entry.op for entry in before if given.intersection(entry.outputs)]
+
+    def _lately(self, serial: int) -> list[TapeEntry]:
+        """Newest first."""
+        earlier = (entry for entry in reversed(list(self.tape)) if entry.serial <= serial)
+        return list(islice(earlier, _LATELY))
+
+
+def _drop_before(log: deque[TapeEntry] | deque[Write] | deque[Spoiled], passes: int) -> None:
+    try:
+        while log[0].passes < passes:
+            log.popleft()
+    except IndexError:
+        return

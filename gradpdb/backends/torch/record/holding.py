@@ -1,0 +1,155 @@
+"""Hold a tensor in a snapshot: its memory and its layout, never its graph."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .... import frames
+from ....model import Absent, brief, describe
+from ..compat import dispatch, memory
+from ..tensors import PLAIN_TYPES, dtype_name, quiet
+from .recording import recording
+
+_budget, _storages = frames.store.budget, recording.storages
+
+
+class HeldTensor(frames.Held):
+    """A dense tensor as it was at one time. A large one's memory stays only within the budget."""
+
+    __slots__ = (
+        "attached",
+        "clock",
+        "dtype",
+        "identity",
+        "kept",
+        "offset",
+        "original",
+        "shape",
+        "storage",
+        "stride",
+        "version",
+    )
+
+    def __init__(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        size = storage.nbytes()
+        self.storage: UntypedStorage | None = storage if size <= frames.SMALL else None
+        self.kept = None if size <= frames.SMALL else _budget.keep(storage, size)
+        self.original: Callable[[], Tensor | None] = weakref.ref(tensor)
+        self.identity = id(tensor)
+        self.attached = tensor.requires_grad
+        self.dtype = tensor.dtype
+        self.shape = tensor.shape
+        self.stride = tensor.stride()
+        self.offset = tensor.storage_offset()
+        self.version = memory.version(tensor)
+        self.clock = _storages.clock
+
+    def memory(self) -> UntypedStorage | None:
+        return self.kept.get() if self.kept else self.storage
+
+    def tensor(self) -> Tensor | None:
+        """A tensor over the held memory, outside any graph. Call it under `quiet`."""
+        storage = self.memory()
+        if storage is None:
+            return None
+        last = self.offset + sum((n - 1) * s for n, s in zip(self.shape, self.stride, strict=True))
+        if self.shape.numel() and (last + 1) * self.dtype.itemsize > storage.nbytes():
+            return None  # its owner has shrunk it
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.stride)
+
+    def thaw(self) -> Any:
+        with quiet():
+            copy = self.tensor()
+            if copy is None:
+                return frames.freed(describe(dtype_name(self.dtype), self.shape))
+            original = self.original()
+            return original if original is not None and original.is_set_to(copy) else copy
+
+    def is_stale(self) -> bool:
+        storage, original = self.memory(), self.original()
+        if storage is not None and _storages.written_after(storage, self.clock):
+            return True
+        return original is not None and memory.version(original) != self.version
+
+    def note(self) -> str | None:
+        with quiet():
+            return "written to since" if self.is_stale() else None
+
+    def large(self) -> list[Any]:
+        return [self.kept.get()] if self.kept else []
+
+
+class _Odd(frames.Held):
+    """A sparse, nested, meta or wrapper tensor, which is held only weakly."""
+
+    __slots__ = ("label", "original")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.original: Callable[[], Tensor | None] = weakref.ref(tensor)
+        self.label = type(tensor).__name__ if type(tensor) not in PLAIN_TYPES else brief(tensor)
+
+    def thaw(self) -> Any:
+        original = self.original()
+        return Absent.of_freed(self.label) if original is None else original
+
+
+def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.Held:
+    if type(tensor) not in PLAIN_TYPES:
+        with dispatch.no_torch_function():
+            return previous if _is_current(tensor, previous) else _hold_odd(tensor, previous)  # type: ignore[no-any-return]
+    if _is_current(tensor, previous):
+        return previous  # type: ignore[no-any-return]
+    if memory.is_dense_on_cpu(tensor) and not (
+        tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
+    ):
+        return HeldTensor(tensor)
+    return _hold_odd(tensor, previous)
+
+
+def _is_current(tensor: Tensor, held: Any) -> bool:
+    if type(held) is not HeldTensor or held.original() is not tensor:
+        return False
+    storage = tensor.untyped_storage()  # assigning to `.data` changes it
+    if storage is not (held.storage if held.kept is None else held.kept.weak()):
+        return False
+    if held.clock != _storages.clock and _storages.written_after(storage, held.clock):
+        return False
+    return held.version < 0 or held.version == memory.version(tensor)
+
+
+def _hold_odd(tensor: Tensor, previous: Any) -> frames.Held:
+    while memory.is_wrapped(tensor):  # a wrapper is unusable once its transform has ended
+        tensor = memory.unwrap_once(tensor)
+    if memory.is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg()):
+        return HeldTensor(tensor)
+    return previous if type(previous) is _Odd and previous.original() is tensor else _Odd(tensor)
+
+
+def evidence(value: object) -> Any:
+    """A private copy, which later writes cannot spoil; within the budget if it is large."""
+    if not isinstance(value, Tensor):
+        return frames.hold(value)
+    if not memory.is_dense(value) or value.nbytes > max(frames.SMALL, _budget.limit):
+        return hold_tensor(value)
+    return HeldTensor(value.detach().clone())
+
+
+def letting_go(swap_tensors: Callable[..., None]) -> Callable[..., None]:
+    """`swap_tensors` refuses a tensor that has weak references: give ours up first."""
+
+    def let_go(references: list[Any]) -> None:
+        for holder in gc.get_referrers(*references) if references else ():
+            if type(holder) in (HeldTensor, _Odd):
+                holder.original = type(None)
+
+    def swap(t1: Tensor, t2: Tensor) -> None:
+        let_go(weakref.getweakrefs(t1) + weakref.getweakrefs(t2))
+        swap_tensors(t1, t2)
+
+    return swap

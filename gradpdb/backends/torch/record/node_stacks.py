@@ -1,0 +1,171 @@
+"""Give each new graph node a token: its creating stack.
+
+In anomaly mode torch calls `torch.fx.traceback.format_stack` once for every node, in any thread
+and from C++ too, and stores the result on the node. gradpdb keeps that mode on, with torch's own
+NaN check off, and shows the program the setting that the program itself made.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import takewhile
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .... import frames
+from ....frames import Snapshot
+from ....runtime import session
+from ....runtime.faults import report_fault
+from ....runtime.patching import patch
+from ..compat import autodiff, dispatch, dynamo
+from .recording import AnomalyMode, RunningPass, recording
+from .tokens import Token
+
+_COMPOSITE_CODE = dispatch.call_composite.__code__
+
+
+class _ReportingToken(Token):
+    """Tells the running pass when the engine reads it, as it does for a node that raised."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[str]:
+        reader = sys._getframe().f_back
+        if recording.passes and (reader is None or reader.f_code is autodiff.ENGINE_CODE):
+            running = current_pass() or recording.passes[-1]
+            running.engine_reads(self)
+            if not recording.user_anomaly_mode.enabled:
+                return iter(())
+        return super().__iter__()
+
+
+dynamo.hide(_ReportingToken.__iter__)
+
+
+def current_pass() -> RunningPass | None:
+    """This thread's innermost backward pass; in an accelerator's thread, the newest of any."""
+    running = recording.passes[::-1]
+    if not running or autodiff.current_task() == -1:
+        return None
+    if len(running) == 1:
+        return running[0]
+    thread = get_ident()
+    return next((each for each in running if each.thread == thread), running[0])
+
+
+def new_token(snapshot: Snapshot | None, call: Snapshot | None, number: int) -> Token:
+    token = _ReportingToken()
+    token.snapshot, token.call, token.serial = snapshot, call, number
+    token.freed = token.scale = token.region = None
+    return token
+
+
+def token_of(node: Any) -> Token | None:
+    token = None if node is None else node.metadata.get("traceback_")
+    return token if type(token) is _ReportingToken else None
+
+
+def parent_of(node: Any) -> Any:
+    return node.metadata.get("parent_")
+
+
+def has_own_line(token: Token | None) -> bool:
+    """False for a node that a derivative formula made: no line ran between the call and it."""
+    if token is None or token.snapshot is None:
+        return False
+    if token.call is None:
+        return True
+    inner = takewhile(lambda each: each.info.code is not autodiff.ENGINE_CODE, token.snapshot)
+    return token.snapshot is not token.call and any(not each.info.hidden for each in inner)
+
+
+def written_node(node: Any) -> Any:
+    """The node itself if a line of the program made it, or else its nearest such ancestor."""
+    while not has_own_line(token_of(node)) and (parent := parent_of(node)) is not None:
+        node = parent
+    return node
+
+
+def own_snapshot(node: Any) -> Snapshot | None:
+    """The stack to blame for a node."""
+    token = token_of(written_node(node))
+    return token.snapshot if token is not None and has_own_line(token) else None
+
+
+def capture(depth: int = 1) -> Snapshot | None:
+    """The stack above the caller, which is a frame of gradpdb's."""
+    return _capture(sys._getframe(depth).f_back)
+
+
+def _capture(frame: FrameType | None) -> Snapshot | None:
+    if not dispatch.has_function_mode():
+        return frames.store.capture(frame)
+    with dispatch.no_torch_function():
+        return frames.store.capture(frame)
+
+
+def install(undo: ExitStack) -> None:
+    original = getattr(*autodiff.FORMAT_STACK)
+    nodes, passes, regions = recording.nodes, recording.passes, recording.regions
+    whole = nodes.shared_snapshots
+
+    def format_stack() -> list[str]:
+        if whole and (snapshot := whole.get(get_ident())) is not None:
+            nodes.count += 1
+            return new_token(snapshot, None, nodes.count)
+        if dispatch.is_preserving_meta():  # torch.compile is tracing, and wants its own answer
+            return original()  # type: ignore[no-any-return]
+        if regions and (region := regions.get(get_ident())) is not None:
+            nodes.count += 1
+            token = new_token(region.call, None, nodes.count)
+            token.region = region
+            return token
+        snapshot = call = None
+        try:
+            if not session.pauses and not dispatch.is_tracing():
+                frame = sys._getframe().f_back
+                nodes.last_made_at = frame and (frame.f_code, frame.f_lasti)
+                while frame is not None and frame.f_code is _COMPOSITE_CODE:
+                    frame = frame.f_back and frame.f_back.f_back  # two frames of gradpdb's
+                if passes and (running := current_pass()) is not None:
+                    call = running.call
+                if frame is None or frame.f_code is autodiff.ENGINE_CODE:
+                    snapshot = call
+                else:
+                    snapshot = _capture(frame)
+                    if whole and call is None and get_ident() in whole:
+                        whole[get_ident()] = snapshot
+        except Exception as error:
+            report_fault("recording a node", error)
+        nodes.count += 1
+        return new_token(snapshot, call, nodes.count)
+
+    dynamo.hide(format_stack)
+    patch(undo, *autodiff.FORMAT_STACK, format_stack)
+    _keep_anomaly_mode_on(undo)
+
+
+def _keep_anomaly_mode_on(undo: ExitStack) -> None:
+    set_real, is_patched = torch.set_anomaly_enabled, True
+
+    def set_anomaly_enabled(enabled: bool, check_nan: bool = True) -> None:
+        set_real(enabled, check_nan)  # so that bad arguments raise as ever
+        if is_patched:  # the program may have kept this function, and call it after recording
+            recording.user_anomaly_mode = AnomalyMode(enabled, check_nan)
+            set_real(True, enabled and check_nan)
+
+    def stop() -> None:
+        nonlocal is_patched
+        is_patched = False
+        set_real(*recording.user_anomaly_mode)
+
+    set_anomaly_enabled(torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+    undo.callback(stop)
+    patch(undo, torch, "set_anomaly_enabled", set_anomaly_enabled)
+    patch(undo, torch, "is_anomaly_enabled", lambda: recording.user_anomaly_mode.enabled)
+    patch(
+        undo, torch, "is_anomaly_check_nan_enabled", lambda: recording.user_anomaly_mode.checks_nan
+    )

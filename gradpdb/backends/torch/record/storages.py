@@ -1,0 +1,97 @@
+"""What is known of each block of memory. Views share it, and it goes when the memory does."""
+
+import weakref
+from functools import partial
+from typing import Protocol
+
+from torch import Tensor, UntypedStorage
+
+from ..compat import memory
+from .taints import Taint
+
+_FIRST_SWEEP = 64
+
+
+class LateReader(Protocol):
+    """A deferred check that has yet to read some memory."""
+
+    def before_write(self) -> None:
+        """Copy what is still needed, or give it up."""
+
+
+class StorageRecord(weakref.ref[UntypedStorage]):
+    """One block of memory. Calling it gives the storage, or None once that is gone."""
+
+    __slots__ = ("checked", "key", "taint", "waiting", "written")
+
+    key: int
+    #: `Storages.clock` at the last write.
+    written: int
+    #: Where its non-finite elements came from.
+    taint: Taint | None
+    #: Whether every write to it was checked, so that no taint means no bad element.
+    checked: bool
+    waiting: list[LateReader] | None
+
+
+class Storages:
+    """The records, by the id of each storage.
+
+    An entry is removed by a weak reference whose callback is the table's own `pop`. A callback
+    written in Python would swallow a Ctrl-C that arrived while it ran.
+    """
+
+    def __init__(self) -> None:
+        #: Counts in-place writes, so that "since then" is one comparison.
+        self.clock = 0
+        self._records: dict[int, StorageRecord] = {}
+        self._tainted: dict[int, tuple[StorageRecord, weakref.ref[UntypedStorage]]] = {}
+        self._sweep_at = _FIRST_SWEEP
+
+    def record_of(self, storage: UntypedStorage) -> StorageRecord:
+        key, records = id(storage), self._records
+        record = records.get(key)
+        if record is None:
+            record = records[key] = StorageRecord(storage, partial(records.pop, key))
+            record.key, record.written, record.taint = key, 0, None
+            record.checked, record.waiting = False, None
+        return record
+
+    def taint_of(self, tensor: Tensor) -> Taint | None:
+        entry = self._tainted.get(id(tensor.untyped_storage())) if self._tainted else None
+        return None if entry is None else entry[0].taint
+
+    def any_tainted(self) -> bool:
+        return bool(self._tainted)
+
+    def set_taint(self, record: StorageRecord, taint: Taint | None) -> None:
+        record.taint = taint
+        if (storage := record()) is None:
+            return  # its id may be another storage's by now
+        if taint is None:
+            self._tainted.pop(record.key, None)
+        else:
+            forget = weakref.ref(storage, partial(self._tainted.pop, record.key))
+            self._tainted[record.key] = (record, forget)
+
+    def note_write(self, storage: UntypedStorage) -> StorageRecord:
+        record = self.record_of(storage)
+        record.written = self.clock = self.clock + 1
+        return record
+
+    def written_after(self, storage: UntypedStorage, clock: int) -> bool:
+        record = self._records.get(id(storage))
+        return record is not None and record.written > clock
+
+    def sweep(self, when_grown: bool = False) -> None:
+        """Drop the taints of memory that only snapshots hold, which may be the taint's own."""
+        if when_grown and len(self._tainted) < self._sweep_at:
+            return
+        for record, _ in list(self._tainted.values()):
+            if (storage := record()) is not None and not memory.has_tensors(storage):
+                self.set_taint(record, None)
+        self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._tainted))
+
+    def clear(self) -> None:
+        self._records.clear()
+        self._tainted.clear()
