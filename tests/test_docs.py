@@ -70,3 +70,12 @@ def test_the_readme_lists_every_page():
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in gradpdb.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+def test_the_architecture_page_names_every_folder_and_only_files_that_exist():
+    page, package = (ROOT / "docs" / "architecture.md").read_text(), ROOT / "gradpdb"
+    folders = {path.parent.name for path in package.rglob("*/__init__.py")}
+    assert [name for name in folders if f"{name}/`" not in page] == []
+    files = [path.as_posix() for top in (package, ROOT / "tests") for path in top.rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", page)
+    assert [name for name in named if not any(f.endswith(f"/{name}") for f in files)] == []
