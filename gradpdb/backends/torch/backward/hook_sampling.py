@@ -11,7 +11,6 @@ from .... import frames
 from ..compat import autodiff
 from ..record import node_stacks, ops
 from ..record.recording import recording
-from ..record.tokens import Token
 
 #: One bounded node in this many is checked.
 _SAMPLE = 8
@@ -51,10 +50,11 @@ def split(nodes: list[Any], made: list[Any]) -> tuple[list[Any], list[Any]]:
     """The nodes to check and those to leave alone. `made` has the token of each."""
     checked: list[Any] = []
     resting: list[Any] = []
+    parents: dict[Any, bool] = {}
     countdown = 1
     for node, token in zip(nodes, made, strict=True):
         sort = _sorts.get(type(node)) or _sort_of(node)
-        if sort == _BOUNDED and (token.call is None or not _is_from_singular(node)):
+        if sort == _BOUNDED and (token.call is None or not _is_from_singular(node, parents)):
             countdown = (countdown - 1) % _SAMPLE
             sort = _TAME if countdown else _SINGULAR
         (resting if sort == _TAME else checked).append(node)
@@ -73,14 +73,17 @@ def _sort_of(node: Any) -> int:
     return sort
 
 
-def _is_from_singular(node: Any) -> bool:
+def _is_from_singular(node: Any, known: dict[Any, bool]) -> bool:
     """What a derivative formula saved was not checked, and may be infinite if the formula is."""
-    while (node := node_stacks.parent_of(node)) is not None:
-        if (_sorts.get(type(node)) or _sort_of(node)) == _SINGULAR:
-            return True
-    return False
+    parent = node_stacks.parent_of(node)
+    if parent is None:
+        return False
+    if parent not in known:  # one formula makes many nodes
+        sort = _sorts.get(type(parent)) or _sort_of(parent)
+        known[parent] = sort == _SINGULAR or _is_from_singular(parent, known)
+    return known[parent]
 
 
 def are_recorded(made: list[Any]) -> bool:
     """Whether the ops behind all these tokens were checked as they ran."""
-    return all(isinstance(token, Token) and token.snapshot is not None for token in made)
+    return all(getattr(token, "snapshot", None) is not None for token in made)

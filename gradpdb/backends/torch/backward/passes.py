@@ -81,17 +81,18 @@ class Pass:
         nodes = self.nodes
         nodes += dict.fromkeys(edge[0] for edge in map(self.edge_of, self.roots) if edge)
         seen = set(nodes)
-        for node in nodes:
+        tokens, leaf_type, python_type = self._tokens, autodiff.AccumulateGrad, autodiff.PythonNode
+        for node in nodes:  # it grows meanwhile
             token = node.metadata.get("traceback_")
-            self._tokens.append(token)
+            tokens.append(token)
             if token is None:
                 self._unrecorded.append(node)
-            elif isinstance(token, Token) and token.scale is not None:
-                self.scale = token.scale
-            if type(node) is autodiff.AccumulateGrad:
+            elif (scale := getattr(token, "scale", None)) is not None:
+                self.scale = scale
+            if type(node) is leaf_type:
                 self.leaves[id(node.variable)] = node
                 continue
-            if isinstance(node, autodiff.PythonNode):
+            if isinstance(node, python_type):
                 self._python_nodes.append(node)
             for earlier, _ in node.next_functions:
                 if earlier is not None and earlier not in seen:

@@ -73,7 +73,7 @@ def _whole(func: Any) -> Callable[..., Any]:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         # With a subclass, a transform or another mode, torch takes the other algorithm anyway.
-        if not (_are_plain(args) and dispatch.pop_if_alone(recorder)):
+        if not (dispatch.mode_count() and _are_plain(args) and dispatch.pop_if_alone(recorder)):
             return dispatch.call_composite(func, *args, **kwargs)
         recording.nodes.shared_snapshots[thread := get_ident()] = None
         try:

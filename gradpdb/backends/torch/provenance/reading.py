@@ -25,13 +25,14 @@ def is_surely_finite(tensor: Tensor) -> bool:
     if type(tensor) not in PLAIN_TYPES:
         return False
     dtype = tensor.dtype
-    if dtype not in FLOATS:
-        return True
-    if dtype in _NARROW:
-        _history.saw_half = True
+    if dtype is not torch.float32:
+        if dtype not in FLOATS:
+            return True
+        _history.saw_half |= dtype in _NARROW
+        tensor = widened(tensor)
     if _checks.forced or not memory.is_dense_on_cpu(tensor):
         return False
-    total = (tensor.float() if dtype in FLOAT8 else tensor).sum().item()
+    total = tensor.sum().item()
     if abs(total) < HUGE or abs(total) < HUGE * tensor.numel():
         return True
     _history.note_unusual()

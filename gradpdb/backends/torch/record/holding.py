@@ -36,9 +36,10 @@ class HeldTensor(frames.Held):
 
     def __init__(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        size = storage.nbytes()
-        self.storage: UntypedStorage | None = storage if size <= frames.SMALL else None
-        self.kept = None if size <= frames.SMALL else _budget.keep(storage, size)
+        self.storage: UntypedStorage | None = storage
+        self.kept = None
+        if (size := storage.nbytes()) > frames.SMALL:
+            self.storage, self.kept = None, _budget.keep(storage, size)
         self.original: Callable[[], Tensor | None] = weakref.ref(tensor)
         self.identity = id(tensor)
         self.attached = tensor.requires_grad
@@ -103,7 +104,7 @@ def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.
     if type(tensor) not in PLAIN_TYPES:
         with dispatch.no_torch_function():
             return previous if _is_current(tensor, previous) else _hold_odd(tensor, previous)  # type: ignore[no-any-return]
-    if _is_current(tensor, previous):
+    if previous is not None and _is_current(tensor, previous):
         return previous  # type: ignore[no-any-return]
     if memory.is_dense_on_cpu(tensor) and not (
         tensor.is_conj() or tensor.is_neg() or tensor.is_quantized

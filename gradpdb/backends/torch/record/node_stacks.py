@@ -58,7 +58,9 @@ def current_pass() -> RunningPass | None:
 
 def new_token(snapshot: Snapshot | None, call: Snapshot | None, number: int) -> Token:
     token = _ReportingToken()
-    token.snapshot, token.call, token.serial = snapshot, call, number
+    token.snapshot = snapshot
+    token.call = call
+    token.serial = number
     token.freed = token.scale = token.region = None
     return token
 
@@ -130,9 +132,12 @@ def install(undo: ExitStack) -> None:
                 nodes.last_made_at = frame and (frame.f_code, frame.f_lasti)
                 while frame is not None and frame.f_code is _COMPOSITE_CODE:
                     frame = frame.f_back and frame.f_back.f_back  # two frames of gradpdb's
-                if passes and (running := current_pass()) is not None:
+                by_engine = frame is None or frame.f_code is autodiff.ENGINE_CODE
+                if by_engine and len(passes) == 1:  # the usual case for a derivative's node
+                    call = passes[0].call
+                elif passes and (running := current_pass()) is not None:
                     call = running.call
-                if frame is None or frame.f_code is autodiff.ENGINE_CODE:
+                if by_engine:
                     snapshot = call
                 else:
                     snapshot = _capture(frame)
