@@ -17,10 +17,12 @@ from .api import (
     record,
     set_trace,
     watch,
+    why,
 )
-from .model import NonFiniteGradientError
+from .model import GradientError, NonFiniteGradientError
 
 __all__ = [
+    "GradientError",
     "NonFiniteGradientError",
     "debug",
     "diagnose",
@@ -33,6 +35,7 @@ __all__ = [
     "record",
     "set_trace",
     "watch",
+    "why",
 ]
 
 

@@ -5,14 +5,15 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
 from .model import Diagnosis, Failure, Level, levels_of
 from .runtime import ranks, session
-from .runtime.options import DEFAULT_BUDGET, Options, Predicate, parse_size
+from .runtime.faults import own_frames_hidden
+from .runtime.options import DEFAULT_BUDGET, Check, Options, parse_ignore, parse_size
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Trainer = TypeVar("_Trainer", bound="_TransformersTrainer | _LightningTrainer")
@@ -40,7 +41,7 @@ class _WatchedStep(Protocol[_Parameters, _Result]):
 
     def __call__(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result | None: ...
 
-    def retry(self, path: _Path, *args: Any, **kwargs: Any) -> _Result:
+    def retry(self, path: _Path, /, **arguments: Any) -> _Result:
         """Run a saved step again. Arguments given here replace the saved ones."""
 
 
@@ -64,9 +65,11 @@ def _show_in_turn(failure: Failure) -> None:
     stop_at(failure, None)
 
 
-def _options(check: str | Predicate, budget: int | str | None, keep_going: bool) -> Options:
+def _options(
+    check: Check, budget: int | str | None, keep_going: bool, ignore: str | Sequence[str]
+) -> Options:
     size = DEFAULT_BUDGET if budget is None else parse_size(budget)
-    return Options(check, size, keep_going, _show)
+    return Options(check, size, keep_going, _show, parse_ignore(ignore))
 
 
 class _Recording:
@@ -106,19 +109,19 @@ class _Recording:
         if inspect.iscoroutinefunction(function):
 
             async def recorded(*args: Any, **kwargs: Any) -> Any:
-                with self:
+                with own_frames_hidden, self:
                     return await function(*args, **kwargs)
 
         elif inspect.isgeneratorfunction(function):
 
             def recorded(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
-                with self:
+                with own_frames_hidden, self:
                     return (yield from function(*args, **kwargs))
 
         else:
 
             def recorded(*args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
-                with self:
+                with own_frames_hidden, self:
                     return function(*args, **kwargs)
 
         return cast(_Function, functools.wraps(function)(recorded))
@@ -140,29 +143,37 @@ def record(
     function: _Function,
     /,
     *,
-    check: str | Predicate = ...,
+    check: Check = ...,
     budget: int | str | None = ...,
     keep_going: bool = ...,
+    ignore: str | Sequence[str] = ...,
 ) -> _Function: ...
 @overload
 def record(
-    *, check: str | Predicate = ..., budget: int | str | None = ..., keep_going: bool = ...
+    *,
+    check: Check = ...,
+    budget: int | str | None = ...,
+    keep_going: bool = ...,
+    ignore: str | Sequence[str] = ...,
 ) -> _Recording: ...
 def record(
     function: _Function | None = None,
     /,
     *,
-    check: str | Predicate = "nonfinite",
+    check: Check = "nonfinite",
     budget: int | str | None = None,
     keep_going: bool = False,
+    ignore: str | Sequence[str] = (),
 ) -> _Function | _Recording:
     """Record inside a `with` block or a decorated function, and raise on a failure.
 
-    `check` is "nonfinite", "nan", "inf", "none", or a predicate `(node, grad_in, grad_out)`.
+    `check` is "nonfinite", "nan", "inf", "output", "all", "none", a predicate
+    `(node, grad_in, grad_out)`, or several of those in a list or with commas between them.
     `budget` is the memory for locals that autograd does not keep anyway, such as "512MB".
     `keep_going` reports a non-finite arrival, once per culprit line, in place of raising.
+    `ignore` names modules whose code handles NaN and inf itself, as the known samplers do.
     """
-    return _recording(function, _options(check, budget, keep_going), prompt=False)
+    return _recording(function, _options(check, budget, keep_going, ignore), prompt=False)
 
 
 @overload
@@ -170,34 +181,41 @@ def debug(
     function: _Function,
     /,
     *,
-    check: str | Predicate = ...,
+    check: Check = ...,
     budget: int | str | None = ...,
     keep_going: bool = ...,
+    ignore: str | Sequence[str] = ...,
 ) -> _Function: ...
 @overload
 def debug(
-    *, check: str | Predicate = ..., budget: int | str | None = ..., keep_going: bool = ...
+    *,
+    check: Check = ...,
+    budget: int | str | None = ...,
+    keep_going: bool = ...,
+    ignore: str | Sequence[str] = ...,
 ) -> _Recording: ...
 def debug(
     function: _Function | None = None,
     /,
     *,
-    check: str | Predicate = "nonfinite",
+    check: Check = "nonfinite",
     budget: int | str | None = None,
     keep_going: bool = False,
+    ignore: str | Sequence[str] = (),
 ) -> _Function | _Recording:
     """Like `record`, and open the prompt on a failure. The exception goes on afterwards."""
-    return _recording(function, _options(check, budget, keep_going), prompt=True)
+    return _recording(function, _options(check, budget, keep_going, ignore), prompt=True)
 
 
 def enable(
     *,
-    check: str | Predicate = "nonfinite",
+    check: Check = "nonfinite",
     budget: int | str | None = None,
     keep_going: bool = False,
+    ignore: str | Sequence[str] = (),
 ) -> None:
     """Like `record`, for the whole process, until the matching `disable()`."""
-    session.enabled.append(session.Scope(_options(check, budget, keep_going)))
+    session.enabled.append(session.Scope(_options(check, budget, keep_going, ignore)))
 
 
 def disable() -> None:
@@ -248,6 +266,12 @@ def diagnose(exc: BaseException) -> Diagnosis | None:
     if not isinstance(exc, BaseException):
         raise TypeError(f"diagnose() takes an exception, not {type(exc).__name__}")
     failure = session.failure_of(exc)
+    return failure.diagnosis if failure else None
+
+
+def why(value: object) -> Diagnosis | None:
+    """Where an array's NaN or inf came from; None if it is finite. It needs no graph."""
+    failure = session.why(value)
     return failure.diagnosis if failure else None
 
 

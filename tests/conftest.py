@@ -43,3 +43,9 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_for_skip((yield))
+
+
+@pytest.fixture
+def validating_distributions(monkeypatch):
+    """As in a new process: compiling anything switches this off for good."""
+    monkeypatch.setattr("torch.distributions.Distribution._validate_args", True)

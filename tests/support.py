@@ -31,6 +31,7 @@ RUNNER_EXAMPLES = {
     "recurrent_sqrt": (),
     "residual_in_place": (),
     "running_scale": (),
+    "sampling_policy": (),
     "steep_gradient": (),
     "summed_items": (),
     "watch_long_run": (),

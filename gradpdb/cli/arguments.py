@@ -1,18 +1,18 @@
 """Read the options, and tell them from the program's own."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from ..runtime.options import CHECKS, DEFAULT_BUDGET, parse_size
+from ..runtime.options import CHECKS, DEFAULT_BUDGET, parse_check, parse_ignore, parse_size
 
 _USAGE = """\
 %(prog)s [options] (script.py | -m module) [args ...]
        %(prog)s [options] --open FILE"""
 
 _DESCRIPTION = """\
-Run a Python program. When its backward pass fails, say which forward line is
-to blame and open a debugger there."""
+Run a Python program. When its backward pass fails, or a NaN stops it, say
+which forward line is to blame and open a debugger there."""
 
 _EPILOG = """\
 Options come before the script or module; all that follows is the program's.
@@ -31,6 +31,7 @@ class Arguments(argparse.Namespace):
     report: str | None
     prompt: str
     check: str
+    ignore: list[str]
     debugger: str
     dump: str | None
     open: str | None
@@ -65,6 +66,17 @@ def _size(text: str) -> int:
         return parse_size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
+    def checked(text: str) -> str:
+        try:
+            parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return text
+
+    return checked
 
 
 def _file(text: str) -> str:
@@ -116,9 +128,18 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
         ),
         add(
             "--check",
-            choices=CHECKS,
+            metavar="A,B",
+            type=_checked_by(parse_check),
             default="nonfinite",
-            help="which values count as a failure (default: nonfinite)",
+            help=f"what counts as a failure: any of {', '.join(CHECKS)} (default: nonfinite)",
+        ),
+        add(
+            "--ignore",
+            metavar="MODULE",
+            type=_checked_by(parse_ignore),
+            action="append",
+            default=[],
+            help="NaN and inf are no failure while code of this module runs; repeatable",
         ),
         add(
             "--watch",

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from .. import entry, prompt
 from ..model import Failure
+from ..model.findings.values import Arrival
 from ..runtime import ranks, session
 from ..runtime.faults import contained, say
 from ..runtime.patching import patch
@@ -22,8 +23,10 @@ class Handler:
     def __init__(self, arguments: Arguments, shadowed_modules: ShadowedModules) -> None:
         #: Whether there was a failure, which makes the exit status 1.
         self.failed = False
+        #: Whether a bad value made the program stop by itself, with a status of its own.
+        self.keeps_status = False
         self._arguments = arguments
-        self._namesakes = shadowed_modules
+        self._shadowed_modules = shadowed_modules
         self._outputs = outputs_of(arguments)
         self._files_are_final = False
         self._streams = {"stdin": sys.stdin, "stdout": sys.stdout}
@@ -40,6 +43,9 @@ class Handler:
             return
         with ranks.Meeting(None if going_on else failure) as meeting, self._lock, self._apart():
             first, self.failed = not self.failed, True
+            symptom = failure.finding.symptom if failure.finding else None
+            is_stop = isinstance(symptom, Arrival) and symptom.place in ("exception", "exit")
+            self.keeps_status = is_stop and isinstance(error, SystemExit)
             seen = entry.was_debugged(failure)  # by a `debug` block in the program
             with ranks.turn():
                 if not seen:
@@ -75,7 +81,7 @@ class Handler:
             if threading.current_thread() is threading.main_thread():
                 stack.enter_context(session.paused())
             with contained("setting the program's modules aside"):
-                stack.enter_context(self._namesakes.hidden())
+                stack.enter_context(self._shadowed_modules.hidden())
             yield
 
     def _interactive(self) -> bool:

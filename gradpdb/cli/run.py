@@ -13,7 +13,7 @@ from ..model import Failure, NonFiniteGradientError
 from ..report import tracebacks
 from ..runtime import ranks, session
 from ..runtime.faults import contained, say
-from ..runtime.options import Options
+from ..runtime.options import Options, parse_ignore
 from ..runtime.patching import patch
 from .arguments import Arguments, UsageError
 from .handler import Handler
@@ -33,7 +33,13 @@ def run(arguments: Arguments) -> int:
     with ExitStack() as undo:
         with contained("starting to record"):
             kept = partial(handler.failure, going_on=True)
-            options = Options(arguments.check, arguments.budget, arguments.keep_going, kept)
+            options = Options(
+                arguments.check,
+                arguments.budget,
+                arguments.keep_going,
+                kept,
+                parse_ignore(arguments.ignore),
+            )
             if arguments.watch:
                 watch(undo, options)
             else:
@@ -66,7 +72,7 @@ def run(arguments: Arguments) -> int:
         # Printed already. Only an uncaught one makes the interpreter die of SIGINT.
         sys.excepthook = lambda *_: None
         raise ending
-    return 1 if handler.failed and not forked else status
+    return 1 if handler.failed and not forked and not handler.keeps_status else status
 
 
 def reopen(arguments: Arguments) -> int:

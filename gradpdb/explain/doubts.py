@@ -16,6 +16,7 @@ _GAPS = {
         "; the write was not seen (it ran in a backward pass, in compiled or native code, or too "
         "long ago)"
     ),
+    Gap.NOT_RECORDING: "; recording is off, so where it came from is not known",
     Gap.FREEING_NOT_SEEN: ", by a call that was not recorded",
 }
 _NO_CUT = {
@@ -65,6 +66,9 @@ def reason(finding: Finding) -> str:
             return f"; {_NO_CUT[finding.symptom.which]}"
         case d.MissingEvidence(gap):
             return _GAPS[gap]
+        case d.SeveralDeparted(lines):
+            places = ", ".join(map(line, lines))
+            return f"; it is a plain number, which may have come from any of {places}"
         case d.LeafHasHooks(hook):
             first = f" (the first is at {line(hook)})" if hook else ""
             return f" after the graph had computed it finite; that leaf has hooks{first}"

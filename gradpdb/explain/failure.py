@@ -6,7 +6,7 @@ from typing import Any
 from ..model import Failure, Stop, blamed_frame, user_frame
 from ..model.findings.context import WeightsWereBad
 from ..model.findings.finding import Event, Finding
-from ..model.findings.values import Arrival
+from ..model.findings.values import Arrival, Fetched
 from . import context, doubts, graphs, hints, values
 from .remarks import remarks
 from .words import where
@@ -31,6 +31,7 @@ def explain(finding: Finding) -> Failure:
         node=finding.node,
         call=finding.call,
         raised=finding.raised,
+        samples=next((list(e.samples) for e in finding.events if isinstance(e, Fetched)), None),
     )
     failure.finding = finding
     return failure

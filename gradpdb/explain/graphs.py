@@ -9,6 +9,7 @@ _CUTS: dict[g.HowCut, str] = {
     "parameter": "{where} put a tensor of the graph into a parameter, which is always a leaf",
     "item": "{where} took a plain Python number out of a tensor of the graph",
     "gradient": "the {op} call at {where} gave gradients with no graph (create_graph is off)",
+    "checkpoint": "the reentrant checkpoint at {where} had no input that requires grad",
     "detach": "{where} detached a tensor from the graph",
     "integer": "{op} at {where} gave an integer or boolean result, which has no gradient",
     "no-grad": "{op} at {where} ran with gradients off (no_grad, inference_mode, set_grad_enabled)",

@@ -76,6 +76,41 @@ def _diverged(clue: Clue) -> bool:
 
 RULES = (
     Rule(
+        "every-target-ignored",
+        _VALUES,
+        _has("no-targets"),
+        "every target in this batch is ignore_index (-100), so the mean is 0 / 0. Skip such a "
+        "batch, or find out why nothing is left: truncation may have cut off every answer.",
+    ),
+    Rule(
+        "ctc-input-too-short",
+        _VALUES,
+        lambda clue: clue.op.endswith("ctc_loss") and clue.result == math.inf,
+        "an input is too short for its target, which needs a frame for each label and one more "
+        "between equal neighbours. Drop that sample, or pass zero_infinity=True.",
+    ),
+    Rule(
+        "smoothing-over-masked-logits",
+        _VALUES,
+        _has("smoothed-mask"),
+        "label smoothing gives every class some weight, even one whose logit is -inf. Mask with "
+        "a finite number such as -1e4, or set label_smoothing=0.",
+    ),
+    Rule(
+        "kl-div-target-in-log-space",
+        _VALUES,
+        lambda clue: "in-kl_div" in clue.facts and clue.op in ("xlogy", "log") and _first(clue) < 0,
+        "kl_div takes its input as log-probabilities and its target as probabilities, and this "
+        "target is negative. Pass log_target=True, or the softmax of the target.",
+    ),
+    Rule(
+        "poisson-rate-in-the-wrong-space",
+        _VALUES,
+        lambda clue: "in-poisson_nll_loss" in clue.facts and clue.op in ("exp", "log"),
+        "poisson_nll_loss takes the log of the rate by default, and the rate itself with "
+        "log_input=False. Set log_input to match what the model gives.",
+    ),
+    Rule(
         "masked-row",
         _VALUES,
         _has("masked-row"),
@@ -106,6 +141,13 @@ RULES = (
         _VALUES,
         _diverged,
         "lower the learning rate, or clip the gradients: the loss had been growing at every step.",
+    ),
+    Rule(
+        "large-update",
+        _VALUES,
+        lambda clue: "weights-jumped" in clue.facts and _overflowed(clue),
+        "lower the learning rate, or clip the gradients: the last updates made the weights many "
+        "times larger, and {op} overflowed on what they now give.",
     ),
     Rule(
         "tiny-epsilon",
@@ -335,6 +377,13 @@ RULES = (
         ("disconnected",),
         _has("no-grad"),
         "run it with gradients on; to freeze weights, use requires_grad_(False) on them.",
+    ),
+    Rule(
+        "reentrant-checkpoint",
+        ("disconnected",),
+        _has("checkpoint"),
+        "pass use_reentrant=False to checkpoint: the reentrant one gives no gradient to the "
+        "weights inside it unless one of its inputs requires grad.",
     ),
     Rule(
         "integer-result",

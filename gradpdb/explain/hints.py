@@ -11,11 +11,15 @@
 - `tiny-epsilon`: a constant near the op is too small for its dtype
 - `exploding`: the gradient was already huge when it reached the op
 - `after-std`, and so on for other ops: that op made one of the operands
+- `in-kl_div`, and so on: the op ran inside that function of `torch.nn.functional`
+- `weights-jumped`: the last updates made the weights many times larger
+- `no-targets`: every target of a loss is the one to ignore
+- `smoothed-mask`: label smoothing gave weight to a class whose logit is -inf
 - `higher-order`: a derivative of the op's derivative failed
 - `data`, `uninitialised`, `sum`: how the value was born
 - `weight`, `between-backwards`, `carried-state`, `reused`, `shared`: how a graph was used again
 - `detach`, `item`, `rewrap`, `integer`, `no-grad`, `gradient`: how a graph was cut
-- `parameter`, `sample`: it was cut by making a parameter, or by a distribution's `sample`
+- `parameter`, `sample`, `checkpoint`: making a parameter, `sample` or a checkpoint cut it
 - `grad`: the call that freed a graph was `grad`
 - `no-derivative`, `once-differentiable`: why a derivative is missing
 - `underflow`: numpy was set to raise when a number rounds to zero, and did
@@ -28,8 +32,6 @@ from .hint_rules import RULES, Clue
 from .values import is_in_derivative
 
 _FACT_OF: dict[type[Event], str] = {
-    values.Entered: "data",
-    values.Found: "data",
     values.Uninitialised: "uninitialised",
     values.Summed: "sum",
     values.Masked: "masked",
@@ -50,6 +52,9 @@ def advise(finding: Finding) -> str | None:
 
 def _clue(finding: Finding, culprit: Event) -> Clue:
     facts = {*finding.facts, *(_FACT_OF.get(type(each), "") for each in finding.events)} - {""}
+    birth = next((each for each in finding.events if isinstance(each, values.BadValue)), None)
+    if isinstance(birth, values.Entered | values.Found):
+        facts.add("data")
     if isinstance(culprit, values.InRule):  # the advice is about the op inside the rule
         culprit = next(each for each in finding.events if isinstance(each, values.BadValue))
     op = culprit.op.rstrip("_")

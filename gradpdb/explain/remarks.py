@@ -58,6 +58,13 @@ def _sentence(remark: Remark) -> str:
         case r.ReplayedLines(file, lines):
             which = f"lines {lines[0]} to {lines[-1]} of {short_path(file)}"
             return f"--watch ran {which} again, and saw nothing before them."
+        case r.SampleDiffered():
+            return (
+                "Fetching those samples again gave other values, so the dataset's own line is not "
+                "known. With num_workers=0, its code is recorded as it runs."
+            )
+        case r.GaveUpOn(module):
+            return f"{module} handles bad values itself. This is the last one before it gave up."
         case r.SkippingCannotMend():
             return "Skipping batches cannot mend the weights, so this is raised."
         case r.UpdateStays(optimizer):

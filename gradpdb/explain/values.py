@@ -10,16 +10,35 @@ from .words import at, bad, glimpse, listed, number, numbers, op_at, where
 #: A gradient above this is worth mentioning as a part of the cause.
 _HUGE = 1e15
 _MOST_ARGUMENTS = 4
+_WAYS_OUT = {
+    "number": "become a Python number",
+    "numpy": "be handed to numpy",
+    "text": "be printed",
+    "file": "be saved",
+    "integer": "be cast to an integer",
+}
 
 
 def headline(arrival: v.Arrival) -> str:
     value = bad(arrival.value)
     match arrival.place:
+        case "exception":
+            return f"{_a(value)} made the program raise {arrival.detail}"
+        case "exit":
+            return f"{_a(value)} made the program exit with status {arrival.detail}"
+        case "departure":
+            return f"{_a(value)} was about to {_WAYS_OUT[arrival.detail]}"
+        case "question":
+            return f"that value holds {value}"
         case "gradient":
             return f"a gradient became {value}"
         case "inner gradient":
             return f"an inner gradient became {value}"
     return f"{_place(arrival)} is {value}"
+
+
+def _a(value: str) -> str:
+    return f"an {value}" if value == "inf" else f"a {value}"
 
 
 def cause(finding: Finding) -> str:
@@ -54,6 +73,11 @@ def cause(finding: Finding) -> str:
             words = f"starting in {culprit.op}"
     if finding.position:
         words += ", at " + ", ".join(f"{unit} {number}" for unit, number in finding.position)
+    for event in finding.events:
+        if isinstance(event, v.Fetched):
+            words += (
+                f", in sample{'s' * (len(event.samples) > 1)} {listed(map(str, event.samples))}"
+            )
     if isinstance(arrival := finding.symptom, v.Arrival) and arrival.noticed_by == "optimizer":
         words += ", after the backward pass"
     return f", {words}"
@@ -73,6 +97,14 @@ def last_step(arrival: v.Arrival) -> Stop:
         return Stop("optimizer.step", what, arrival.site)
     if arrival.noticed_by == "detect_anomaly":
         what = f"detect_anomaly stopped the pass at {arrival.node_name}"
+    elif arrival.place == "exception":
+        what = f"the {value} reached {where(arrival.site)}, where {arrival.detail} was raised"
+    elif arrival.place == "exit":
+        what = f"the {value} reached the check that led to the exit at {where(arrival.site)}"
+    elif arrival.place == "departure":
+        what = f"at {where(arrival.site)}, the {value} was about to {_WAYS_OUT[arrival.detail]}"
+    elif arrival.place == "question":
+        what = f"the {value} is in the value that you asked about"
     elif arrival.place in ("value", "tangent"):
         what = f"the {value} reached {_place(arrival)} that forward mode gave at "
         what += where(arrival.site)
@@ -80,7 +112,8 @@ def last_step(arrival: v.Arrival) -> Stop:
         what = f"the {value} reached the loss, and from there {targets}"
     else:
         what = f"the {value} reached {targets or _place(arrival)}"
-    return Stop("backward", what, arrival.site)
+    is_backward = arrival.place not in ("exception", "exit", "departure", "question")
+    return Stop("backward" if is_backward else arrival.place, what, arrival.site)
 
 
 def _place(arrival: v.Arrival) -> str:
@@ -106,7 +139,8 @@ def sentence(event: Event, finding: Finding) -> str | None:
     match event:
         case v.BadValue():
             chain = [each for each in finding.events if isinstance(each, v.BadValue)]
-            return _of_element(event, event is chain[0], finding.framework.name)
+            words = _of_element(event, event is chain[0], finding.framework.name)
+            return words + _shape(event)
         case v.Masked():
             return (
                 f"{op_at(event)} left that element out of the loss, but not out of the gradient: "
@@ -120,6 +154,23 @@ def sentence(event: Event, finding: Finding) -> str | None:
             loop = f"the {event.op} at {where(event.loop)}"
             return f"iteration {event.number} of {loop} began{given}"
     return None
+
+
+def _shape(event: v.BadValue) -> str:
+    """What the sentence's index is an index into."""
+    says_index = not isinstance(event, v.MaybeMade | v.Stored | v.Uninitialised | v.Unexplained)
+    match event:
+        case v.Written(name=None) | v.Used(name=None) | v.Made(out_of_domain=True) | v.Fetched():
+            says_index = False
+        case v.Made(from_nothing=True):
+            says_index = False
+    if not (says_index and event.index and len(event.index) == len(event.shape)):
+        return ""
+    words = f"shape {list(event.shape)}"
+    if event.heads:
+        row, head = divmod(event.index[0], event.heads)
+        words += f": row {row} of the batch, head {head}"
+    return f" ({words})"
 
 
 def _of_element(event: v.BadValue, is_birth: bool, framework: str) -> str:
@@ -182,6 +233,11 @@ def _of_element(event: v.BadValue, is_birth: bool, framework: str) -> str:
             return f"{op} used that {value}, which was in {event.name}{there}"
         case v.Used():
             return f"{op} used that {value}"
+        case v.Fetched():
+            samples = f"sample{'s' * (len(event.samples) > 1)} {listed(map(str, event.samples))}"
+            return f"the loader at {place} gave that {value} in {samples} of its dataset"
+        case v.Returned():
+            return f"that {value} had left {framework}, and came back at {place}{there}"
         case v.Stored():
             return f"{op} wrote that {value} into another tensor"
     raise TypeError(f"no sentence for {type(event).__name__}")

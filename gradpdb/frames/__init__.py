@@ -1,7 +1,16 @@
 """Snapshots of stacks and their locals, within a memory budget."""
 
 from .budget import SMALL, Budget, Kept
-from .code import add_framework, mark_module_call, mark_root, owner_of, pin_source
+from .code import (
+    add_framework,
+    is_own_code,
+    line_at,
+    mark_module_call,
+    mark_root,
+    owner_of,
+    pin_source,
+    span_at,
+)
 from .containers import held_items
 from .held import Held, freed, hold, large_in, register_holder, thawed
 from .objects import attributes_of, hold_weakly
@@ -24,12 +33,15 @@ __all__ = [
     "held_items",
     "hold",
     "hold_weakly",
+    "is_own_code",
     "large_in",
+    "line_at",
     "mark_module_call",
     "mark_root",
     "owner_of",
     "pin_source",
     "register_holder",
+    "span_at",
     "stack_of_frame",
     "stack_of_traceback",
     "store",

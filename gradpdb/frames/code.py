@@ -111,13 +111,10 @@ class CodeInfo:
         pin_source(code.co_filename, linecache.getlines(code.co_filename, module_globals))
 
     def span(self, lasti: int) -> Span | None:
-        found = next(islice(self.code.co_positions(), max(lasti, 0) // 2, None), (None,))
-        return None if None in found else Span(*found)  # type: ignore[arg-type]
+        return span_at(self.code, lasti)
 
     def line(self, lasti: int) -> int:
-        ranges = self.code.co_lines()
-        found = next((line for start, end, line in ranges if start <= lasti < end), None)
-        return found or self.code.co_firstlineno
+        return line_at(self.code, lasti)
 
     def source(self) -> Sequence[str]:
         """Of the versions of the file that were seen, the one that this code came from."""
@@ -187,3 +184,17 @@ def _has_moved(lines: Sequence[str], code: CodeType) -> bool:
     found = _compiled("".join(lines), code.co_filename)
     starts = [each.co_firstlineno for each in found if each.co_name == code.co_name]
     return bool(starts) and code.co_firstlineno not in starts
+
+
+def span_at(code: CodeType, lasti: int) -> Span | None:
+    found = next(islice(code.co_positions(), max(lasti, 0) // 2, None), (None,))
+    return None if None in found else Span(*found)  # type: ignore[arg-type]
+
+
+def line_at(code: CodeType, lasti: int) -> int:
+    found = next((line for start, end, line in code.co_lines() if start <= lasti < end), None)
+    return found or code.co_firstlineno
+
+
+def is_own_code(code: CodeType) -> bool:
+    return code.co_filename.startswith(_frameworks[0])

@@ -1,8 +1,8 @@
 """What backends and front ends share. Nothing here knows a framework or a terminal."""
 
-from .backend import Backend, BackendPackage, Holder, Membership
+from .backend import Backend, BackendPackage, Holder, Membership, ValueHistory
 from .diagnosis import FORMAT, Culprit, Diagnosis, Kind, Level, Step
-from .failure import Failure, NonFiniteGradientError, Stop, levels_of
+from .failure import Failure, GradientError, NonFiniteGradientError, Stop, levels_of
 from .findings.finding import Finding, Framework
 from .frame import Frame, Owner, Span, Stack, blamed_frame, short_path, user_frame
 from .graph import Gradients, Graph, Node, Site, ancestry
@@ -30,6 +30,7 @@ __all__ = [
     "Finding",
     "Frame",
     "Framework",
+    "GradientError",
     "Gradients",
     "Graph",
     "Holder",
@@ -45,6 +46,7 @@ __all__ = [
     "Step",
     "Stop",
     "Value",
+    "ValueHistory",
     "ancestry",
     "blamed_frame",
     "brief",

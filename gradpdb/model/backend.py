@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, Protocol
 
-from .findings.finding import Finding
+from .findings.doubts import Line
+from .findings.finding import Finding, Framework
+from .findings.values import Arrival
 from .graph import Graph, Node
 from .value import ArrayType
 
@@ -27,12 +29,34 @@ class Membership:
     launched: bool
 
 
+class ValueHistory(Protocol):
+    """How the bad elements of one array came about. Blame waits until a finding is asked for."""
+
+    @property
+    def is_deliberate(self) -> bool:
+        """Whether the program wrote them on purpose, as a mask or as padding."""
+
+    @property
+    def is_made(self) -> bool:
+        """Whether an op made them, so that they are neither deliberate nor bad data."""
+
+    def line(self) -> Line:
+        """Where they were born."""
+
+    def finding(self, arrival: Arrival) -> Finding:
+        """Their story, ending in that arrival."""
+
+
 class Backend(Protocol):
     """One framework's recorder.
 
     It reports a `Finding` to `runtime.session`: with `arrived` for a non-finite value, and with
     `attach` for the framework's own exception.
     """
+
+    @property
+    def FRAMEWORK(self) -> Framework:
+        """How sentences and hints speak of it."""
 
     @property
     def DIRECTORIES(self) -> Sequence[str]:
@@ -61,6 +85,9 @@ class Backend(Protocol):
 
     def explain(self, error: BaseException) -> Finding | None:
         """Diagnose an exception that did not pass through a backward call, if it is ours."""
+
+    def history_of(self, value: object) -> ValueHistory | None:
+        """For an array of this framework that holds NaN or inf, even if no birth was seen."""
 
     def running(self) -> tuple[Graph, Node] | None:
         """The node whose backward is running in this thread."""

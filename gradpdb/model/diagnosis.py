@@ -73,6 +73,8 @@ class Diagnosis:
     #: Further sentences: limits of the evidence, ways to carry on.
     remarks: list[str] = field(default_factory=list)
     format: int = FORMAT
+    #: The dataset indices of the bad rows of the batch, where a `DataLoader` made it.
+    samples: list[int] | None = None
 
     def _to_json(self) -> dict[str, Any]:
         return {"format": self.format, **asdict(self)}

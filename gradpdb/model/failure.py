@@ -11,7 +11,13 @@ from .graph import Graph, Node, Site, ancestry
 from .value import brief
 
 
-class NonFiniteGradientError(RuntimeError):
+class GradientError(RuntimeError):
+    """What gradpdb raises when one of its checks fails."""
+
+    __module__ = "gradpdb"
+
+
+class NonFiniteGradientError(GradientError):
     """NaN or inf arrived in a gradient or a loss, or the user's own check fired."""
 
     __module__ = "gradpdb"
@@ -66,17 +72,20 @@ class Failure:
         node: Node | None = None,
         call: Stack = (),
         raised: Stack = (),
+        samples: list[int] | None = None,
     ) -> "Failure":
         """Derive the plain diagnosis from sentences and their sites."""
         frame = blamed_frame(culprit.stack) if culprit else None
         blame = None
         if culprit and frame:
             shown = {name: brief(value) for name, value in frame.locals.items()}
-            module = culprit.node.module if culprit.node else None
+            module = culprit.node.module if culprit.node else culprit.module
             blame = Culprit(frame.file, frame.line, frame.function, op, shown, position, module)
         steps = [_step(stop) for stop in trail]
         levels = levels_of(graph, node) if graph and node else []
-        diagnosis = Diagnosis(framework, kind, summary, blame, steps, levels, hint, list(remarks))
+        diagnosis = Diagnosis(
+            framework, kind, summary, blame, steps, levels, hint, list(remarks), samples=samples
+        )
         sites = [stop.site for stop in trail]
         return cls(diagnosis, graph, culprit if blame else None, sites, node, call, raised)
 

@@ -78,6 +78,8 @@ class Site:
     node: Node | None = None
     #: The operands and result of the op that ran here, where they were kept as evidence.
     values: dict[str, Any] = field(default_factory=dict)
+    #: The path of the module that was running, for a site that has no node to say so.
+    module: str | None = None
 
 
 def ancestry(graph: Graph, node: Node) -> Iterator[Node]:

@@ -36,7 +36,9 @@ class GraphLayer(PythonLayer):
 
     def _failure(self) -> Failure:
         if self.tour.failure is None:
-            raise CommandError("there is no diagnosis: no backward pass has failed here")
+            raise CommandError(
+                "there is no diagnosis: nothing has failed here. `why TENSOR` explains a NaN"
+            )
         return self.tour.failure
 
     def _node(self) -> tuple[Graph, Node]:
@@ -69,13 +71,32 @@ class GraphLayer(PythonLayer):
             self.say(f"  ... and so on, up to {len(rows)}")
 
     def do_why(self, arg: str) -> None:
-        """why
-        Show the diagnosis: what happened, where, why, and what to try.
+        """why [EXPRESSION]
+        Show the diagnosis: what happened, where, why, and what to try. Given a tensor, say where
+        its NaN or inf came from; `trail`, `goto` and `origin` then follow that story.
         """
+        if arg and not self._ask_about(arg):
+            return
         failure = self._failure()
         self.tour.numbered, self.tour.numbered_in = list(failure.sites), failure.graph
         out = sys.stdout
         self.message(text.render(failure, width=text.width_of(out), color=text.wants_color(out)))
+
+    def _ask_about(self, expression: str) -> bool:
+        """Make a value's story the one that the commands follow. False if it has none."""
+        try:
+            value = self._getval(expression)
+        except (Exception, SystemExit):
+            return False  # it has been reported
+        try:
+            failure = session.why(value)
+        except TypeError:
+            raise CommandError(f"{brief(value)} is neither an array nor a number") from None
+        if failure is None:
+            self.say(f"{expression} is finite.")
+        else:
+            self.tour.follow(failure)
+        return failure is not None
 
     def do_trail(self, arg: str) -> None:
         """trail
@@ -270,4 +291,4 @@ class GraphLayer(PythonLayer):
     def complete_graph(self, word: str, *context: Any) -> list[str]:
         return [path + os.sep * os.path.isdir(path) for path in glob.glob(glob.escape(word) + "*")]
 
-    complete_goto = PythonLayer.completedefault
+    complete_goto = complete_why = PythonLayer.completedefault

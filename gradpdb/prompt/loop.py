@@ -26,7 +26,7 @@ COMMANDS = (
     *("why", "trail", "origin", "goto", "parent", "child", "levels", "inputs", "outputs"),
     *("node", "grads", "saved", "graph", "live", "break_node", "next_node"),
 )
-_WITH_ARGUMENT = ("goto", "graph", "break_node")
+_WITH_ARGUMENT = ("why", "goto", "graph", "break_node")
 _WORD = re.compile(r"(!!\s*)?((?:break|next)-node\b|\w+)(.*)", re.DOTALL)
 _ASSIGNMENT = re.compile(r"\s*([-+*/%@&|^]|//|\*\*|<<|>>)?=")
 _OPERATOR = re.compile(r"\s*([-+*/%@&|^<>,]+|[!<>]=|is|in|not|and|or|if)\s")

@@ -94,9 +94,11 @@ class Tour:
         if failure.culprit is not None:
             tour = cls(place_of(failure.culprit, graph), failure)
         else:
-            tour = cls(call, failure)
+            last = failure.sites[-1] if call.frameless and failure.sites else None
+            tour = cls(call if last is None else place_of(last, graph), failure)
             known = "not known" if failure.diagnosis.culprit is None else "in another process"
-            here = "there are no frames to show" if call.frameless else f"this is {CALL}"
+            here = f"this is {CALL}" if last is None else "this is where the program stopped"
+            here = "there are no frames to show" if tour.home.frameless else here
             tour.remarks.append(f"The culprit is {known}: {here}.")
         tour.call = None if call.frameless else call
         if raised := _ducks(failure.raised):
@@ -145,6 +147,14 @@ class Tour:
         else:
             tour.remarks.append(f"In the backward of {made_at(graph, node)}.")
         return tour
+
+    def follow(self, failure: Failure) -> None:
+        """Take up another story, and stay at the same place."""
+        if self.call is None and self.home.ordinary:
+            self.call = self.home  # so that `levels` still leads back to the running program
+        self.failure, self.main_graph, self._main_node = failure, failure.graph, failure.node
+        if failure.culprit is not None:
+            self.home = place_of(failure.culprit, failure.graph)
 
     def at(self, target: Site | Place, graph: Graph | None) -> Place:
         """The place for a site. One with a node and no stack stands for where that was made."""

@@ -1,6 +1,5 @@
 """Find the failure behind an exception, and show its traceback without gradpdb's additions."""
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,10 +8,9 @@ from types import CodeType, TracebackType
 from ..frames import entries_of, owner_of
 from ..model import Failure, NonFiniteGradientError
 from ..runtime import session
-from ..runtime.faults import contained
+from ..runtime.faults import contained, is_internal, is_own
 from ..runtime.splice import unspliced
 
-_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _set_traceback = BaseException.with_traceback  # works on frozen exception classes too
 
 
@@ -80,15 +78,10 @@ def _file_of(entry: TracebackType) -> str:
     return entry.tb_frame.f_code.co_filename
 
 
-def _in_gradpdb(entry: TracebackType) -> bool:
-    return _file_of(entry).startswith(_PACKAGE)
-
-
 def _own_traceback(error: BaseException) -> TracebackType | None:
     entries = entries_of(unspliced(error.__traceback__))
-    # An error of gradpdb's own making keeps its frames: they are what a bug report needs.
-    if not entries or not _in_gradpdb(entries[-1]) or isinstance(error, NonFiniteGradientError):
-        entries = [entry for entry in entries if not _in_gradpdb(entry)]
+    if not is_internal(error):
+        entries = [entry for entry in entries if not is_own(entry)]
     if isinstance(error, NonFiniteGradientError):  # the framework did not raise it: end at the call
         while len(entries) > 1 and owner_of(_file_of(entries[-1])) == "framework":
             entries.pop()

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import cast
 
 from .. import frames
-from ..model import Backend, BackendPackage, register_array
+from ..model import Backend, BackendPackage, Framework, ValueHistory, register_array
 from .faults import UnsupportedError, contained, say_once
 from .patching import when_imported
 
@@ -18,6 +18,16 @@ _installed: dict[str, Backend] = {}
 
 def installed() -> list[Backend]:
     return list(_installed.values())
+
+
+def any_framework() -> Framework:
+    """For a finding that no framework has a part in. One at least must be recording."""
+    return installed()[0].FRAMEWORK
+
+
+def history_of(value: object) -> ValueHistory | None:
+    histories = (backend.history_of(value) for backend in installed())
+    return next((each for each in histories if each is not None), None)
 
 
 def install_when_imported(undo: ExitStack) -> None:

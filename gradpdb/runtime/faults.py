@@ -5,7 +5,10 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
+from types import TracebackType
 
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_INTERNAL = "_gradpdb_internal"
 _said: set[str] = set()
 
 
@@ -30,6 +33,7 @@ def say_once(text: str) -> None:
 def report_fault(doing: str, error: Exception) -> None:
     """Mention an internal error once and carry on. With GRADPDB_STRICT=1, raise it."""
     if os.environ.get("GRADPDB_STRICT") == "1":
+        vars(error)[_INTERNAL] = True
         raise error
     if isinstance(error, RecursionError):
         return  # the program is at its limit; saying so would overflow too
@@ -49,3 +53,36 @@ def contained(doing: str) -> Iterator[None]:
         yield
     except Exception as error:
         report_fault(doing, error)
+
+
+def is_internal(error: BaseException) -> bool:
+    return _INTERNAL in vars(error)
+
+
+def is_own(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """For a wrapper's `except` block, before a bare `raise`, which adds no frame of its own.
+
+    An error of gradpdb's own making keeps its frames: they are what a bug report needs.
+    """
+    entry = error.__traceback__
+    while entry is not None and is_own(entry) and not is_internal(error):
+        entry = entry.tb_next
+    BaseException.with_traceback(error, entry)  # a frozen class refuses plain assignment
+
+
+class _OwnFramesHidden:
+    """`hide_own_frames` as a `with` block, for wrappers that are not on a hot path."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            hide_own_frames(error)
+
+
+own_frames_hidden = _OwnFramesHidden()

@@ -1,20 +1,33 @@
 """What is switched on in this process. Front ends open scopes here; backends report here."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from itertools import product
 from typing import Literal, cast
 
 from .. import frames
 from ..explain import explain
-from ..model import Failure, Finding, Graph, Node, NonFiniteGradientError
-from ..model.findings.values import Arrival
-from . import backends
+from ..model import (
+    Failure,
+    Finding,
+    Framework,
+    Graph,
+    Node,
+    NonFiniteGradientError,
+    Site,
+    ValueHistory,
+    is_array,
+)
+from ..model.findings.doubts import Gap, MissingEvidence
+from ..model.findings.values import Arrival, Number
+from . import backends, swallowing
 from .collector import release_frames_on_collect
+from .escapes import numpy_births, plain_values, stops
+from .escapes.departures import departures
 from .faults import contained, say
 from .options import Options
 from .splice import splice
@@ -27,6 +40,9 @@ node_listener: Callable[[Graph, Node], None] | None = None
 pauses = 0
 #: The scopes that `disable()` ends: those of `enable()`, and one that a breakpoint opened.
 enabled: list["Scope"] = []
+
+#: Asked about an exception that nothing recorded explains. `--watch` runs its step again.
+explain_unrecorded: Callable[[BaseException], Finding | None] | None = None
 
 _lock = threading.RLock()
 _scopes: list["Scope"] = []
@@ -46,6 +62,9 @@ class Scope:
             frames.store.budget.resize(options.budget)
             if len(_scopes) == 1:
                 release_frames_on_collect(_undo)
+                numpy_births.listen(_undo, lambda: pauses)
+                _undo.callback(departures.clear)
+                _undo.callback(swallowing.flush)
                 backends.install_when_imported(_undo)
             for backend in backends.installed():
                 with contained("switching recording on in a thread"):
@@ -57,6 +76,8 @@ class Scope:
         with _lock:
             if self not in _scopes:
                 return
+            # First, while the evidence is there: an exception may be due to a bad value.
+            failed = error is not None and failure_of(error) is not None
             _scopes.remove(self)
             if _scopes:
                 frames.store.budget.resize(_scopes[-1].options.budget)
@@ -65,7 +86,6 @@ class Scope:
                         with contained("switching recording off in a thread"):
                             backend.leave_thread()
                 return
-            failed = error is not None and failure_of(error) is not None
             node_listener = None
             with contained("switching off"):
                 _undo.close()
@@ -90,7 +110,20 @@ def options() -> Options:
 
 
 def ignoring() -> bool:
-    return _ignoring.get()
+    return _ignoring.get() or ignored_module() is not None
+
+
+def ignored_module() -> str | None:
+    """One of the modules that handle bad values themselves, if its code is on this stack."""
+    loaded = [name for name in options().ignore if name in sys.modules]
+    frame = sys._getframe().f_back if loaded else None
+    while frame is not None:
+        module = f"{frame.f_globals.get('__name__')}."
+        for name in loaded:
+            if module.startswith(f"{name}."):
+                return name
+        frame = frame.f_back
+    return None
 
 
 @contextmanager
@@ -124,6 +157,8 @@ def arrived(finding: Finding) -> None:
     if raises or scope is None:
         error = NonFiniteGradientError(failure.diagnosis.summary)
         attach_failure(error, failure)
+        if scope is not None:
+            swallowing.expect(error, failure, scope.reported)
         try:
             raise error
         finally:
@@ -189,13 +224,54 @@ def failure_of(error: BaseException) -> Failure | None:
     errors = chain(error)
     for each in errors:
         if is_attached(each):
+            swallowing.cancel(each)
             return cast(Failure, vars(each)[_ATTRIBUTE])
-    for each, backend in product(errors, backends.installed()):
+    for each in errors:
         with contained("explaining an exception"):
-            if (finding := backend.explain(each)) is not None:
+            if (finding := _finding_of(each)) is not None:
                 attach(each, finding)
                 return cast(Failure | None, vars(each).get(_ATTRIBUTE))
     return None
+
+
+def _finding_of(error: BaseException) -> Finding | None:
+    if not backends.installed():
+        return None if explain_unrecorded is None else explain_unrecorded(error)
+    findings = (backend.explain(error) for backend in backends.installed())
+    return next(filter(None, findings), None) or stops.finding_of(error)
+
+
+def why(value: object) -> Failure | None:
+    """The story of a number's or an array's NaN or inf. None if it is finite."""
+    if not (is_array(value) or isinstance(value, int | complex) or plain_values.is_numpy(value)):
+        raise TypeError(f"why() takes a tensor, an array or a number, not {type(value).__name__}")
+    if (number := plain_values.bad_number(value)) is None:
+        return None
+    arrival = Arrival(place="question", value=number)
+    if not backends.installed():
+        doubt, framework = MissingEvidence(Gap.NOT_RECORDING), Framework("none", "np", True)
+    elif (finding := stops.finding_of_value(value, arrival)) is not None:
+        return explain(finding)
+    else:
+        doubt, framework = MissingEvidence(Gap.NO_OP_MADE_IT), backends.any_framework()
+    return explain(
+        Finding(framework=framework, kind="forward-nonfinite", symptom=arrival, doubt=doubt)
+    )
+
+
+def departed(history: ValueHistory, value: Number, way: str) -> None:
+    """A bad value is about to leave the framework, by a way that `Arrival.detail` can name."""
+    finding = None
+    with contained("noting a value that leaves"):
+        if way != "integer":
+            departures.note(history, value, way)
+        if "output" in options().checks and history.is_made and not ignoring():
+            site = Site(frames.stack_of_frame(sys._getframe()))
+            finding = history.finding(
+                Arrival(place="departure", value=value, site=site, detail=way)
+            )
+    if finding is not None:
+        arrived(finding)
 
 
 def running() -> tuple[Graph, Node] | None:

@@ -17,7 +17,13 @@ _idle_callers: list[tuple[Iterator[FrameType], list[Callable[[], FrameType]]]] =
 
 
 def forward_pass() -> FrameType:
-    return sys._getframe()  # gradpdb: the frames below ran earlier, and led to this failure
+    return sys._getframe()
+
+
+# The frame that stands between the real traceback and the forward frames. It has no source.
+forward_pass.__code__ = forward_pass.__code__.replace(
+    co_filename="<gradpdb: the frames below ran earlier, and led to this failure>"
+)
 
 
 def splice(error: BaseException, failure: Failure) -> None:

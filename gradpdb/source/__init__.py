@@ -5,6 +5,7 @@ never changes one. Where there is no source, or it does not parse, the answer is
 empty.
 """
 
+from .bytecode import statements_since
 from .calls import (
     assigned_name,
     called_name,
@@ -14,22 +15,40 @@ from .calls import (
     writes_through,
 )
 from .flow import Flow, flow_into
-from .literals import spells_nonfinite, writes_out_nonfinite
+from .literals import writes_out_nonfinite
 from .names import loop_variables, names_on_line
 from .steps import StepStatements, step_between
+from .stops import (
+    Decision,
+    Path,
+    arguments_of,
+    decision_behind,
+    handlers_around,
+    is_at_return,
+    is_explicit_stop,
+    operands_read,
+)
 
 __all__ = [
+    "Decision",
     "Flow",
+    "Path",
     "StepStatements",
+    "arguments_of",
     "assigned_name",
     "called_name",
+    "decision_behind",
     "flow_into",
+    "handlers_around",
+    "is_at_return",
+    "is_explicit_stop",
     "is_readable",
     "is_subscript_store",
     "keywords",
     "loop_variables",
     "names_on_line",
-    "spells_nonfinite",
+    "operands_read",
+    "statements_since",
     "step_between",
     "writes_out_nonfinite",
     "writes_through",

@@ -13,7 +13,20 @@ from ..model import Frame
 from .tree import Definition, running
 
 #: Attributes that tell nothing of a tensor's values.
-_METADATA = frozenset({"shape", "size", "dtype", "device", "ndim", "dim", "numel", "requires_grad"})
+METADATA = frozenset(
+    {
+        "shape",
+        "size",
+        "dtype",
+        "device",
+        "ndim",
+        "dim",
+        "numel",
+        "requires_grad",
+        "layout",
+        "is_cuda",
+    }
+)
 _ADDERS = frozenset({"append", "extend", "insert", "add", "update", "appendleft"})
 
 
@@ -29,15 +42,24 @@ class Flow:
     copied: set[str] = field(default_factory=set)
 
 
-def flow_into(frame: Frame | None, stop_at: Collection[str] = ()) -> Flow:
-    """Follow assignments backwards from the argument, but not those to the names in `stop_at`."""
+def flow_into(
+    frame: Frame | None, stop_at: Collection[str] = (), every_operand: bool = False
+) -> Flow:
+    """Follow assignments backwards from the argument, but not those to the names in `stop_at`.
+
+    With `every_operand`, start from all that the running call or operator reads.
+    """
     found = running(frame)
-    if found is None or not isinstance(call := found.node, ast.Call):
+    arguments: list[ast.AST] = []
+    if found is None:
         return Flow()
-    arguments = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "data")]
+    if every_operand:
+        arguments = [found.node]
+    elif isinstance(call := found.node, ast.Call):
+        arguments = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "data")]
     names = {name for argument in arguments for name in _read(argument)}
     flow = Flow(names=names, copied=set(names))
-    assignments = list(_assignments(found.scopes[0]))
+    assignments = list(assignments_in(found.scopes[0]))
     while fresh := [each for each in assignments if each[0] & names.difference(stop_at)]:
         for each in fresh:
             _, value, statement = each
@@ -52,7 +74,7 @@ def flow_into(frame: Frame | None, stop_at: Collection[str] = ()) -> Flow:
 def _read(node: ast.AST) -> Iterator[str]:
     """The names whose values an expression uses; `self.losses` counts as one name."""
     if isinstance(node, ast.Attribute):
-        if node.attr in _METADATA:
+        if node.attr in METADATA:
             return
         if isinstance(node.value, ast.Name) and node.value.id == "self":
             yield f"self.{node.attr}"
@@ -66,7 +88,7 @@ def _read(node: ast.AST) -> Iterator[str]:
             yield from _read(child)
 
 
-def _assignments(scope: ast.AST) -> Iterator[tuple[set[str], ast.AST, ast.stmt]]:
+def assignments_in(scope: ast.AST) -> Iterator[tuple[set[str], ast.AST, ast.stmt]]:
     """For each statement that puts a value under a name: those names, the value, the statement."""
     for node in ast.iter_child_nodes(scope):
         match node:
@@ -81,7 +103,7 @@ def _assignments(scope: ast.AST) -> Iterator[tuple[set[str], ast.AST, ast.stmt]]
             ):
                 yield set(_written(target)), value, node
             case _ if not isinstance(node, Definition):
-                yield from _assignments(node)
+                yield from assignments_in(node)
 
 
 def _written(target: ast.AST) -> Iterator[str]:

@@ -46,7 +46,7 @@ def test_root_of_zero():
     assert (
         second.startswith("the derivative of multiply") and "multiplied that inf by 0.0" in second
     )
-    assert third == "the NaN reached the gradient of points at [1, 0]"
+    assert third == "the NaN reached the gradient of points"
     assert diagnosis.culprit.op == "sqrt"
 
 
@@ -72,7 +72,7 @@ def test_unselected_branch_of_where(size):
 
     diagnosis = blames(BACKWARD, loss, np.arange(float(size)))
     assert "got 0.0 at [0] and gave -inf" in diagnosis.trail[0].what
-    assert "kept that element out of the loss" in story(diagnosis)
+    assert "left that element out of the loss" in story(diagnosis)
     assert "mask the input too" in diagnosis.hint
 
 

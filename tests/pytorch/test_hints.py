@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import diagnosis_of
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradpdb
 from gradpdb.explain.hint_rules import RULES
@@ -322,7 +323,7 @@ def hypernetwork(fix):
     torch.autograd.grad(F.linear(torch.ones(1), weight if fix else layer.weight), code)
 
 
-@case("mean-of-nothing")
+@case("every-target-ignored")
 def every_target_ignored(fix):
     losses = F.cross_entropy(
         leaf(1.0)[None], torch.tensor([-100]), reduction="sum" if fix else "mean"
@@ -349,6 +350,55 @@ def fused(fix):
     once = torch.autograd.function.once_differentiable
     Double.backward = staticmethod(backward if fix else once(backward))
     second_derivative(lambda x: Double.apply(x) ** 2, leaf(1.0))
+
+
+@case("every-target-ignored")
+def a_sum_over_no_targets_divided_by_their_number(fix):
+    targets = torch.tensor([-100, 1 if fix else -100])
+    count = (targets != -100).sum()
+    total = F.cross_entropy(torch.randn(2, 3, requires_grad=True), targets, reduction="sum")
+    (total / count).backward()
+
+
+@case("ctc-input-too-short")
+def two_equal_labels_in_two_frames(fix):
+    scores = torch.randn(2, 1, 4, requires_grad=True).log_softmax(-1)
+    F.ctc_loss(scores, torch.tensor([[2, 2]]), [2], [2], zero_infinity=fix).backward()
+
+
+@case("smoothing-over-masked-logits")
+def smoothing_with_a_forbidden_class(fix):
+    forbidden = torch.tensor([False, False, True])
+    logits = torch.randn(2, 3, requires_grad=True).masked_fill(
+        forbidden, -1e4 if fix else -math.inf
+    )
+    F.cross_entropy(logits, torch.tensor([0, 1]), label_smoothing=0.1).backward()
+
+
+@case("kl-div-target-in-log-space")
+def a_teachers_log_probabilities(fix):
+    student, teacher = torch.randn(2, 2, 3, requires_grad=True).log_softmax(-1)
+    F.kl_div(student, teacher.detach(), reduction="batchmean", log_target=fix).backward()
+
+
+@case("poisson-rate-in-the-wrong-space")
+def a_rate_taken_for_its_log(fix):
+    F.poisson_nll_loss(leaf(3.0, 250.0), torch.tensor([2.0, 240.0]), log_input=not fix).backward()
+
+
+@case("large-update")
+def one_huge_step_before_an_exp(fix):
+    w = leaf(0.0)
+    optimizer = torch.optim.SGD([w], lr=0.01 if fix else 10)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (w.exp() - 50 * w).sum().backward()
+        optimizer.step()
+
+
+@case("reentrant-checkpoint")
+def a_checkpoint_after_frozen_embeddings(fix):
+    checkpoint(nn.Linear(2, 2), torch.ones(2), use_reentrant=not fix).sum().backward()
 
 
 @case("vanished-gradient")

@@ -264,10 +264,10 @@ def test_a_failure_that_comes_by_another_way(tmp_path, ending):
     assert culprit_in(tmp_path / "r.json") == ROOT_OF_ZERO
 
 
-def test_a_failure_that_the_script_handles_is_its_own_business(tmp_path):
+def test_a_failure_that_the_script_handles_gets_a_notice_and_no_more(tmp_path):
     source = MODEL + "try: fail()\nexcept RuntimeError: raise SystemExit(0)"
     run, report = report_of(write(tmp_path, source), tmp_path)
-    assert (run.returncode, report, "gradpdb:" in run.stderr) == (0, None, False)
+    assert (run.returncode, report, run.stderr.count("gradpdb:")) == (0, None, 1)
 
 
 def test_a_failure_that_the_script_has_debugged_is_filed_but_not_shown_again(tmp_path):

@@ -2,10 +2,13 @@
 
 from contextlib import ExitStack
 
+import numpy as np
+
 from ... import frames
-from ...model import ArrayType, Finding, Graph, Holder, Membership, Node
+from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, ValueHistory
 from ...runtime.patching import patch
-from . import internals, nodes
+from . import FRAMEWORK as FRAMEWORK
+from . import blame, findings, internals, nodes, values
 from .backward import backward_pass
 from .graph import View
 
@@ -29,6 +32,15 @@ def install(undo: ExitStack) -> None:
 def explain(error: BaseException) -> Finding | None:
     """An error outside the backward pass has no node: the ordinary post-mortem shows it."""
     return None
+
+
+def history_of(value: object) -> ValueHistory | None:
+    node = internals.node_of(value)
+    if type(node) is not nodes.Recorded:
+        return None
+    numbers = values.flat(node.result())
+    element = blame.first_of(numbers, np.arange(numbers.size))
+    return None if element is None else findings.BoxHistory(node, element)
 
 
 def running() -> tuple[Graph, Node] | None:

@@ -10,7 +10,7 @@ import numpy as np
 from ...frames import store
 from ...model import Finding
 from ...runtime import session
-from ...runtime.faults import contained, report_fault
+from ...runtime.faults import contained, hide_own_frames, report_fault
 from . import findings, internals, nodes, values
 from .graph import View
 from .internals import SparseObject, add_outgrads, box_types, is_builtin, toposort, unbox
@@ -18,15 +18,23 @@ from .nodes import Recorded, ReversePass, thread
 
 
 def backward_pass(g: Any, end_node: Any) -> Any:
+    try:
+        return _checked_pass(g, end_node, sys._getframe(1))
+    except BaseException as error:
+        hide_own_frames(error)
+        raise
+
+
+def _checked_pass(g: Any, end_node: Any, caller: FrameType) -> Any:
     if not nodes.active():
         return internals.backward_pass(g, end_node)
     if type(end_node) is not Recorded:
         result = internals.backward_pass(g, end_node)
         if _checking() and type(result) not in box_types:
-            _arrive(findings.unrecorded, result, sys._getframe(1))
+            _arrive(findings.unrecorded, result, caller)
         return result
 
-    run = ReversePass(end_node, end_node, _capture(sys._getframe(1)), None, thread.running)
+    run = ReversePass(end_node, end_node, _capture(caller), None, thread.running)
     if run.outer is None and not end_node.nested and isinstance(end_node.value, float):
         nodes.losses.append(float(end_node.value))
     # An inner gradient may yet be masked: only the outermost result arrives anywhere.

@@ -48,6 +48,7 @@ def _event(view: View, stage: Stage) -> v.BadValue:
         site=view.site(node),
         value=stage.number,
         index=values.address(value, element)[1] if element < values.flat(value).size else (),
+        shape=np.shape(values.find(value, element)[1]) if element < values.flat(value).size else (),
         dtype=values.flat(value).dtype.name,
         operands=tuple(_operands_at(stage)),
         formula=None if written is node else node.name(),

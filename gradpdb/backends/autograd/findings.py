@@ -12,11 +12,12 @@ from ...explain import rules
 from ...model import Finding, Kind, Site, Stack, blamed_frame, describe
 from ...model.findings import graphs as g
 from ...model.findings import values as v
-from ...model.findings.doubts import Gap, MissingEvidence
+from ...model.findings.doubts import Gap, Line, MissingEvidence
 from ...model.findings.finding import Event, Remark
 from ...model.findings.remarks import NumpyWarned
 from ...runtime import session
-from . import FRAMEWORK, blame, nodes, untraced, values
+from ...runtime.escapes import numpy_births
+from . import FRAMEWORK, blame, nodes, values
 from .blame import Stage
 from .events import argument_name, events_of, facts_of
 from .graph import View, unboxed
@@ -37,8 +38,8 @@ def _first_failing(value: Any) -> int | None:
     return blame.first_of(numbers, np.flatnonzero(_failing(numbers)))
 
 
-def _call(run: ReversePass) -> Stack:
-    return unboxed(frames.thaw(run.snapshot))
+def _call(run: ReversePass | None) -> Stack:
+    return () if run is None else unboxed(frames.thaw(run.snapshot))
 
 
 def bad_loss(run: ReversePass, seed: Any) -> Finding | None:
@@ -80,7 +81,7 @@ def bad_gradient(run: ReversePass) -> Finding | None:
 
 
 def _nonfinite(
-    kind: Kind, arrival: v.Arrival, run: ReversePass, view: View, stages: list[Stage]
+    kind: Kind, arrival: v.Arrival, run: ReversePass | None, view: View, stages: list[Stage]
 ) -> Finding:
     stage_of = events_of(view, stages)
     events, birth = list(stage_of), stages[0]
@@ -90,8 +91,8 @@ def _nonfinite(
     elif birth.what in (v.Entered, v.Found):
         if (made := _made_by_numpy(birth)) is not None:
             events.insert(0, made)
-        elif untraced.births:
-            last = untraced.births[-1]
+        elif numpy_births.births:
+            last = numpy_births.births[-1]
             remarks.append(
                 NumpyWarned(last.snapshot.origin() if last.snapshot else None, last.message)
             )
@@ -118,11 +119,29 @@ def _made_by_numpy(stage: Stage) -> v.Made | None:
     value, element = stage.node.result(), stage.element
     if stage.source is not None:
         value, element = stage.node.operands()[stage.source.argnum], stage.source.element
-    birth = untraced.origin_of(values.find(value, element)[1], stage.number)
+    birth = numpy_births.history_of(values.find(value, element)[1])
     if birth is None:
         return None
-    site, dtype = Site(unboxed(frames.thaw(birth.snapshot))), values.flat(value).dtype.name
-    return v.Made(op=birth.op, site=site, value=stage.number, dtype=dtype, numpy_said=birth.message)
+    made = birth.event(stage.number, values.flat(value).dtype.name)
+    assert made.site is not None
+    unboxed(made.site.stack)
+    return made
+
+
+class BoxHistory:
+    """The `ValueHistory` of a value that autograd is tracing."""
+
+    def __init__(self, node: Recorded, element: int) -> None:
+        self._node, self._stages = node, blame.follow_value(node, element)
+        self.is_deliberate = all(each.what is v.Written for each in self._stages)
+        self.is_made = any(each.what in (v.Made, v.Turned) for each in self._stages)
+
+    def line(self) -> Line:
+        snapshot = self._stages[0].node.written().snapshot
+        return None if snapshot is None else snapshot.origin()
+
+    def finding(self, arrival: v.Arrival) -> Finding:
+        return _nonfinite("forward-nonfinite", arrival, None, View(self._node, None), self._stages)
 
 
 def unrecorded(result: Any, caller: FrameType) -> Finding | None:

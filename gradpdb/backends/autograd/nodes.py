@@ -16,8 +16,9 @@ from ... import frames
 from ...frames import SMALL, Snapshot, store
 from ...frames.code import info_of, known
 from ...runtime import session
+from ...runtime.escapes import numpy_births
 from ...runtime.faults import report_fault
-from . import internals, untraced, values
+from . import internals, values
 from .internals import SparseObject, VJPNode, box_types, unbox
 
 _serials = itertools.count(1)
@@ -96,8 +97,8 @@ class Recorded(VJPNode):
             self._keep(unbox(value), args, run)
             if session.pauses:
                 return
-            if untraced.thread.pending is not None:
-                untraced.settle()
+            if numpy_births.thread.pending is not None:
+                numpy_births.settle()
             stop = run and run.frame
             while frame is not None and frame is not stop:
                 info = known.get(id(frame.f_code)) or info_of(frame.f_code, frame.f_globals)
@@ -159,7 +160,7 @@ def _evidence(value: Any) -> Any:
     """Beyond the budget, and safe from later writes where that is cheap."""
     value = unbox(value)
     if type(value) is np.ndarray and value.nbytes <= SMALL:
-        return untraced.copied(value)
+        return numpy_births.copied(value)
     return value
 
 
@@ -215,10 +216,14 @@ def hold_box(box: Any, previous: Any, depth: int) -> Any:
 def start(undo: ExitStack) -> None:
     # This entry stays: another thread may be tracing with our nodes when recording ends.
     internals.notrace_primitives[Recorded] = internals.notrace_primitives[VJPNode]
-    untraced.listen(undo)
+    numpy_births.leave_to(undo, _is_traced)
     undo.callback(losses.clear)
     _activate(True)
     undo.callback(_activate, False)
+
+
+def _is_traced(frame: FrameType) -> bool:
+    return internals.is_tracing_op(frame) or frame.f_globals.get("__package__") == __package__
 
 
 def _activate(active: bool) -> None:

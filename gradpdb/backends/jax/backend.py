@@ -5,8 +5,9 @@ from contextlib import ExitStack
 
 import jax
 
-from ...model import ArrayType, Finding, Graph, Holder, Membership, Node
-from . import arrays, earlier, examine, jitted, private, transforms
+from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, ValueHistory
+from . import FRAMEWORK as FRAMEWORK
+from . import arrays, earlier, escapes, examine, jitted, private, transforms
 
 # JAX's own messages name the user's lines, and must not take ours for them.
 private.hide_from_tracebacks(os.path.dirname(__file__))
@@ -27,10 +28,15 @@ def install(undo: ExitStack) -> None:
     undo.callback(examine.forget)
     jitted.install(undo)
     transforms.install(undo)
+    escapes.install(undo)
 
 
 def explain(error: BaseException) -> Finding | None:
     return None  # JAX's own exceptions are raised while tracing, with the user's frames in them
+
+
+def history_of(value: object) -> ValueHistory | None:
+    return escapes.history_of(value)
 
 
 def running() -> tuple[Graph, Node] | None:

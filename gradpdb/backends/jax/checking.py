@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from ...runtime import session
-from ...runtime.faults import contained
+from ...runtime.faults import contained, own_frames_hidden
 from . import earlier, private
-from .arrays import all_finite, on_host
+from .arrays import all_finite, is_inexact, on_host
 from .calls import CheckedCall
 from .examine import examine, filtered
 from .graph import plain_name
@@ -34,16 +34,16 @@ def is_outermost() -> bool:
         and private.is_top_level()
         and not session.pauses
         and not session.ignoring()
-        and session.options().check != "none"
+        and session.options().checks_anything
     )
 
 
 def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    state.busy = True
+    was_busy, state.busy = state.busy, True
     try:
         return function(*args, **kwargs)
     finally:
-        state.busy = False
+        state.busy = was_busy
 
 
 def check(describe: Callable[[], CheckedCall], output: Any, checked: Any) -> None:
@@ -54,14 +54,19 @@ def check(describe: Callable[[], CheckedCall], output: Any, checked: Any) -> Non
     try:
         if options.predicate is not None:  # what it raises is the user's own error
             finding = filtered(describe(), options)
-        elif not _is_finite(checked):
+        if (
+            finding is None
+            and (options.checks or not options.predicate)
+            and not _is_finite(checked)
+        ):
             with contained("diagnosing a JAX call"):
                 finding = examine(describe(), output, options)
     finally:
         state.busy = False
     if finding:
         try:
-            session.arrived(finding)
+            with own_frames_hidden:
+                session.arrived(finding)
         finally:
             del finding
 
@@ -78,6 +83,10 @@ def follow_op(function: Any, args: Any, kwargs: Any, output: Any) -> None:
     state.busy = True
     try:
         for result in results:
+            if type(result) is private.ArrayImpl and not is_inexact(result.dtype):
+                if (tested := earlier.derived(args)) is not None:
+                    earlier.remember(result, tested)
+                continue
             # Reading a result on an accelerator would make every op wait for it.
             if type(result) is private.ArrayImpl and on_host(result) and not all_finite((result,)):
                 with contained("following a non-finite value"):

@@ -46,6 +46,8 @@ class Origin(NamedTuple):
     how: Literal["made", "written", "given"]
     #: Finding the place may take a second run, so it waits until a failure needs it.
     birth: Callable[[], EarlierBirth | None]
+    #: For an array of booleans or integers: the bad value that it was computed from.
+    value: float = math.nan
 
 
 _origins: dict[int, tuple["weakref.ref[Any]", Origin]] = {}
@@ -90,6 +92,15 @@ def made_by(op: str, inputs: Sequence[Any], result: Any) -> Origin:
     at = tuple(map(int, np.unravel_index(np.argmin(np.isfinite(host)), host.shape)))
     operands = tuple(float(np.broadcast_to(each, host.shape)[at]) for each in inputs)
     return here("made", op, at, operands, float(host[at]))
+
+
+def derived(inputs: Sequence[Any]) -> Origin | None:
+    """For a result that cannot hold NaN: the origin of an input that is bad, and not on purpose."""
+    for each in inputs:
+        if (origin := origin_of(each)) is not None and origin.how != "written":
+            nan, inf = badness(each)
+            return origin._replace(value=math.inf) if inf and not nan else origin
+    return None
 
 
 def inherited(array: Any, inputs: Sequence[Any], op: str) -> Origin | None:

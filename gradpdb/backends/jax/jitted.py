@@ -91,7 +91,7 @@ class _Undonated:
         vars(self).update(vars(donating), _donating=donating, _keeping=keeping)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        keep = session.options().check != "none"
+        keep = session.options().checks_anything
         return (self._keeping if keep else self._donating)(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

@@ -50,11 +50,17 @@ class Occasion:
             "site": self.site,
             "value": self.element.number,
             "index": self.spot.index,
+            "shape": self.shape,
             "dtype": str(self.element.value.data.dtype),
             "operands": tuple(numbers),
             "part": None if is_whole or not numbers else self.inner,
         }
         return sort(**{**usual, **fields})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Empty under `vmap`, where the index is not one into this element's own array."""
+        return tuple(self.element.value.shape) if self.spot.index == self.element.index else ()
 
     @property
     def exponent(self) -> int:

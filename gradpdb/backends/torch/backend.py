@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from ... import frames
-from ...model import ArrayType, Finding, Graph, Holder, Membership, Node
+from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, ValueHistory
 from ...runtime.patching import patch
-from . import checked_calls, compiled
+from . import FRAMEWORK as FRAMEWORK
+from . import checked_calls, compiled, escapes
 from .backward.graph import TorchGraph
 from .backward.passes import current_pass
 from .compat import autodiff, dispatch, training
 from .compiled import regions
 from .distributed import ranks
-from .forward import compat_patches, composites, optimizers, parameters
+from .forward import checkpoints, compat_patches, composites, loaders, optimizers, parameters
 from .forward.op_mode import recorder
 from .record import node_stacks
 from .record.holding import hold_tensor
@@ -47,6 +48,9 @@ def install(undo: ExitStack) -> None:
         compat_patches,
         regions,
         parameters,
+        checkpoints,
+        loaders,
+        escapes,
     ):
         part.install(undo)
     recording.active = True
@@ -82,7 +86,11 @@ def _watch_new_threads(undo: ExitStack) -> None:
 
 def explain(error: BaseException) -> Finding | None:
     compiled.add_eager_frames(error)
-    return ranks.explain(error)  # every other failure passes through a backward call
+    return ranks.explain(error) or escapes.finding_of(error)
+
+
+def history_of(value: object) -> ValueHistory | None:
+    return escapes.history_of(value)
 
 
 def running() -> tuple[Graph, Node] | None:

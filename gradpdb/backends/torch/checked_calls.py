@@ -5,6 +5,7 @@ import sys
 from bdb import BdbQuit
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,16 +13,19 @@ import torch
 from ... import frames
 from ...model import Finding
 from ...runtime import session
-from ...runtime.faults import contained, say_once
-from . import compiled
+from ...runtime.escapes import stops
+from ...runtime.faults import contained, own_frames_hidden, say_once
+from . import compiled, escapes, origins
 from .backward import engine
 from .backward.passes import Pass
 from .blame import blame
 from .compat import autodiff, dispatch, dynamo, messages, training
 from .compiled import regions
 from .detect import arrivals, errors, tangents
+from .detect.symptoms import NodeRaised
 from .distributed import collectives, ranks
 from .forward.op_mode import recorder
+from .provenance import reading
 from .record import node_stacks
 from .record.history import ATTACHED, TapeEntry
 from .record.patches import patch_eager
@@ -78,7 +82,7 @@ def _prepare(call: autodiff.BackwardCall) -> Pass:
     if run.follows:
         with quiet():
             arrivals.check_roots(run)
-        # A bad loss spoils every gradient, and is the finding: there is no need to follow those.
+        # A bad loss spoils every gradient, and is the failure: there is no need to follow those.
         if run.bad_roots:
             run.follows = False
     try:
@@ -103,10 +107,20 @@ def _raised(run: Pass, error: BaseException) -> None:
                 explained = session.is_attached(error) or collectives.is_broken(error)
                 symptom = None if explained else errors.symptom_of(run, error)
                 finding = None if symptom is None else blame(symptom).finding
+            if isinstance(symptom, NodeRaised):  # it may only have refused a bad value
+                finding = _stop_in_backward(run, error) or finding
             if finding is not None:
                 session.attach(error, ranks.raised(compiled.trace_error(run, finding)))
     with contained("ending a backward pass"):
         _age(run)
+
+
+def _stop_in_backward(run: Pass, error: Exception) -> Finding | None:
+    found = escapes.finding_of(error) or stops.finding_of(error, ops_were_seen=False)
+    if found is None or found.culprit is None:
+        return None
+    raised = frames.stack_of_traceback(error.__traceback__)
+    return replace(found, call=frames.thaw(run.call), raised=raised)
 
 
 def _finished(run: Pass, results: Any) -> Finding | None:
@@ -115,22 +129,29 @@ def _finished(run: Pass, results: Any) -> Finding | None:
         with quiet():
             arrivals.check_gradients(run, results)
     if run.outer is not None:
+        reading.when_read([], lambda _: escapes.note_inner_gradients(run))
         run.outer.add_nested(run)
         run.outer = None
         return None
     recording.checks.flush()
+    verdict = None
     try:
         with quiet():
             _log_results(run, results)
             collectives.disown([p.link for a in arrivals.all_gradients(run) for p in a.parts])
+            escapes.note_forgiven(run)
             symptom = None if session.ignoring() else arrivals.symptom_of(run)
             verdict = None if symptom is None else blame(symptom)
         if verdict is None or (verdict := compiled.trace(run, verdict)) is None:
             return None
+        verdict = origins.trace(verdict)
         with quiet():
             return ranks.agree(verdict, run.options.keep_going)
     finally:
         _age(run)
+        # After a failure, `why` at the prompt may ask about tensors that only snapshots hold.
+        if verdict is None or run.options.keep_going:
+            recording.storages.sweep()
 
 
 def _log_results(run: Pass, results: Any) -> None:
@@ -156,7 +177,6 @@ def _age(run: Pass) -> None:
     recording.history.kept_graphs = recording.history.kept_graphs + 1 if run.keeps_graph else 0
     if recording.history.kept_graphs % 256 == 0:
         recording.history.end_of_pass()
-    recording.storages.sweep()
 
 
 def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:
@@ -185,7 +205,8 @@ def _mark(scaled: Any, scaler: Any) -> Any:
 def _checking_tangents(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        results = function(*args, **kwargs)
+        with own_frames_hidden:
+            results = function(*args, **kwargs)
         # torch unpacks duals all the time; only the program's own call takes a result out.
         internal = function.__name__ == "unpack_dual" and (
             frames.owner_of(sys._getframe(1).f_code.co_filename) == "framework"
@@ -198,7 +219,8 @@ def _checking_tangents(function: Callable[..., Any]) -> Callable[..., Any]:
                 with quiet():
                     finding = blame(symptom).finding
         if finding is not None:
-            session.arrived(finding)
+            with own_frames_hidden:
+                session.arrived(finding)
         return results
 
     return checked

@@ -18,6 +18,7 @@ class Gap(Enum):
     WRITE_NOT_SEEN = auto()
     FREEING_NOT_SEEN = auto()
     CUT_NOT_SEEN = auto()
+    NOT_RECORDING = auto()
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,13 @@ class MissingEvidence(Doubt):
     """Recording was on, but did not see or keep what would decide."""
 
     gap: Gap
+
+
+@dataclass(frozen=True)
+class SeveralDeparted(Doubt):
+    """A plain number stopped the program, and bad values of all these lines had become numbers."""
+
+    lines: tuple[Line, ...]
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,9 @@ class Reused(Event):
 
 # ---- The graph does not reach what it should
 
-HowCut = Literal["rewrap", "parameter", "item", "gradient", "detach", "integer", "no-grad"]
+HowCut = Literal[
+    "rewrap", "parameter", "item", "gradient", "detach", "integer", "no-grad", "checkpoint"
+]
 
 
 @dataclass(eq=False, kw_only=True)

@@ -95,3 +95,15 @@ class StepSaved(Remark):
 
     path: str
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class SampleDiffered(Remark):
+    """A worker's batch was fetched again to find the line, and was not the same."""
+
+
+@dataclass(frozen=True)
+class GaveUpOn(Remark):
+    """Code of this module handles bad values itself, and the finding is about the last one."""
+
+    module: str

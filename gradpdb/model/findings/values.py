@@ -16,6 +16,10 @@ class BadValue(Event):
     value: Number
     #: Of the element; empty for a scalar, or where it is not known.
     index: tuple[int, ...] = ()
+    #: Of the array that the index is into.
+    shape: tuple[int, ...] = ()
+    #: Where attention has folded the heads into the first axis: how many there are.
+    heads: int | None = None
     dtype: str = ""
     #: The op's operands at that element, if it works element by element. None for one not kept.
     operands: tuple[Number | None, ...] = ()
@@ -165,6 +169,18 @@ class Stored(BadValue):
 
 
 @dataclass(eq=False, kw_only=True)
+class Fetched(BadValue):
+    """A data loader gave it, in the rows that these indices of its dataset fill."""
+
+    samples: tuple[int, ...] = ()
+
+
+@dataclass(eq=False, kw_only=True)
+class Returned(BadValue):
+    """It had left the framework, into a file or numpy, and came back here."""
+
+
+@dataclass(eq=False, kw_only=True)
 class Masked(Event):
     """The op left the element out of the loss, which does not keep it out of the gradient."""
 
@@ -208,12 +224,18 @@ class Arrival(Symptom):
         "value",  # of forward mode
         "tangent",
         "result",  # of a function that differentiates nothing
+        "exception",  # it made an op or a check raise
+        "exit",  # it made the program exit with a status other than 0
+        "departure",  # it left the framework, which `--check output` forbids
+        "question",  # the user asked about it
     ]
     value: Number
     #: The arrays that hold it. For a loss, those that it spoiled in turn.
     targets: tuple[Target, ...] = ()
     #: For a result: the function's name.
     function: str = ""
+    #: For an exception, its class; for an exit, the status; for a departure, the way out.
+    detail: str = ""
     #: What noticed it, if not the check at the end of the call.
     noticed_by: Literal["detect_anomaly", "optimizer"] | None = None
     #: For `detect_anomaly`: the node at which it stopped.

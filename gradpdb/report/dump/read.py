@@ -187,6 +187,9 @@ def _diagnosis(record: Record) -> Diagnosis:
         [Level(each.text("node"), *_place(each)) for each in record.records("levels", "a level")],
         record.maybe_text("hint"),
         [printable(each, "a remark") for each in record.get("remarks", list)],
+        samples=[typed(each, int, "a sample") for each in record.get("samples", list)]
+        if record.has("samples")
+        else None,
     )
 
 

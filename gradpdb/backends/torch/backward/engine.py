@@ -9,6 +9,7 @@ from enum import IntEnum
 from functools import lru_cache, partial
 from typing import Any
 
+from ....runtime.faults import hide_own_frames
 from ..compat import autodiff, dynamo
 from ..compat.autodiff import BackwardCall
 
@@ -70,6 +71,9 @@ def _wrapper_of(original: Callable[..., Any]) -> Callable[..., Any]:
             for handler in filter(None, _wrapping.handlers):
                 proceed = partial(handler, call, proceed)
             return proceed()
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
         finally:
             dynamo.set_compiler(compiler)
 

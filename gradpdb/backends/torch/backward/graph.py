@@ -42,11 +42,16 @@ class TorchGraph:
             leaf = module = None
             if type(real) is autodiff.AccumulateGrad:
                 leaf = self.name_of(real.variable, real)
-            elif snapshot is not None and (modules := snapshot.modules()):
-                module = self._names.find(modules[-1], [snapshot])
+            elif snapshot is not None:
+                module = self.module_at(snapshot)
             node = self._nodes[real] = Node(len(self._real), real.name(), module, leaf)
             self._real.append(real)
         return node
+
+    def module_at(self, snapshot: Snapshot) -> str | None:
+        """The path of the innermost module that was being called."""
+        modules = snapshot.modules()
+        return self._names.find(modules[-1], [snapshot]) if modules else None
 
     def name_of(self, tensor: Any, node: Any = None) -> str:
         """A leaf's name, or a description of it."""

@@ -55,7 +55,7 @@ class Pass:
         self._python_nodes: list[Any] = []
         self._walk()
         self.flow = GradientFlow(self.call, set(filter(None, map(self.edge_of, call.inputs))))
-        self.follows = self.options.check != "none" or all(recording.user_anomaly_mode)
+        self.follows = self.options.checks_anything or all(recording.user_anomaly_mode)
         self._predicate = self.options.predicate
         #: The node that raised, or the first for which the predicate fired.
         self.failed: Any = None
@@ -66,6 +66,8 @@ class Pass:
         self.nested: list[Pass] = []
         self.bad_roots: list[BadTensor] = []
         self.bad_gradients: list[BadTensor] = []
+        #: For a nested `grad` call: its bad results, which its caller may yet mask.
+        self.bad_results: list[BadTensor] = []
         self.evidence: list[frames.Snapshot] = []
         self._undo = ExitStack()
         self._handles: list[Any] = []

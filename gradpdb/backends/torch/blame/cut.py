@@ -23,6 +23,7 @@ _SUSPICION = {
     "rewrap": 0,
     "parameter": 0,
     "item": 0,
+    "checkpoint": 0,
     "detach": 1,
     "no-grad": 1,
     "integer": 2,

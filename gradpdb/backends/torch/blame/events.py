@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import nn
+
 from .... import frames
 from ....model import Site, summarize
 from ....model.findings import values as v
@@ -34,6 +36,8 @@ def event_of(graph: TorchGraph, link: Link, node: Any) -> v.BadValue:
         site=_site(graph, link, node),
         value=bad_number(link.kinds),
         index=element.index or (),
+        shape=element.shape,
+        heads=_folded_heads(link),
         dtype=element.dtype,
         operands=_operands(link),
     )
@@ -49,6 +53,8 @@ def event_of(graph: TorchGraph, link: Link, node: Any) -> v.BadValue:
         case v.Turned():
             event.in_derivative, event.times_zero = in_backward, 0 in element.saved.values()
             event.masked_row = "masked-row" in link.facts
+        case v.Fetched() if link.anchor.batch is not None:
+            event.samples = link.anchor.batch.samples
         case v.Updated():
             event.gradient = element.incoming
         case v.Unexplained():
@@ -63,12 +69,22 @@ def range_of(held: Iterable[object]) -> tuple[float, float] | None:
     return (min(ends), max(ends)) if ends else None
 
 
+def _folded_heads(link: Link) -> int | None:
+    """`nn.MultiheadAttention` computes its weights as [batch * heads, queries, keys]."""
+    modules = link.snapshot.modules() if link.snapshot else []
+    if not modules or not isinstance(modules[-1], nn.MultiheadAttention):
+        return None
+    heads, shape = modules[-1].num_heads, link.element.shape
+    is_folded = len(shape) == 3 and shape[0] % heads == 0 and "linear" not in link.op
+    return heads if is_folded else None
+
+
 def _site(graph: TorchGraph, link: Link, node: Any) -> Site | None:
     if link.snapshot is None:
         return None
     written = None if node is None else graph.node(node_stacks.written_node(node))
     values = {name: frames.thawed(value) for name, value in link.kept.by_name.items()}
-    return Site(frames.thaw(link.snapshot), written, values)
+    return Site(frames.thaw(link.snapshot), written, values, graph.module_at(link.snapshot))
 
 
 def _operands(link: Link) -> tuple[v.Number | None, ...]:

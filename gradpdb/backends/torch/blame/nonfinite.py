@@ -1,9 +1,12 @@
 """Choose which history of a non-finite value to tell, and which link in it is to blame."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from ....explain import rules
 from ....model import Kind
@@ -12,7 +15,7 @@ from ....model.findings.doubts import Gap, LeafHasHooks, MissingEvidence
 from ....model.findings.finding import Event
 from ....model.findings.remarks import ScaleExhausted
 from ..backward.graph import TorchGraph
-from ..compat import autodiff
+from ..compat import autodiff, training
 from ..detect.symptoms import AnomalyRaised, BadValues
 from ..record import node_stacks, ops
 from ..record.links import Link
@@ -23,6 +26,7 @@ from .events import event_of, range_of
 from .places import Verdict, at_node, finding_in, site_of
 
 _DROPPING = ("where", "masked_fill", "masked_select", "index", "nansum", "nan_to_num", "index_put")
+_LINE_SEARCH = inspect.getfile(torch.optim.LBFGS)
 _MOST_NAMED = 3
 _MOST_OPTIONS = 4
 #: How many nodes after a derivative a mask is looked for, and among how many at each remove.
@@ -65,6 +69,19 @@ def of_anomaly(symptom: AnomalyRaised) -> Verdict:
     arrival = v.Arrival(place="gradient", value=bad_number(NAN), site=site_of(symptom.graph.call))
     arrival.noticed_by, arrival.node_name = "detect_anomaly", symptom.node.name()
     return _tell(symptom.graph, "backward-nonfinite", arrival, symptom.gradient.parts[0].link)
+
+
+def of_history(graph: TorchGraph, links: list[Link], arrival: v.Arrival) -> Verdict:
+    """For a value that arrived somewhere other than in a backward call."""
+    last = first_to_tell(links)
+    # A bad gradient that an optimizer has stored in the weights is a forward value from then on.
+    whats = {link.what for link in last.chain()}
+    is_gradient = bool(whats & {v.Derivative, v.Summed, v.Hooked}) and v.Stored not in whats
+    return _tell(graph, "backward-nonfinite" if is_gradient else "forward-nonfinite", arrival, last)
+
+
+def first_to_tell(links: list[Link]) -> Link:
+    return min(links, key=lambda link: (link.innocent, _precedence("forward-nonfinite", link)))
 
 
 def _targets(graph: TorchGraph, reached: list[BadTensor], accumulated: bool) -> Iterator[v.Target]:
@@ -117,15 +134,24 @@ def _tell(graph: TorchGraph, kind: Kind, arrival: v.Arrival, last: Link) -> Verd
         fields = {
             "culprit": event_at[culprit],
             "facts": facts,
-            "losses": tuple(recording.history.losses),
+            "losses": _losses(graph, culprit),
         }
     finding = finding_in(graph, kind, arrival, failing, events=tuple(events), **fields)
     return Verdict(finding, last, culprit)
 
 
+def _losses(graph: TorchGraph, culprit: Link) -> tuple[float, ...]:
+    """None inside an optimizer that calls a closure: a line search tries steps that it rejects."""
+    stacks = (each for stack in (graph.call, culprit.snapshot) for each in stack or ())
+    in_search = any(each.info.code.co_filename == _LINE_SEARCH for each in stacks)
+    return () if in_search else tuple(recording.history.losses)
+
+
 def _facts(culprit: Link, event_at: dict[Link, v.BadValue]) -> Iterator[str]:
     """What the hints want to know, beyond what the events show."""
     yield from culprit.facts
+    if recording.history.weights_jumped():
+        yield "weights-jumped"
     birth = next(iter(event_at))
     for link, event in event_at.items():
         if isinstance(event, v.Derivative) and event.higher:
@@ -139,7 +165,16 @@ def _facts(culprit: Link, event_at: dict[Link, v.BadValue]) -> Iterator[str]:
     if birth.innocent and birth.kinds & INF and "logsumexp" in event_at[culprit].op:
         yield "masked-row"
     if culprit.op.startswith("nll_loss") and culprit.what is v.Made and culprit.kinds & NAN:
-        yield "empty"  # every target is the one to ignore
+        yield "no-targets"
+    # Transformers sums the losses, and divides by the number of targets itself.
+    if "after-nll_loss_forward" in culprit.facts and culprit.element.operands == (0, 0):
+        yield "no-targets"
+    if (
+        birth.innocent
+        and "cross_entropy" in training.functionals_running(culprit.snapshot)
+        and culprit.op == "sum"
+    ):
+        yield "smoothed-mask"
 
 
 def _masking_node(graph: TorchGraph, link: Link, node: Any) -> Any:

@@ -135,11 +135,11 @@ class ValueFlow:
             return
         self._linked.add(step)
         sources: list[TapeOp] = []
-        if step.is_entry and step.snapshot is not None:
-            origin = source_flow.trace(step.snapshot)
+        if step.snapshot is not None and step.how is None:
+            origin = source_flow.trace(step.snapshot, every_operand=not step.is_entry)
             cuts = _before(self._cuts, step)
             sources = [cut for cut in cuts if cut.snapshot and origin.includes(cut.snapshot)][-64:]
-            if origin.copied and not sources:
+            if origin.copied and not sources and step.is_entry:
                 step.how = "rewrap"
                 step.inputs = [self._input(each | ATTACHED, step.number) for each in origin.copied]
                 return

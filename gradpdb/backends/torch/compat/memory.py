@@ -5,6 +5,7 @@ import torch
 from .dispatch import key_named
 from .lookup import need
 
+PRINTING_MODULE = "torch._tensor_str"
 dispatch_keys = need("_C._dispatch_keys")
 foreach_norm = need("_foreach_norm")
 is_wrapped = need("_C._functorch.is_functorch_wrapped_tensor")

@@ -46,3 +46,8 @@ def undo_anomaly_wording(error: BaseException) -> None:
     """One of torch's messages ends differently in anomaly mode, which is gradpdb's doing."""
     if type(error) is RuntimeError and (message := text_of(error)):
         error.args = (message.replace(_HINT_IN_ANOMALY_MODE, _USUAL_HINT), *error.args[1:])
+
+
+def gist_of(error: BaseException) -> tuple[type, str]:
+    """What two runs of one fault share. Versions and addresses differ, as does torch's advice."""
+    return type(error), re.sub(r"0x\w+|\d+", "", text_of(error))[:80]

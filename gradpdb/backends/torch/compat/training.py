@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ....frames import Snapshot
 from .lookup import need
 
 MODULE_CALL_CODE: CodeType = need("nn.Module._wrapped_call_impl").__code__
@@ -39,3 +40,9 @@ def scaler_state(scaler: Any) -> tuple[list[torch.Tensor], dict[int, dict[str, A
 def has_checked(stage: dict[str, Any]) -> bool:
     """Whether a scaler has looked at any gradient of the optimizer that this stage is for."""
     return bool(stage["found_inf_per_device"])
+
+
+def functionals_running(snapshot: Snapshot | None) -> list[str]:
+    """The functions of `torch.nn.functional` on a stack."""
+    codes = (each.info.code for each in snapshot or ())
+    return [code.co_name for code in codes if code.co_filename == torch.nn.functional.__file__]

@@ -1,5 +1,7 @@
 """Follow a non-finite value into the region that it came out of."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -69,6 +71,20 @@ def trace(run: Pass, verdict: Verdict) -> Verdict | None:
     return _ran_eagerly(_judged(run))
 
 
+def trace_value(blamed: Callable[[], Verdict]) -> Verdict:
+    """For a forward value that arrived outside any backward call. `blamed` may be called twice."""
+    verdict = blamed()
+    link = verdict.blamed
+    if link is None or _region_of(link) is None:
+        return verdict
+    while (region := _region_of(link)) is not None:
+        if (gave_up := attempt(verdict.finding, region, _Splice(None, link))) is not None:
+            return _given_up(verdict, gave_up)
+        link = link.birth
+    verdict = blamed()
+    return verdict._replace(finding=ran_eagerly(verdict.finding))
+
+
 def _verdict_on(run: Pass) -> Verdict | None:
     with quiet():
         symptom = arrivals.symptom_of(run)
@@ -120,7 +136,7 @@ def _compiled_scale(run: Pass) -> Tensor | None:
 class _Splice:
     """Replaces a link that was born in a region by the history that the eager run gives it."""
 
-    def __init__(self, run: Pass, link: Link) -> None:
+    def __init__(self, run: Pass | None, link: Link) -> None:
         self._run, self._link = run, link
 
     def __call__(self, again: Rerun) -> None:
@@ -130,18 +146,23 @@ class _Splice:
             outputs = run_forward(again)
             recording.checks.flush()
             if link.anchor.token is None:
-                self._run.graph().nested.append(eager.graph_of(outputs))
+                if self._run is not None:
+                    self._run.graph().nested.append(eager.graph_of(outputs))
                 better = self._in_values(again.region, outputs, before[1])
             else:
                 inner = run_backward(again.region, outputs)
                 if inner.error is not None:
                     raise CannotRerunError(Obstacle.RAISED, type(inner.error).__name__)
                 better = self._in_gradients(again.region, inner)
-                self._run.add_nested(inner.run)
+                if self._run is not None:
+                    self._run.add_nested(inner.run)
         if link in better.chain():
             raise CannotRerunError(Obstacle.READS_WHAT_IT_OVERWROTE)
         vars(link).update(vars(better), order=before[0])
-        self._run.evidence += [k.snapshot.lasting(large=True) for k in link.chain() if k.snapshot]
+        if self._run is not None:
+            self._run.evidence += [
+                k.snapshot.lasting(large=True) for k in link.chain() if k.snapshot
+            ]
 
     def _in_values(self, region: Region, outputs: list[Tensor], last: Spoiled | None) -> Link:
         link, links = self._link, []
@@ -164,7 +185,8 @@ class _Splice:
 
     def _in_gradients(self, region: Region, inner: EagerPass) -> Link:
         found = arrivals.all_gradients(inner.run)
-        spoiled = {id(each.owner) for each in arrivals.all_gradients(self._run)}
+        outer = [] if self._run is None else arrivals.all_gradients(self._run)
+        spoiled = {id(each.owner) for each in outer}
         # What is bad on its way out of the region may yet be masked; a parameter's is not.
         sure = [p.link for each in found if id(each.owner) in spoiled for p in each.parts]
         if sure:

@@ -89,7 +89,7 @@ def _seed(run: Pass, edge: Any, tensor: Tensor, norms: list[float]) -> None:
 
 def _roots(run: Pass, roots: list[tuple[Any, Tensor]], norms: list[float]) -> None:
     if roots and roots[0][1].numel() == 1 and run.scale is None and not run.makes_graph:
-        recording.history.losses.append(norms[0])
+        recording.history.note_loss(norms[0], min(run.leaves, default=None))
     for (root, tensor), norm in zip(roots, norms, strict=True):
         # A norm can overflow by itself, so the elements have the last word.
         if not math.isfinite(norm) and (kinds := all_kinds_of(tensor)):
@@ -138,8 +138,9 @@ def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[fl
         of_loss = [Part(part.link) for root in run.bad_roots for part in root.parts][:1]
         stain = parts or of_loss or [Part(Link(v.Unexplained, "backward", run.call, kinds))]
         taint.stain_whole(tensor, stain)
-        if run.accumulates or not run.is_nested:
-            run.bad_gradients.append(_bad(run, target, tensor, kinds, parts))
+        has_arrived = run.accumulates or not run.is_nested
+        found = run.bad_gradients if has_arrived else run.bad_results
+        found.append(_bad(run, target, tensor, kinds, parts))
 
 
 def _taken_away(run: Pass, leaf: Any, shares: list[Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ....runtime.faults import own_frames_hidden
 from ....runtime.patching import patch
 from ..compat import dispatch
 from ..record import holding
@@ -21,7 +22,7 @@ def install(undo: ExitStack) -> None:
 def _without_mode(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def unwatched(*args: Any, **kwargs: Any) -> Any:
-        with dispatch.without_mode(recorder):
+        with own_frames_hidden, dispatch.without_mode(recorder):
             return function(*args, **kwargs)
 
     return unwatched

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .... import frames
 from ....runtime import session
-from ....runtime.faults import report_fault
+from ....runtime.faults import hide_own_frames, report_fault
 from ..compat import dispatch, dynamo
 from ..record import ops
 from ..record.recording import recording
@@ -74,7 +74,11 @@ def _whole(func: Any) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         # With a subclass, a transform or another mode, torch takes the other algorithm anyway.
         if not (dispatch.mode_count() and _are_plain(args) and dispatch.pop_if_alone(recorder)):
-            return dispatch.call_composite(func, *args, **kwargs)
+            try:
+                return dispatch.call_composite(func, *args, **kwargs)
+            except BaseException as error:
+                hide_own_frames(error)
+                raise
         recording.nodes.shared_snapshots[thread := get_ident()] = None
         try:
             result = dispatch.call_composite(func, *args, **kwargs)
@@ -85,6 +89,9 @@ def _whole(func: Any) -> Callable[..., Any]:
                 except Exception as error:
                     report_fault("recording an op", error)
             return result
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
         finally:
             recording.nodes.shared_snapshots.pop(thread, None)
             dispatch.push_mode(recorder)

@@ -13,9 +13,10 @@ from torch import Tensor
 from .... import frames
 from ....model.findings.graphs import HowCut
 from ....runtime import session
-from ....runtime.faults import report_fault
+from ....runtime.escapes import numpy_births
+from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, report_fault
 from ..compat import autodiff, dispatch, dynamo, memory
-from ..provenance import births, receipts
+from ..provenance import births, derived, receipts, refusals
 from ..provenance.births import OpCall
 from ..provenance.reading import is_surely_finite
 from ..record import node_stacks, ops
@@ -28,6 +29,7 @@ from . import writes
 _Parameter = torch.nn.Parameter
 _store = frames.store
 _tape, _nodes = recording.history.tape, recording.nodes
+_waiting = recording.checks.waiting
 _new_tuple = tuple.__new__
 _ops = ops.table
 _mode_count = dispatch.mode_count
@@ -59,22 +61,35 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
                 if cls.__torch_dispatch__ is not dispatch.NO_DISPATCH:
                     return NotImplemented  # the subclass goes first, and its own ops come here
         # Any mode below this one is torch's own, tracing with tensors that have no values.
-        if not (recording.active and op.known) or session.pauses or _mode_count():
-            return run(op, args, kwargs)
+        is_watched = recording.active and op.known and not (session.pauses or _mode_count())
         before = None
-        if op.writes:
+        if is_watched and op.writes:
             try:
                 before = writes.before(op, args, kwargs)
             except Exception as error:
                 report_fault("recording a write", error)
-        if op.is_simple or (op.is_simple_if_real and not types and not args[0].dtype.is_complex):
-            result = op.call(*args, **kwargs)
-        else:
-            result = run(op, args, kwargs)
+        try:
+            if op.is_simple or (
+                op.is_simple_if_real and not types and not args[0].dtype.is_complex
+            ):
+                result = op.call(*args, **kwargs)
+            else:
+                result = run(op, args, kwargs)
+        except BaseException as error:
+            if is_watched and isinstance(error, Exception):
+                with contained("looking at an op that raised"):
+                    refusals.note(op, args, kwargs, error)
+            hide_own_frames(error)
+            raise
+        if not is_watched:
+            return result
         try:
             self.observe(op, args, kwargs, result, before)
         except Exception as error:
             report_fault("recording an op", error)
+        if op.answers or (op.is_cast and _is_integer(result)):
+            with own_frames_hidden:  # this raises under `--check output`
+                recording.on_departure(args[0], "number" if op.answers else "integer")
         return result
 
     def observe(
@@ -96,7 +111,10 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         if op.is_usual and type(result) is Tensor:
             results: list[Tensor] = [result]
             outputs: tuple[int, ...] = (id(result),)
-            is_usual = not (attached and (grad_off or result.dtype not in FLOATS))
+            if attached:
+                is_usual = not grad_off and result.dtype in FLOATS
+            else:
+                is_usual = grad_off or not _may_bring_item_back(inputs)
         else:
             returned = ops.results_of(op, args, kwargs, result)
             results = [each for each in returned if isinstance(each, Tensor)]
@@ -117,13 +135,25 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             if op.is_collective:
                 with quiet():
                     receipts.note(op, args, result)
+        is_exact = results and results[-1].dtype not in FLOATS
+        if is_exact and (_waiting or recording.storages.any_marked()):
+            derived.note(op, args, results)
         if op.is_checked and not (before is not None and before.stays_finite):
-            for each in results[:1] if op.checks_first_only else results:
+            for each in ops.worth_checking(op, results) if op.checks_first_only else results:
                 if not is_surely_finite(each):
                     _look_into(op, args, kwargs, results, before, range(first, serial + 1))
                     return
         if before is not None and before.tainted:
             _look_into(op, args, kwargs, results, before, range(first, serial + 1))
+
+
+def _may_bring_item_back(inputs: list[Any]) -> bool:
+    """For an op outside any graph: whether its scalar may be what `item` took out of one."""
+    return recording.history.took_item_at == _store.passes and float in map(type, inputs)
+
+
+def _is_integer(result: Tensor) -> bool:
+    return type(result) is Tensor and result.dtype not in FLOATS and result.dtype is not torch.bool
 
 
 def _is_autograds() -> bool:
@@ -142,12 +172,18 @@ def _log_unusual(
 ) -> None:
     """Put an op on the tape that may have cut the graph, or let a value in or out."""
     how: HowCut | Literal["entry"] | None = "entry" if op.is_entry else None
+    if op.is_entry and numpy_births.thread.pending is not None:
+        numpy_births.settle()
     if attached:
         how = _how_cut(op, results)
     if how is not None or op.is_item:
         value = result if op.is_item else _entered(op, result)
         snapshot = None if how is None else node_stacks.capture(3)
         entry = entry._replace(how=how, snapshot=snapshot, value=value)
+        if how == "item":
+            recording.history.took_item_at = _store.passes
+    elif not attached and op.is_usual and _may_bring_item_back(list(entry.inputs)):
+        entry = entry._replace(snapshot=node_stacks.capture(3))
     _tape.append(entry)
     if attached and op.has_indices and how is None and _is_grad_enabled():
         indices = entry.outputs[1:]

@@ -18,7 +18,7 @@ from torch import Tensor
 from ....frames import Snapshot
 from ....model.findings import values as v
 from ....runtime import session
-from ....runtime.faults import contained
+from ....runtime.faults import contained, own_frames_hidden
 from ..compat import dispatch
 from ..provenance import reading, receipts, taint
 from ..record import node_stacks
@@ -65,8 +65,11 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
             snapshot = node_stacks.capture()
             dense = zip(map(floats, params), grads, strict=False)
             pairs = [(param, grad) for param, grad in dense if param is not None]
-            writes.log(STEP, [param for param, _ in pairs], snapshot)
-        with dispatch.without_mode(recorder):
+            weights = [param for param, _ in pairs]
+            writes.log(STEP, weights, snapshot)
+            if weights and id(weights[0]) not in recording.history.weight_norms:
+                reading.when_read(weights, partial(_note_norms, id(weights[0])))
+        with own_frames_hidden, dispatch.without_mode(recorder):
             update(params, grads, *args, **settings)
         with contained("checking an optimizer's step"), quiet():
             if pairs:
@@ -77,12 +80,17 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
     return recorded_update
 
 
+def _note_norms(key: int, norms: list[float]) -> None:
+    recording.history.note_weights(key, math.hypot(*norms))
+
+
 def _settle(
     pairs: list[tuple[Tensor, Tensor | None]],
     eps: Any,
     snapshot: Snapshot | None,
     norms: list[float],
 ) -> None:
+    _note_norms(id(pairs[0][0]), norms)
     for (param, grad), norm in zip(pairs, norms, strict=True):
         if not norm < HUGE**2:
             recording.history.note_unusual()

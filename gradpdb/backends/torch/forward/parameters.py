@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 from .... import frames
 from ....runtime import session
-from ....runtime.faults import contained
+from ....runtime.faults import contained, own_frames_hidden
 from ..compat import dispatch
 from ..record import node_stacks
 from ..record.history import ATTACHED, INTO_PARAMETER, TapeEntry
@@ -23,12 +23,14 @@ def install(undo: ExitStack) -> None:
     make, data = Parameter.__new__, Parameter.data
 
     def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        parameter = make(cls, *args, **kwargs)
+        with own_frames_hidden:
+            parameter = make(cls, *args, **kwargs)
         _note(parameter, args[0] if args else kwargs.get("data"))
         return parameter
 
     def set_data(parameter: Parameter, value: Any) -> None:
-        data.__set__(parameter, value)  # type: ignore[attr-defined]
+        with own_frames_hidden:
+            data.__set__(parameter, value)  # type: ignore[attr-defined]
         _note(parameter, value)
 
     patch_eager(undo, Parameter, "__new__", staticmethod(new))

@@ -10,7 +10,7 @@ from .... import frames, source
 from ....frames import Snapshot
 from ....model import Frame
 from ....model.findings import values as v
-from ..compat import memory
+from ..compat import memory, training
 from ..record import node_stacks, ops
 from ..record.history import Escape, Spoiled
 from ..record.links import Anchor, Link
@@ -31,12 +31,12 @@ from ..tensors import (
     kinds_of_number,
     widened,
 )
-from . import receipts, taint
+from . import receipts, round_trips, taint
 from .reading import Operand
 from .taint import BadOperand, Passage
 
 #: Stands in for a bad element when an op is run again: inside the domain of nearly every op.
-_HARMLESS = 0.7
+HARMLESS = 0.7
 #: Functions that wrap a Python number which the program gave them in a tensor of its own.
 _TAKE_NUMBERS = frozenset({"where", "tensor", "as_tensor", "scalar_tensor", "new_tensor"})
 
@@ -59,6 +59,8 @@ class OpCall:
         self._deferred = deferred
         self._links: list[Link] = []
         named = [*zip(op.argument_names, args, strict=False), *kwargs.items()]
+        is_training = not op.plain_result and dict(named).get("training")
+        self._updated = ("running_mean", "running_var") if is_training else ()
         self._arguments = {name: self._take(name, value) for name, value in named}
         self._positional = len(args)
 
@@ -75,7 +77,9 @@ class OpCall:
                 return None
         self.has_empty |= not value.numel()
         operand = Operand(name, value, self._deferred)
-        overwritten = name == "self" and self.op.writes and self.op.name in ops.OVERWRITES
+        overwritten = bool(name == "self" and self.op.writes and self.op.name in ops.OVERWRITES)
+        # Batch norm has updated these by now; with no taint, they were finite before.
+        overwritten |= name in self._updated and operand.record.taint is None
         unread = overwritten or name in self.op.outs or self.op.is_entry
         if self.op.reads_values and not unread and floats(value) is not None:
             if operand.attached and not operand.record.checked and type(value) in PLAIN_TYPES:
@@ -202,6 +206,8 @@ class OpCall:
                     v.Opaque, name, snapshot, 0, anchor=Anchor(serials, region=token.region)
                 )
             tensor = operand.get()
+            if tensor is not None and (earlier := round_trips.link_for(tensor, kinds_of(tensor))):
+                return self._link(v.Returned, 0, earlier)
             link = self._link(v.Written if _is_mask(tensor) else v.Found, 0)
             link.kept.by_name, link.anchor.memory = {operand.name: operand.kept()}, operand.record
             return link
@@ -216,7 +222,7 @@ class OpCall:
         left = None
         if sources:
             rerun = (lambda replaced: self._rerun(replaced, number)) if self.op.can_rerun else None
-            passage = Passage(self.op.is_pointwise, self.op.name in ops.SELECTS, rerun, _HARMLESS)
+            passage = Passage(self.op.is_pointwise, self.op.name in ops.SELECTS, rerun, HARMLESS)
             parts, left = taint.follow(tensor, sources, passage)
 
             def turned(link: Link, mask: Tensor | None) -> Link:
@@ -245,6 +251,12 @@ class OpCall:
         if self.op.is_entry:
             if tensor is not None and tensor.numel() == 1 and (link := self._escaped(kinds)):
                 return link
+            if tensor is not None and (earlier := round_trips.link_for(tensor, kinds)) is not None:
+                return (
+                    self._link(v.Returned, kinds, earlier)
+                    if earlier.can_grow(v.Returned)
+                    else earlier
+                )
             meant = _is_mask(tensor) or source.writes_out_nonfinite(self._place())
             return self._link(v.Written if meant else v.Entered, kinds)
         if given and (link := self._escaped(given[0])):
@@ -301,6 +313,7 @@ class OpCall:
         link.facts |= {
             f"after-{op}" for op in recording.history.makers(self.serials.stop - 1, self.op.label)
         }
+        link.facts |= {f"in-{name}" for name in training.functionals_running(self.snapshot)}
         if self.has_empty:
             link.facts.add("empty")
         if link.element.dtype == "float16" and recording.history.has_small_constant(

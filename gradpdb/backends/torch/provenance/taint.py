@@ -14,7 +14,7 @@ from ..record.links import Link, either, urgency
 from ..record.recording import recording
 from ..record.storages import StorageRecord
 from ..record.taints import Geometry, Part, Taint, labels_fit
-from ..tensors import NAN, bad_mask, broadcasts, widened
+from ..tensors import NAN, bad_mask, broadcasts, floats, kinds_of, widened
 
 _MOST_LINKS = 32
 _MOST_RERUNS = 6
@@ -27,6 +27,23 @@ def parts_of(tensor: Tensor, bad: Tensor | None = None) -> list[Part]:
         return []
     bad = bad_mask(tensor) if bad is None else bad
     return list(taint.parts(Geometry.of(tensor), tensor.untyped_storage().nbytes(), bad))
+
+
+def links_of(value: object) -> list[Link]:
+    """The histories of the bad elements that this very tensor has. Call it under `quiet`."""
+    tensor = floats(value)
+    if tensor is None or recording.storages.taint_of(tensor) is None or not kinds_of(tensor):
+        return []
+    return [part.link for part in parts_of(tensor)]
+
+
+def guilty_links_of(value: object) -> list[Link]:
+    """`links_of` without the deliberate ones. It reads no tensor that only has those."""
+    tensor = floats(value)
+    known = None if tensor is None else recording.storages.taint_of(tensor)
+    if known is None or all(link.innocent for link in known.links):
+        return []
+    return [link for link in links_of(tensor) if not link.innocent]
 
 
 def stain_whole(tensor: Tensor, parts: list[Part]) -> None:

@@ -17,6 +17,8 @@ INTO_PARAMETER = "Parameter"
 HUGE = 1e3
 _TAPE_PASSES, _WRITE_PASSES, _SPOILED_PASSES = 8, 32, 3
 _LATELY = 8
+_MOST_OPTIMIZERS = 64
+_JUMP = 5.0
 
 
 class TapeEntry(NamedTuple):
@@ -77,6 +79,10 @@ class History:
     def clear(self) -> None:
         for log in (self.tape, self.writes, self.spoiled, self.losses, self.calls):
             log.clear()
+        #: The id of a leaf of the graphs that `losses` came from.
+        self.losses_of: int | None = None
+        #: By the id of an optimizer's first parameter: the norm of all of them, at each update.
+        self.weight_norms: dict[int, deque[float]] = {}
         self.escaped: Escape | None = None
         #: How many backward passes in a row have kept their graph.
         self.kept_graphs = 0
@@ -84,6 +90,8 @@ class History:
         self.saw_half = False
         #: The pass before which a bad or huge forward value was last seen.
         self.unusual_at = -2
+        #: The pass before which `item` last took a number out of a graph.
+        self.took_item_at = -2
 
     def end_of_pass(self) -> None:
         frames.store.end_of_pass()
@@ -94,6 +102,22 @@ class History:
 
     def note_unusual(self) -> None:
         self.unusual_at = frames.store.passes
+
+    def note_loss(self, loss: float, leaf: int | None) -> None:
+        if leaf != self.losses_of:  # another model's: the two make no trend
+            self.losses.clear()
+        self.losses_of = leaf
+        self.losses.append(loss)
+
+    def note_weights(self, key: int, norm: float) -> None:
+        if len(self.weight_norms) > _MOST_OPTIMIZERS:
+            self.weight_norms.clear()
+        self.weight_norms.setdefault(key, deque(maxlen=4)).append(norm)
+
+    def weights_jumped(self) -> bool:
+        """Whether the last few updates of some optimizer made its weights many times larger."""
+        trends = (norms for norms in self.weight_norms.values() if len(norms) > 1)
+        return any(norms[-1] > _JUMP * max(norms[0], 1.0) for norms in trends)
 
     def writes_to(self, key: int) -> list[Write]:
         return [write for write in list(self.writes) if key in write.targets]

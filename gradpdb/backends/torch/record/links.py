@@ -3,7 +3,7 @@
 import cmath
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor, UntypedStorage
@@ -13,8 +13,21 @@ from ....model.findings import values as v
 from ..tensors import INF, NAN, dtype_name, first_index, kinds_of_number
 from .tokens import OpaqueCall, Token
 
-_LONGEST_CHAIN = 6
+_LONGEST_CHAIN = 8
 _MOST_OPTIONS = 8
+
+
+@dataclass
+class LoadedBatch:
+    """One tensor of a batch that a `DataLoader` gave."""
+
+    #: Fetches the whole batch again, and gives this tensor of it. None if it was recorded.
+    fetch_again: Callable[[], object] | None
+    dataset: object
+    #: The dataset indices of its bad rows, and where those rows are along which axis.
+    samples: tuple[int, ...]
+    rows: tuple[int, ...]
+    axis: int | None
 
 
 @dataclass
@@ -32,6 +45,7 @@ class Anchor:
     memory: "weakref.ref[UntypedStorage] | None" = None
     #: For a weight that was bad before a replay: its name.
     weight: str = ""
+    batch: LoadedBatch | None = None
 
 
 @dataclass
@@ -39,6 +53,7 @@ class BadElement:
     """The first bad element that a link is about, and the numbers that met there."""
 
     index: tuple[int, ...] | None = None
+    shape: tuple[int, ...] = ()
     value: v.Number | None = None
     dtype: str = ""
     #: A forward op's operands; or the two terms of a sum that overflowed.
@@ -103,6 +118,7 @@ class Link:
             index = first_index(mask)
             value = tensor[index].item()
             self.element.index, self.element.value = index, value
+            self.element.shape = tuple(tensor.shape)
             self.element.dtype = dtype_name(tensor.dtype)
             self.kinds = NAN if cmath.isnan(value) else kinds_of_number(value) or INF
         return self

@@ -92,6 +92,9 @@ class Op:
         self.is_entry = self.name in ENTRIES
         self.is_detach = self.name == "detach"
         self.is_item = self.name == "local_scalar_dense"
+        #: It gives a Python number or truth value.
+        self.answers = self.is_item or self.name in ("equal", "allclose")
+        self.is_cast = self.name == "to_copy"
         self.reads_values = self.name not in SHAPE_ONLY
         is_view = self.known and (func.is_view or self.name == "unsafe_view")
         changes_layout = torch.Tag.inplace_view in tags or self.name in _LAYOUT_ONLY
@@ -144,6 +147,11 @@ def results_of(op: Op, args: Any, kwargs: dict[str, Any], returned: Any) -> list
         if named.get("training"):  # its schema does not declare these writes
             results += [named["running_mean"], named["running_var"]]
     return results
+
+
+def worth_checking(op: Op, results: list[Tensor]) -> list[Tensor]:
+    """Of a normalisation's. A running variance, which is last, can overflow all by itself."""
+    return results[:1] if op.plain_result else results[:1] + results[1:][-1:]
 
 
 @cache

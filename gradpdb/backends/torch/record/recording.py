@@ -1,8 +1,11 @@
 """The one object that owns the torch backend's state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple, Protocol, TypeVar, cast
+
+from torch import Tensor
 
 from ....frames import Snapshot
 from .history import History
@@ -68,6 +71,8 @@ class Recording:
         self.passes: list[RunningPass] = []
         #: By thread, the call of a compiled function that it is in.
         self.regions: dict[int, OpaqueCall] = {}
+        #: Told of a tensor whose elements an op is handing to Python, or casting to integers.
+        self.on_departure: Callable[[Tensor, str], None] = lambda tensor, way: None
         self._features: dict[type, Feature] = {}
 
     def feature(self, cls: type[_Feature]) -> _Feature:

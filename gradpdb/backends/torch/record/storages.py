@@ -2,11 +2,12 @@
 
 import weakref
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, UntypedStorage
 
 from ..compat import memory
+from .links import Link
 from .taints import Taint
 
 _FIRST_SWEEP = 64
@@ -34,6 +35,14 @@ class StorageRecord(weakref.ref[UntypedStorage]):
     waiting: list[LateReader] | None
 
 
+class Derived(NamedTuple):
+    """A tensor of booleans or integers was computed from a bad value."""
+
+    link: Link
+    #: Whether it began as a cast of that value, and not as the answer to a question about it.
+    is_cast: bool
+
+
 class Storages:
     """The records, by the id of each storage.
 
@@ -46,6 +55,7 @@ class Storages:
         self.clock = 0
         self._records: dict[int, StorageRecord] = {}
         self._tainted: dict[int, tuple[StorageRecord, weakref.ref[UntypedStorage]]] = {}
+        self._derived: dict[int, tuple[Derived, weakref.ref[UntypedStorage]]] = {}
         self._sweep_at = _FIRST_SWEEP
 
     def record_of(self, storage: UntypedStorage) -> StorageRecord:
@@ -74,6 +84,21 @@ class Storages:
             forget = weakref.ref(storage, partial(self._tainted.pop, record.key))
             self._tainted[record.key] = (record, forget)
 
+    def any_marked(self) -> bool:
+        """Whether any memory has a taint, or was derived from one."""
+        return bool(self._tainted or self._derived)
+
+    def derived_of(self, storage: UntypedStorage) -> Derived | None:
+        entry = self._derived.get(id(storage))
+        return None if entry is None else entry[0]
+
+    def set_derived(self, storage: UntypedStorage, derived: Derived | None) -> None:
+        key = id(storage)
+        if derived is None:
+            self._derived.pop(key, None)
+        else:
+            self._derived[key] = (derived, weakref.ref(storage, partial(self._derived.pop, key)))
+
     def note_write(self, storage: UntypedStorage) -> StorageRecord:
         record = self.record_of(storage)
         record.written = self.clock = self.clock + 1
@@ -90,8 +115,12 @@ class Storages:
         for record, _ in list(self._tainted.values()):
             if (storage := record()) is not None and not memory.has_tensors(storage):
                 self.set_taint(record, None)
+        for _, reference in list(self._derived.values()):
+            if (storage := reference()) is not None and not memory.has_tensors(storage):
+                self.set_derived(storage, None)
         self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._tainted))
 
     def clear(self) -> None:
         self._records.clear()
         self._tainted.clear()
+        self._derived.clear()

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ....runtime.faults import own_frames_hidden
 from .step_state import TrainingStep
 from .watcher import Watcher
 
@@ -47,7 +48,10 @@ def decorator(
 
         @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            return watcher.call(TrainingStep(function, args, kwargs, models, optimizers, tensors))
+            with own_frames_hidden:
+                return watcher.call(
+                    TrainingStep(function, args, kwargs, models, optimizers, tensors)
+                )
 
         def retry(path: str | os.PathLike[str], /, **arguments: Any) -> Any:
             """Load a saved step's weights and random states, and run this step on its arguments."""

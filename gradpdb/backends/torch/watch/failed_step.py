@@ -11,6 +11,7 @@ from .... import frames
 from ....model import Finding, Stack
 from ....model.findings import doubts, remarks
 from ....model.findings.finding import Doubt, Remark
+from ....runtime.escapes import stops
 from ....runtime.faults import contained
 from ..tensors import NEGATIVE
 from . import findings
@@ -27,8 +28,8 @@ class FailedStep:
     before: StepState
     first: Observer
     habits: Habits
-    #: What a backward call raised, if that is the failure.
-    error: Exception | None = None
+    #: What the step raised, if that is the failure.
+    error: BaseException | None = None
     #: Whether the weights are to blame, so that no other batch would do better.
     hopeless: bool = False
     remarks: list[Remark] = field(default_factory=list)
@@ -55,6 +56,21 @@ class FailedStep:
         if iterators:
             self.remarks.append(remarks.IteratorsNotRewound(iterators))
         return self._judged(found, doubt)
+
+    def diagnose_stop(
+        self, error: BaseException, meanwhile: Callable[[ExitStack], None] | None = None
+    ) -> Finding | None:
+        """For an exception or an exit outside backward. None unless a replay shows a bad value to
+        be its cause. The step is run again only if one was in sight.
+        """
+        if self.before.iterators or self.first.together or not stops.is_suspicious(error):
+            return None
+        replay = Replay(self.step, self.before, self.first, error)
+        replay.run(self.habits, meanwhile)
+        if replay.finding is None:
+            return None
+        self.first.stack = frames.stack_of_traceback(error.__traceback__)
+        return self._judged(replay.finding, doubts.ReplayDiffered())
 
     def _judged(self, found: Finding | None, doubt: Doubt) -> Finding:
         before, first = self.before, self.first
@@ -83,12 +99,12 @@ class FailedStep:
         return self.first.stack
 
 
-def deserves_replay(error: Exception) -> bool:
+def deserves_replay(error: BaseException) -> bool:
     """A program that has run out of memory may retry with less, and a replay needs more."""
     return not isinstance(error, (BdbQuit, torch.OutOfMemoryError, MemoryError, RecursionError))
 
 
-def _differed(surprise: Exception | None) -> doubts.ReplayDiffered:
+def _differed(surprise: BaseException | None) -> doubts.ReplayDiffered:
     if surprise is None:
         return doubts.ReplayDiffered()
     return doubts.ReplayDiffered(type(surprise).__name__, str(surprise))

@@ -1,7 +1,6 @@
 """Run a failed step again under full recording, and leave everything as it was found."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -16,7 +15,7 @@ from ....model import Failure, Finding
 from ....runtime import session
 from ....runtime.options import Options
 from ....runtime.patching import patch
-from ..compat import memory
+from ..compat import memory, messages
 from ..compat.autodiff import BackwardCall
 from ..forward import optimizers, writes
 from ..record import node_stacks
@@ -37,7 +36,7 @@ class Replay:
     """
 
     def __init__(
-        self, step: TrainingStep, before: StepState, first: Observer, error: Exception | None
+        self, step: TrainingStep, before: StepState, first: Observer, error: BaseException | None
     ) -> None:
         self._step, self._before, self._first, self._error = step, before, first, error
         self._passes = 0
@@ -46,7 +45,7 @@ class Replay:
         self._optimizers = [*step.optimizers, *(each.optimizer for each in first.updates)]
         self.finding: Finding | None = None
         #: An exception that the first run did not raise.
-        self.surprise: Exception | None = None
+        self.surprise: BaseException | None = None
 
     def run(self, habits: Habits, meanwhile: Callable[[ExitStack], None] | None = None) -> None:
         before, first = self._before, self._first
@@ -74,7 +73,7 @@ class Replay:
                 try:
                     self._step.run()
                     self._gate()
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     self._raised(error)
             if self.finding is not None:
                 ending = RuntimeError()  # with a failure on it, the graph keeps its locals
@@ -106,8 +105,8 @@ class Replay:
         if not self._is_tentative and not self._first.together:  # other ranks would wait
             raise Halt
 
-    def _raised(self, error: Exception) -> None:
-        if self._error is not None and _gist(error) == _gist(self._error):
+    def _raised(self, error: BaseException) -> None:
+        if self._error is not None and messages.gist_of(error) == messages.gist_of(self._error):
             failure = session.failure_of(error)
             self.finding = None if failure is None else failure.finding
         elif self.finding is None:
@@ -164,11 +163,6 @@ class Replay:
 
     def before_scaled_update(self, optimizer: Any) -> None:
         self._gate()
-
-
-def _gist(error: Exception) -> tuple[type, str]:
-    """Versions and addresses differ between two runs, and recording changes torch's advice."""
-    return type(error), re.sub(r"0x\w+|\d+", "", str(error))[:80]
 
 
 def _family(cls: Any) -> Iterator[type]:

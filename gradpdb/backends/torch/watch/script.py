@@ -25,6 +25,7 @@ from ....model.findings.remarks import ReplayedLines
 from ....runtime import backends, session
 from ....runtime.faults import contained, say_once
 from ....runtime.options import Options
+from ....runtime.patching import patch
 from ....source import StepStatements
 from .. import FRAMEWORK
 from ..compat.autodiff import BackwardCall
@@ -72,6 +73,7 @@ class ScriptWatcher:
         self._listening = ExitStack()
         self._listening.enter_context(hooks.listening(self))
         undo.callback(self._close)
+        patch(undo, session, "explain_unrecorded", self._stopped)
         if hasattr(os, "register_at_fork"):  # a loader's workers are forked between two steps
             os.register_at_fork(after_in_child=partial(_close, weakref.ref(self)))
 
@@ -212,6 +214,24 @@ class ScriptWatcher:
 
     def _explained(self, failed: FailedStep, running: _Running, goes_on: bool) -> Finding:
         found = failed.diagnose(goes_on, partial(_keep_namespace, running.frame.f_globals))
+        return self._in_script(found, failed, running)
+
+    def _stopped(self, error: BaseException) -> Finding | None:
+        """The script has raised or exited between the start of a step and its backward call."""
+        running, self._running = self._running, None
+        entries = frames.entries_of(error.__traceback__)
+        if running is None or not deserves_replay(error):
+            return None
+        if not any(
+            e.tb_frame is running.frame and e.tb_lineno in running.statements.lines for e in entries
+        ):
+            return None
+        self._tripwire.disarm()
+        failed = FailedStep(running.step, running.before, running.observer, self._habits)
+        found = failed.diagnose_stop(error, partial(_keep_namespace, running.frame.f_globals))
+        return None if found is None else self._in_script(found, failed, running)
+
+    def _in_script(self, found: Finding, failed: FailedStep, running: _Running) -> Finding:
         call, statements = found.call, running.statements
         if found.graph is not None:  # a replay's stacks end at its statements
             callers = frames.stack_of_frame(running.frame.f_back)

@@ -70,7 +70,7 @@ class Watcher:
                 result = step.run()
         except Halt:
             pass
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if self._raised(FailedStep(step, before, observer, habits), error):
                 return skipped
             raise
@@ -120,7 +120,7 @@ class Watcher:
         if not self._has_seen_backward and self._habits.steps == 10:
             say_once("the watched step has made no backward call, so there is nothing to check")
 
-    def _raised(self, failed: FailedStep, error: Exception) -> bool:
+    def _raised(self, failed: FailedStep, error: BaseException) -> bool:
         """Add the diagnosis to the step's own exception. True if the batch is skipped instead."""
         observer, failure = failed.first, None
         if not deserves_replay(error):
@@ -136,6 +136,10 @@ class Watcher:
                 # Such as clipping with `error_if_nonfinite`, or the program's own assertion.
                 observer.stack = frames.stack_of_traceback(error.__traceback__)
                 failure = explain(failed.diagnose(goes_on=True, meanwhile=self.during_replay))
+            elif session.recording():
+                failure = session.failure_of(error)
+            elif (found := failed.diagnose_stop(error, self.during_replay)) is not None:
+                failure = explain(found)
         if failure is None:
             return False
         if isinstance(error, NonFiniteGradientError):  # recording was on already
@@ -166,7 +170,7 @@ class Watcher:
                 way_on="skip" if suggests_skip and isinstance(finding.symptom, Arrival) else None,
             )
 
-    def _react(self, failed: FailedStep, failure: Failure, error: Exception | None) -> bool:
+    def _react(self, failed: FailedStep, failure: Failure, error: BaseException | None) -> bool:
         """Raise for a failure that has no exception yet. True if the batch is skipped."""
         skips = self._on_failure == "skip" and not failed.hopeless
         self._write(failed)

@@ -1,0 +1,88 @@
+"""The log of bad values that have left a framework, or that a truth test has read.
+
+Backends write to it. It is read only when the program raises or exits.
+"""
+
+import sys
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+from ... import frames
+from ...frames import Snapshot
+from ...model import ValueHistory
+from ...model.findings.values import Number
+
+_MOST_PLACES = 64
+
+#: Each frame's code and instruction, innermost first.
+Position = tuple[tuple[CodeType, int], ...]
+
+
+@dataclass(eq=False)
+class Departure:
+    """The bad values that left at one position in the program."""
+
+    snapshot: Snapshot | None
+    value: Number
+    first: ValueHistory
+    last: ValueHistory
+    #: As `Arrival.detail` names it; or "test" if only an answer about it left, as that of `isnan`.
+    way: str
+    #: Whether the last value to leave at this position was bad too.
+    is_current: bool = True
+
+
+@dataclass
+class Forgiven:
+    """The last bad value that was no failure because code of an ignored module was running."""
+
+    module: str
+    history: ValueHistory
+    value: Number
+    position: Position
+
+
+class Departures:
+    """Those of all threads and frameworks."""
+
+    def __init__(self) -> None:
+        self.by_position: dict[Position, Departure] = {}
+        self.forgiven: Forgiven | None = None
+
+    def note(self, history: ValueHistory, value: Number, way: str) -> None:
+        position = position_now()
+        earlier = self.by_position.pop(position, None)
+        first = history
+        if earlier is not None and earlier.first.line() == history.line():
+            first = earlier.first
+        elif earlier is not None:  # keep it as a rival, under a key that no frame can match
+            earlier.is_current = False
+            self.by_position[(*position, (position[0][0], -id(earlier)))] = earlier
+        snapshot = frames.store.capture(sys._getframe(1))
+        self.by_position[position] = Departure(snapshot, value, first, history, way)
+        while len(self.by_position) > _MOST_PLACES:
+            del self.by_position[next(iter(self.by_position))]
+
+    def note_healthy(self) -> None:
+        """A finite value has left. It costs nothing until a bad one has."""
+        if self.by_position and (earlier := self.by_position.get(position_now())) is not None:
+            earlier.is_current = False
+
+    def clear(self) -> None:
+        self.by_position.clear()
+        self.forgiven = None
+
+
+def position_now() -> Position:
+    """Of this thread, without gradpdb's own frames at the top."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("gradpdb."):
+        frame = frame.f_back
+    position = []
+    while frame is not None:
+        position.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(position)
+
+
+departures = Departures()
