@@ -16,6 +16,7 @@ _EXITS = frozenset({"exit", "_exit", "quit"})
 #: Their results do not depend on whether their arguments hold a NaN.
 _BLIND = frozenset({"len", "isinstance", "type", "id", "hasattr", "callable"})
 _EXAMINING = frozenset({"isnan", "isinf", "isfinite"})
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 _MOST_FOLLOWED = 16
 
 
@@ -27,11 +28,13 @@ class Decision:
     lines: set[int] = field(default_factory=set)
     #: The values that they read.
     paths: list[Path] = field(default_factory=list)
-    #: Those among them that were put to `isnan`, `isinf` or `isfinite`.
+    #: Those among them that were put to `isnan`, `isinf` or `isfinite`, or that a call refused.
     examined: list[Path] = field(default_factory=list)
     #: The variables that went into those values, and the lines that assigned any of them.
     feeding: list[Path] = field(default_factory=list)
     feeding_lines: set[int] = field(default_factory=set)
+    #: Those among them that gather many answers, as a comprehension or an `append` does.
+    collecting_lines: set[int] = field(default_factory=set)
     #: Whether one of those adds to an earlier value, as a running total or a list does.
     accumulates: bool = False
     #: The message of an `assert`, which may show values that its test did not read.
@@ -75,10 +78,12 @@ def decision_behind(frame: Frame, is_flag: Callable[[Path], bool]) -> Decision |
 
 
 def arguments_of(frame: Frame) -> Decision:
-    """For a call that refuses what it is given: its arguments decide."""
-    found, decision = running(frame), Decision(paths=operands_read(frame))
-    if found is None or not isinstance(found.node, ast.Call):
-        return decision
+    """For a call or a subscript that refuses what it is given: its operands decide."""
+    found = running(frame)
+    if found is None or not isinstance(found.node, ast.Call | ast.Subscript):
+        return Decision()
+    paths = list(_paths(found.node))
+    decision = Decision(paths=paths, examined=paths)
     decision.lines.update(_lines(found.node))
     return _with_feeding(decision, found)
 
@@ -93,6 +98,11 @@ def _with_feeding(decision: Decision, found: Running) -> Decision:
             decision.feeding += _paths(value)
             read = set(map(_name_of, _paths(value)))
             decision.feeding_lines.update(_lines(statement))
+            if isinstance(statement, ast.Expr) or isinstance(value, _COMPREHENSIONS):
+                around = _tests_around(_path_to(found.scopes[0], statement))[:1]
+                decision.collecting_lines.update(
+                    n for each in (statement, *around) for n in _lines(each)
+                )
             decision.accumulates |= bool(names & read) or not isinstance(statement, ast.Assign)
             fed |= read
     return decision

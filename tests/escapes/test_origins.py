@@ -4,6 +4,7 @@ import collections
 import io
 import random
 
+import jax
 import numpy as np
 import pytest
 import safetensors.torch
@@ -210,3 +211,12 @@ def test_an_index_says_which_row_of_the_batch_attention_has_folded():
         attention(x, x, x, key_padding_mask=padding)[0].sum().backward()
 
     assert "(shape [12, 5, 5]: row 2 of the batch, head 0)" in str(diagnosis_of(program))
+
+
+def test_numpy_data_that_enters_jax():
+    def program():
+        counts = np.array([0.0, 3.0, 7.0])
+        weights = counts / counts  # culprit
+        jax.grad(lambda w: (w * jax.numpy.asarray(weights)).sum())(1.0)
+
+    assert_blames(diagnosis_of(program), FORWARD)

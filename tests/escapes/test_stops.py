@@ -205,6 +205,39 @@ def two_tensors_are_compared():
 
 
 @caused
+def the_bad_names_are_collected():
+    tensors = {"first": spoiled(), "second": torch.ones(2)}
+    bad = [name for name, each in tensors.items() if not each.isfinite().all()]
+    if bad:
+        raise RuntimeError(bad)
+
+
+@caused
+def the_share_of_nans_is_tested():
+    share = spoiled().isnan().float().mean().item()
+    assert share < 0.1, "no good"
+
+
+@caused
+def it_is_cast_to_the_index_of_a_list():
+    position = spoiled().long()[0].item()
+    ["a", "b"][position]
+
+
+@caused
+def a_product_overflows_in_jax():
+    large = jnp.array([1e30])
+    square = large * large  # culprit
+    assert jnp.isfinite(square).all(), "no good"
+
+
+@caused
+def a_cast_overflows_in_jax():
+    narrow = jnp.array([1e5]).astype(jnp.float16)  # culprit
+    np.random.default_rng(0).choice(1, p=np.array(narrow / narrow))
+
+
+@caused
 def python_cannot_make_an_integer_of_it():
     ratio = spoiled().mean().item()
     int(ratio * 100)
@@ -334,6 +367,11 @@ def a_deliberate_inf_is_in_the_test():
     best = math.inf
     if best > 5:
         sys.exit(1)
+
+
+@unrelated
+def the_likeliest_class_is_not_the_expected_one():
+    assert torch.tensor([0.0, 1.0]).log().argmax() == 0, "no good"
 
 
 @unrelated

@@ -20,7 +20,7 @@ _MOST_ARRAYS = 4096
 #: Common ops that make nothing non-finite short of an overflow. Reading a result means waiting.
 _TAME = frozenset(
     """abs absolute add astype broadcast_in_dim clip concatenate convert_element_type copy cos
-    dynamic_slice gather max maximum min minimum mul multiply neg negative reduce_max reduce_min
+    dynamic_slice gather max maximum min minimum neg negative reduce_max reduce_min
     reduce_sum relu reshape select_n sin slice squeeze stage sub subtract sum tanh transpose
     where""".split()  # noqa: SIM905
 )
@@ -62,8 +62,10 @@ def origin_of(array: Any) -> Origin | None:
     return origin if reference and reference() is array else None
 
 
-def may_concern(op: str, args: Sequence[Any]) -> bool:
+def may_concern(op: str, args: Sequence[Any], output: Any) -> bool:
     """Whether an eager op's result is worth reading."""
+    if getattr(output, "dtype", None) == np.float16:  # there, any op overflows easily
+        return True
     return op.lstrip("_") not in _TAME or any(
         id(arg) in _origins or (isinstance(arg, float) and not math.isfinite(arg)) for arg in args
     )

@@ -12,6 +12,7 @@ from ...model import Finding, Site, Stack, blamed_frame
 from ...model.findings import values as v
 from ...model.findings.finding import Event, LoopIndex
 from ...model.findings.remarks import VariablesMissing
+from ...runtime.escapes import numpy_births
 from . import FRAMEWORK, earlier
 from .arrays import floats
 from .blame import BadResult, Way, picking
@@ -111,6 +112,9 @@ class _Events:
             use = self._first_use()
             self.events.append(v.Written(op="data", site=use.site if use else None, **held))
         else:
+            stack = entrance.stack if entrance else ()
+            if (made_by_numpy := numpy_births.history_of(source.value.numbers, stack)) is not None:
+                self.events.append(made_by_numpy.event(source.number))
             self.events.append(v.Entered(op="data", site=entrance, **held))
         if misuse is None:
             return source

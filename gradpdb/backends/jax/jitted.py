@@ -57,7 +57,7 @@ def _called_by_jax() -> bool:
 
 def _returned(inner: Any, jitted: Callable[[], Any], args: Any, kwargs: Any, output: Any) -> None:
     if not _is_the_users(inner):
-        if earlier.may_concern(getattr(inner, "__name__", ""), args):
+        if earlier.may_concern(getattr(inner, "__name__", ""), args, output):
             checking.follow_op(inner, args, kwargs, output)
         return
 

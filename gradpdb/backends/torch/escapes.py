@@ -30,7 +30,7 @@ from .provenance import derived, refusals, round_trips, taint
 from .record.links import Link
 from .record.patches import patch_eager
 from .record.recording import recording
-from .tensors import FLOATS, bad_number, floats, kinds_of, quiet
+from .tensors import bad_number, floats, kinds_of, quiet
 
 #: The ways out that are no op, as `Arrival.detail` names them.
 _METHODS = {"tolist": "number", "numpy": "numpy", "__repr__": "text", "__reduce_ex__": "file"}
@@ -161,11 +161,12 @@ def _leaves(value: Tensor, way: str) -> None:
     with contained("noting a value that leaves torch"), quiet():
         if way != "integer" and recording.checks.waiting:
             recording.checks.flush()  # the program is waiting for the device in any case
-        if value.dtype not in FLOATS:
-            if (found := derived.behind(value)) is not None:
-                departures.note(TensorHistory([found.link]), bad_number(found.link.kinds), "test")
+        if not (links := taint.links_of(value)):
+            if way != "integer" and (found := derived.behind(value)) is not None:
+                answer = "cast" if found.is_cast else "test"
+                departures.note(TensorHistory([found.link]), bad_number(found.link.kinds), answer)
                 return
-        elif links := taint.links_of(value):
+        else:
             history, number = TensorHistory(links), bad_number(first_to_tell(links).kinds)
             guilty, tensor = [link for link in links if not link.innocent], floats(value)
             if guilty and tensor is not None and way != "text":

@@ -26,7 +26,8 @@ class Departure:
     value: Number
     first: ValueHistory
     last: ValueHistory
-    #: As `Arrival.detail` names it; or "test" if only an answer about it left, as that of `isnan`.
+    #: As `Arrival.detail` names it. "test" if only an answer about it left, such as that of
+    #: `isnan`, and "cast" if an integer that was cast from it did.
     way: str
     #: Whether the last value to leave at this position was bad too.
     is_current: bool = True

@@ -284,6 +284,13 @@ def _holds(whole: Any, part: Any) -> bool:
         return bool(np.isin(_finite_elements(part), whole.astype(np.asarray(part).dtype)).all())
 
 
+def _is_equal(value: Any, whole: Any) -> bool:
+    """A framework may have narrowed the dtype on the way in."""
+    np = sys.modules["numpy"]
+    with np.errstate(all="ignore"):
+        return bool(np.array_equal(value, whole.astype(np.asarray(value).dtype), equal_nan=True))
+
+
 def _is_part(value: Any, birth: NumpyBirth) -> bool:
     np, distinct = sys.modules["numpy"], _finite_elements(value)
     wholes = [whole for whole in _values_of(birth) if type(whole) is np.ndarray]
@@ -292,8 +299,7 @@ def _is_part(value: Any, birth: NumpyBirth) -> bool:
     # And so could a lone NaN, unless it is known to have gone unmasked.
     can_tell = bool(distinct.size) or (birth.survived and np.size(value) > 1)
     return can_tell and any(
-        np.array_equal(value, whole, equal_nan=True) or (telling and _holds(whole, value))
-        for whole in wholes
+        _is_equal(value, whole) or (telling and _holds(whole, value)) for whole in wholes
     )
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ... import frames, source
-from ...model import Finding, Frame, Site, Stack, ValueHistory
+from ...model import Finding, Frame, Site, Span, Stack, ValueHistory
 from ...model.findings.doubts import SeveralDeparted
 from ...model.findings.remarks import GaveUpOn
 from ...model.findings.values import Arrival, Number
@@ -117,6 +117,11 @@ def _suspects(error: BaseException, stack: Stack) -> Iterator[_Suspects]:
         yield from _in_tests(stack)
         if isinstance(error, SystemExit):
             yield from _in_returned_call(stack)
+    elif isinstance(error, LookupError):
+        seen = _seen_by(source.arguments_of(stack[-1]), stack)
+        yield _Suspects(
+            [each for each in seen.read if each.way == "cast"], [], stack, seen.decision
+        )
     is_users_own = stack[-1].owner == "user" and source.is_explicit_stop(stack[-1])
     message = error.args[0] if error.args and type(error.args[0]) is str else ""
     if not is_users_own and _ABOUT_VALUES.search(message):
@@ -158,23 +163,28 @@ def _decided_in(stack: Stack) -> _Suspects | None:
 
 
 def _seen_by(decision: source.Decision, stack: Stack) -> _Suspects:
-    read = [
-        departure
-        for position, departure in list(departures.by_position.items())
-        if departure.is_current
-        and departure.way != "text"
-        and not departure.last.is_deliberate
-        and _passes_through(position, stack, decision)
-    ]
+    read = []
+    for position, departure in list(departures.by_position.items()):
+        if departure.way == "text" or departure.last.is_deliberate:
+            continue
+        # An answer about a bad value counts wherever it was taken on the way to the test.
+        is_answer = departure.way in ("test", "cast")
+        lines = decision.lines | decision.feeding_lines if is_answer else decision.lines
+        if not departure.is_current:
+            lines = decision.collecting_lines if is_answer else set()
+        if _passes_through(position, stack, lines, decision.message):
+            read.append(departure)
     return _Suspects(read, _bad_at(stack[-1], decision.paths), stack, decision)
 
 
-def _passes_through(position: Position, stack: Stack, decision: source.Decision) -> bool:
+def _passes_through(
+    position: Position, stack: Stack, lines: set[int], message: Span | None
+) -> bool:
     """Whether the stack's last frame was in one of these tests then, under the same callers."""
     callers = [(frame.code, frame.lasti) for frame in reversed(stack[:-1])]
     for depth, (code, lasti) in enumerate(position):
-        if code is stack[-1].code and frames.line_at(code, lasti) in decision.lines:
-            span, message = frames.span_at(code, lasti), decision.message
+        if code is stack[-1].code and frames.line_at(code, lasti) in lines:
+            span = frames.span_at(code, lasti)
             if span and message and (span.line, span.column) >= (message.line, message.column):
                 continue
             outer = (each for each in position[depth + 1 :] if not frames.is_own_code(each[0]))
@@ -224,7 +234,8 @@ def _by_departures(arrival: Arrival, decision: source.Decision | None) -> Findin
     left = [
         each
         for each in departures.by_position.values()
-        if each.way != "test" and (cmath.isnan(arrival.value) or not cmath.isnan(each.value))
+        if each.way not in ("test", "cast")
+        and (cmath.isnan(arrival.value) or not cmath.isnan(each.value))
     ]
     feeding = [each for each in left if decision and _is_on(each, decision.feeding_lines)]
     chosen = feeding or left

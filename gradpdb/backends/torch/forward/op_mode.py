@@ -138,6 +138,8 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         is_exact = results and results[-1].dtype not in FLOATS
         if is_exact and (_waiting or recording.storages.any_marked()):
             derived.note(op, args, results)
+        elif op.takes_share and (_waiting or recording.storages.any_marked()):
+            derived.note_share(args[0], results[0])
         if op.is_checked and not (before is not None and before.stays_finite):
             for each in ops.worth_checking(op, results) if op.checks_first_only else results:
                 if not is_surely_finite(each):

@@ -94,6 +94,8 @@ class Op:
         self.is_item = self.name == "local_scalar_dense"
         #: It gives a Python number or truth value.
         self.answers = self.is_item or self.name in ("equal", "allclose")
+        self.ranks = self.has_indices or self.name in ("argmax", "argmin", "argsort")
+        self.takes_share = self.name in ("to_copy", "mean", "sum")
         self.is_cast = self.name == "to_copy"
         self.reads_values = self.name not in SHAPE_ONLY
         is_view = self.known and (func.is_view or self.name == "unsafe_view")

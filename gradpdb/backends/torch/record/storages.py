@@ -20,27 +20,28 @@ class LateReader(Protocol):
         """Copy what is still needed, or give it up."""
 
 
-class StorageRecord(weakref.ref[UntypedStorage]):
-    """One block of memory. Calling it gives the storage, or None once that is gone."""
-
-    __slots__ = ("checked", "key", "taint", "waiting", "written")
-
-    key: int
-    #: `Storages.clock` at the last write.
-    written: int
-    #: Where its non-finite elements came from.
-    taint: Taint | None
-    #: Whether every write to it was checked, so that no taint means no bad element.
-    checked: bool
-    waiting: list[LateReader] | None
-
-
 class Derived(NamedTuple):
     """A tensor of booleans or integers was computed from a bad value."""
 
     link: Link
     #: Whether it began as a cast of that value, and not as the answer to a question about it.
     is_cast: bool
+
+
+class StorageRecord(weakref.ref[UntypedStorage]):
+    """One block of memory. Calling it gives the storage, or None once that is gone."""
+
+    __slots__ = ("checked", "derived", "key", "taint", "waiting", "written")
+
+    key: int
+    #: `Storages.clock` at the last write.
+    written: int
+    #: Where its non-finite elements came from.
+    taint: Taint | None
+    derived: Derived | None
+    #: Whether every write to it was checked, so that no taint means no bad element.
+    checked: bool
+    waiting: list[LateReader] | None
 
 
 class Storages:
@@ -55,7 +56,7 @@ class Storages:
         self.clock = 0
         self._records: dict[int, StorageRecord] = {}
         self._tainted: dict[int, tuple[StorageRecord, weakref.ref[UntypedStorage]]] = {}
-        self._derived: dict[int, tuple[Derived, weakref.ref[UntypedStorage]]] = {}
+        self._derived: dict[int, weakref.ref[UntypedStorage]] = {}
         self._sweep_at = _FIRST_SWEEP
 
     def record_of(self, storage: UntypedStorage) -> StorageRecord:
@@ -64,7 +65,7 @@ class Storages:
         if record is None:
             record = records[key] = StorageRecord(storage, partial(records.pop, key))
             record.key, record.written, record.taint = key, 0, None
-            record.checked, record.waiting = False, None
+            record.checked, record.waiting, record.derived = False, None, None
         return record
 
     def taint_of(self, tensor: Tensor) -> Taint | None:
@@ -88,16 +89,14 @@ class Storages:
         """Whether any memory has a taint, or was derived from one."""
         return bool(self._tainted or self._derived)
 
-    def derived_of(self, storage: UntypedStorage) -> Derived | None:
-        entry = self._derived.get(id(storage))
-        return None if entry is None else entry[0]
-
-    def set_derived(self, storage: UntypedStorage, derived: Derived | None) -> None:
-        key = id(storage)
+    def set_derived(self, record: StorageRecord, derived: Derived | None) -> None:
+        record.derived = derived
+        if (storage := record()) is None:
+            return
         if derived is None:
-            self._derived.pop(key, None)
+            self._derived.pop(record.key, None)
         else:
-            self._derived[key] = (derived, weakref.ref(storage, partial(self._derived.pop, key)))
+            self._derived[record.key] = weakref.ref(storage, partial(self._derived.pop, record.key))
 
     def note_write(self, storage: UntypedStorage) -> StorageRecord:
         record = self.record_of(storage)
@@ -115,9 +114,9 @@ class Storages:
         for record, _ in list(self._tainted.values()):
             if (storage := record()) is not None and not memory.has_tensors(storage):
                 self.set_taint(record, None)
-        for _, reference in list(self._derived.values()):
+        for reference in list(self._derived.values()):
             if (storage := reference()) is not None and not memory.has_tensors(storage):
-                self.set_derived(storage, None)
+                self.set_derived(self.record_of(storage), None)
         self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._tainted))
 
     def clear(self) -> None:
