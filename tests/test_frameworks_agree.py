@@ -230,5 +230,7 @@ def test_the_same_fault_is_told_the_same_way(name, framework, tmp_path, monkeypa
     assert (diagnosis.framework, diagnosis.kind) == (framework, scenario.kind)
     assert (diagnosis.culprit.line, diagnosis.culprit.function) == (scenario.line, "f")
     assert diagnosis.summary == scenario.summary.format(**ops) + " (backward call at f.py:3)"
-    assert [step.what for step in diagnosis.trail] == [s.format(**ops) for s in scenario.trail]
+    # Every index here is into an array of two, and says so.
+    trail = [each + " (shape [2])" * (" at [" in each) for each in scenario.trail]
+    assert [step.what for step in diagnosis.trail] == [each.format(**ops) for each in trail]
     assert scenario.hint in diagnosis.hint

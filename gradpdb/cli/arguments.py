@@ -42,6 +42,10 @@ class Arguments(argparse.Namespace):
     module: bool
     #: The script or module, then its own arguments.
     program: list[str]
+    #: In a process of `mp.spawn`: its number.
+    rank: int | None = None
+    #: A file that the first of those processes to open a prompt creates, so that no other does.
+    prompt_claim: str | None = None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,15 +72,23 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _checked_by(parse: Callable[[str], object]) -> Callable[[str], str]:
-    def checked(text: str) -> str:
-        try:
-            parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-        return text
+def _checks(text: str) -> str:
+    if unknown := [name for name in text.split(",") if name.strip() not in CHECKS]:
+        choices = ", ".join(CHECKS)
+        raise argparse.ArgumentTypeError(f"invalid choice: {unknown[0]!r} (choose from {choices})")
+    return _accepted(parse_check, text)
 
-    return checked
+
+def _module(text: str) -> str:
+    return _accepted(parse_ignore, text)
+
+
+def _accepted(parse: Callable[[str], object], text: str) -> str:
+    try:
+        parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def _file(text: str) -> str:
@@ -129,14 +141,14 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
         add(
             "--check",
             metavar="A,B",
-            type=_checked_by(parse_check),
+            type=_checks,
             default="nonfinite",
             help=f"what counts as a failure: any of {', '.join(CHECKS)} (default: nonfinite)",
         ),
         add(
             "--ignore",
             metavar="MODULE",
-            type=_checked_by(parse_ignore),
+            type=_module,
             action="append",
             default=[],
             help="NaN and inf are no failure while code of this module runs; repeatable",

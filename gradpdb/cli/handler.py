@@ -28,8 +28,11 @@ class Handler:
         self._arguments = arguments
         self._shadowed_modules = shadowed_modules
         self._outputs = outputs_of(arguments)
-        self._files_are_final = False
+        self._files_are_final = self._has_claim = False
         self._streams = {"stdin": sys.stdin, "stdout": sys.stdout}
+        if arguments.rank is not None:  # multiprocessing has closed stdin
+            with suppress(OSError, ValueError, AttributeError):
+                self._streams["stdin"] = open(os.ttyname(sys.stdout.fileno()))  # noqa: SIM115
         self._lock = threading.RLock()  # one thread at a time has the terminal
 
     def failure(
@@ -98,11 +101,23 @@ class Handler:
         except (OSError, AttributeError):  # no job control here
             return True
 
+    def _claim_prompt(self) -> bool:
+        """Of a program and the processes that it has spawned, only one opens a prompt."""
+        claim = self._arguments.prompt_claim
+        if claim is None or self._has_claim:
+            return True
+        if self._arguments.rank is None:
+            return not os.path.exists(claim)
+        with suppress(FileExistsError):
+            open(claim, "x").close()
+            self._has_claim = True
+        return self._has_claim
+
     def _open_prompt(
         self, failure: Failure | None, error: BaseException | None, interactive: bool
     ) -> None:
         commands, debugger = self._arguments.commands, self._arguments.debugger
-        if not commands and not interactive:
+        if (not commands and not interactive) or not self._claim_prompt():
             return
         with contained("running the prompt"), ExitStack() as undo:
             for name, stream in self._streams.items():  # the program may have redirected them

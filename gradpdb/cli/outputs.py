@@ -1,9 +1,10 @@
 """The files that a failure is written to: checked before the run, never left looking new."""
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..model import Failure
 from ..runtime import ranks
@@ -49,10 +50,14 @@ class Output:
     writer: Callable[[Failure, str], None]
     written: bool = False
     is_per_rank: bool = False
+    #: In a process of `mp.spawn`, which may be part of no job: its number.
+    rank: int | None = None
+    #: A file that is newer than the run was written by a process that the program started.
+    since: int = field(default_factory=time.time_ns)
 
     def _name_for_rank(self) -> None:
         """Late, since a process may learn only from its program that it is one of several."""
-        if not self.is_per_rank and (path := ranks.own_file(self.path)) != self.path:
+        if not self.is_per_rank and (path := ranks.own_file(self.path, self.rank)) != self.path:
             self.name = os.path.join(os.path.dirname(self.name), os.path.basename(path))
             self.path, self.is_per_rank = path, True
 
@@ -73,6 +78,8 @@ class Output:
         if self.written or not os.path.isfile(self.path):
             return
         with suppress(OSError):
+            if os.stat(self.path).st_mtime_ns > self.since:
+                return
             with open(self.path, "rb") as file:
                 start = file.read(4096)
             if not start:
@@ -102,6 +109,7 @@ def outputs_of(arguments: Arguments) -> list[Output]:
     source = arguments.open or (None if arguments.module else arguments.program[0])
     taken = {os.path.realpath(source): "the input"} if source else {}
     for output in outputs:
+        output.rank = arguments.rank
         target = os.path.realpath(output.path)
         problem = f"it is also {taken[target]}" if target in taken else _unwritable(target)
         if output.name.endswith(os.sep):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from .. import entry, prompt
+from .. import entry, frames, prompt
 from ..model import Failure, NonFiniteGradientError
 from ..report import tracebacks
 from ..runtime import ranks, session
@@ -16,6 +16,7 @@ from ..runtime.faults import contained, say
 from ..runtime.options import Options, parse_ignore
 from ..runtime.patching import patch
 from .arguments import Arguments, UsageError
+from .children import follow_children
 from .handler import Handler
 from .program import Program
 from .shadowed_modules import ShadowedModules
@@ -31,27 +32,7 @@ def run(arguments: Arguments) -> int:
     process = os.getpid()
 
     with ExitStack() as undo:
-        with contained("starting to record"):
-            kept = partial(handler.failure, going_on=True)
-            options = Options(
-                arguments.check,
-                arguments.budget,
-                arguments.keep_going,
-                kept,
-                parse_ignore(arguments.ignore),
-            )
-            if arguments.watch:
-                watch(undo, options)
-            else:
-                undo.callback(session.Scope(options).close)
-            on_thread = partial(_thread_ended, handler, process, threading.excepthook)
-            patch(undo, threading, "excepthook", on_thread)
-            patch(undo, sys, "breakpointhook", _breakpoint(shadowed_modules))
-            patch(undo, entry, "default_debugger", arguments.debugger)
-            ranks.listen(undo, handler.failure)
-            pin_imports(undo)
-            shadowed_modules.make_way()
-
+        _start(undo, arguments, handler, shadowed_modules)
         ending: BaseException | None = None
         try:
             program.run()
@@ -73,6 +54,53 @@ def run(arguments: Arguments) -> int:
         sys.excepthook = lambda *_: None
         raise ending
     return 1 if handler.failed and not forked and not handler.keeps_status else status
+
+
+def _start(
+    undo: ExitStack, arguments: Arguments, handler: Handler, shadowed_modules: ShadowedModules
+) -> None:
+    with contained("starting to record"):
+        kept = partial(handler.failure, going_on=True)
+        options = Options(
+            arguments.check,
+            arguments.budget,
+            arguments.keep_going,
+            kept,
+            parse_ignore(arguments.ignore),
+        )
+        if arguments.watch:
+            watch(undo, options)
+        else:
+            undo.callback(session.Scope(options).close)
+        on_thread = partial(_thread_ended, handler, os.getpid(), threading.excepthook)
+        patch(undo, threading, "excepthook", on_thread)
+        patch(undo, sys, "breakpointhook", _breakpoint(shadowed_modules))
+        patch(undo, entry, "default_debugger", arguments.debugger)
+        ranks.listen(undo, handler.failure)
+        pin_imports(undo)
+        follow_children(undo, arguments, _run_spawned)
+        shadowed_modules.make_way()
+
+
+def _run_spawned(arguments: Arguments, function: Callable[[], object]) -> int:
+    """In a process of `mp.spawn`. Its exception goes on, for the parent to raise as ever."""
+    shadowed_modules = ShadowedModules(None)
+    handler = Handler(arguments, shadowed_modules)
+    with ExitStack() as undo:
+        _start(undo, arguments, handler, shadowed_modules)
+        undo.callback(handler.finish)
+        try:
+            function()
+        except BaseException as error:
+            if (failure := tracebacks.failure_behind(error)) is not None:
+                _hand_over(handler, failure, error)
+                tracebacks.strip(error)
+            raise
+        ranks.finish(wait=handler.failed)
+    return int(handler.failed)
+
+
+frames.mark_root(_run_spawned.__code__)
 
 
 def reopen(arguments: Arguments) -> int:

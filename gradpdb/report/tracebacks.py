@@ -56,6 +56,13 @@ def as_raised(error: BaseException, keep_notes: bool = False) -> Iterator[None]:
         yield
 
 
+def strip(error: BaseException) -> None:
+    """For good: the diagnosis has been shown, and another process will print the traceback."""
+    _set_traceback(error, _own_traceback(error))
+    if isinstance(notes := vars(error).get("__notes__"), list):
+        notes[:] = [note for note in notes if not _is_ours(note)]
+
+
 @contextmanager
 def without_note(error: BaseException) -> Iterator[None]:
     """For when the diagnosis is shown beside the traceback, so that it is not said twice."""

@@ -99,11 +99,13 @@ def current_job() -> Job | None:
     return None
 
 
-def own_file(name: str) -> str:
+def own_file(name: str, spawned_as: int | None = None) -> str:
     """`report.rank1.json` for `report.json`, in one of several ranks."""
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if (job := current_job()) is not None:
         rank = str(job.rank)
+    elif spawned_as is not None:
+        rank = str(spawned_as)
     elif not (rank.isdecimal() and size.isdecimal() and int(size) > 1):
         return name
     if os.path.exists(name) and not os.path.isfile(name):  # a device or a pipe

@@ -131,7 +131,7 @@ def handlers_around(frame: Frame) -> Iterator[list[Path]]:
             return
         if isinstance(outer, ast.Try) and inner in outer.body:
             for handler in outer.handlers:
-                if not any(isinstance(each, ast.Raise) for each in handler.body):
+                if not any(isinstance(each, ast.Raise) and not each.exc for each in handler.body):
                     yield [] if handler.type is None else list(_paths(handler.type))
         elif isinstance(outer, ast.With) and inner in outer.body:
             for call in (item.context_expr for item in outer.items):

@@ -1,6 +1,7 @@
 """In-place errors, freed graphs, cut graphs, and exceptions in a backward pass."""
 
 import math
+import threading
 import warnings
 
 import numpy as np
@@ -401,3 +402,30 @@ def test_the_users_predicate():
     failure = failure_of(program, check=too_steep)
     assert_blames(failure.diagnosis, "filter", t=2)
     assert failure.graph.grads(failure.node).grad_in[0].tolist() == [64, 64]
+
+
+def test_an_error_while_another_threads_later_backward_call_is_running():
+    entered, raised = threading.Event(), threading.Event()
+
+    def start_and_wait(start, event):
+        start()
+        event.wait(30)
+
+    def other():
+        y = torch.ones(1, requires_grad=True) * 2
+        y.register_hook(lambda _: start_and_wait(entered.set, raised))
+        y.backward()
+
+    def program():
+        thread = threading.Thread(target=other)
+        saved = torch.ones(1, requires_grad=True).exp()
+        saved.add_(1)  # culprit
+        y = saved * 1
+        y.register_hook(lambda _: start_and_wait(thread.start, entered))
+        try:
+            y.backward()
+        finally:
+            raised.set()
+            thread.join()
+
+    assert_blames(diagnosis_of(program), "inplace")

@@ -389,3 +389,54 @@ def test_silent_and_unchanged(function, both_paths, capfd):
         recorded = observed(function)
     assert "gradpdb:" not in capfd.readouterr().err
     assert recorded == observed(function)
+
+
+def test_a_scaler_of_another_class_is_excused_its_overflows():
+    with gradpdb.record():
+
+        class Own(torch.amp.GradScaler):
+            def scale(self, loss):
+                if self._scale is None:
+                    self._lazy_init_scale_growth_tracker(loss.device)
+                return loss * self._scale
+
+        w = torch.ones(2, requires_grad=True)
+        Own("cpu", init_scale=2.0**30).scale(w.half().float().sum()).backward()
+    assert w.grad.isinf().all()
+    assert "__init_subclass__" not in vars(torch.amp.GradScaler)
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x: x.clip_(0, 1), lambda x: x.flatten().mul_(5), lambda x: x.T.square_()]
+)
+def test_a_write_under_inference_mode_is_still_counted(write):
+    w, scale = torch.ones(2, 2, requires_grad=True), torch.full((2, 2), 2.0)
+    with gradpdb.record():
+        loss = (w * scale).sum()
+        with torch.inference_mode():
+            write(scale)
+        assert scale._version == 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_the_same_bits_under_inference_mode():
+    linear, gru, x = torch.nn.Linear(32, 64), torch.nn.GRU(32, 16), torch.randn(5, 7, 32)
+
+    @torch.inference_mode()
+    def outputs():
+        return [each.tolist() for each in (linear(x.transpose(0, 1)), gru(x[:, ::2])[0])]
+
+    plain = outputs()
+    with gradpdb.record():
+        assert outputs() == plain
+
+
+def test_an_optimizers_function_keeps_the_names_of_its_parameters():
+    w, settings = torch.ones(1), {"weight_decay": 0, "momentum": 0, "dampening": 0, "lr": 0.5}
+    with gradpdb.record():
+        from torch.optim.sgd import sgd
+
+        given = {"params": [w], "d_p_list": [torch.ones(1)], "momentum_buffer_list": [None]}
+        sgd(**given, **settings, nesterov=False, maximize=False)
+    assert w.item() == 0.5

@@ -15,6 +15,7 @@ from ...model import Finding
 from ...runtime import session
 from ...runtime.escapes import stops
 from ...runtime.faults import contained, own_frames_hidden, say_once
+from ...runtime.patching import patch
 from . import compiled, escapes, origins
 from .backward import engine
 from .backward.passes import Pass
@@ -36,8 +37,7 @@ from .tensors import quiet
 def install(undo: ExitStack) -> None:
     engine.attach(engine.Layer.RECORDING, _recorded)
     undo.callback(engine.detach, engine.Layer.RECORDING)
-    scaler = torch.amp.GradScaler
-    patch_eager(undo, scaler, "scale", _marking(scaler.scale))
+    _mark_scaled_losses(undo.enter_context(ExitStack()))
     for owner, name in (autodiff.UNPACK_DUAL, *[autodiff.JVP] * autodiff.HAS_JVP_HOOK):
         patch_eager(undo, owner, name, _checking_tangents(getattr(owner, name)))
 
@@ -177,6 +177,23 @@ def _age(run: Pass) -> None:
     recording.history.kept_graphs = recording.history.kept_graphs + 1 if run.keeps_graph else 0
     if recording.history.kept_graphs % 256 == 0:
         recording.history.end_of_pass()
+
+
+def _mark_scaled_losses(undo: ExitStack) -> None:
+    """For every class of scaler, now or later. `ShardedGradScaler.scale` does not call its base."""
+
+    def watch(cls: Any) -> None:
+        if "scale" in vars(cls):
+            patch_eager(undo, cls, "scale", _marking(cls.scale))
+        for child in cls.__subclasses__():
+            watch(child)
+
+    def watch_new(cls: Any, **settings: Any) -> None:
+        super(torch.amp.GradScaler, cls).__init_subclass__(**settings)
+        watch(cls)
+
+    watch(torch.amp.GradScaler)
+    patch(undo, torch.amp.GradScaler, "__init_subclass__", classmethod(watch_new))
 
 
 def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:

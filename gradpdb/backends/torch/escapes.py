@@ -161,6 +161,9 @@ def _leaves(value: Tensor, way: str) -> None:
     with contained("noting a value that leaves torch"), quiet():
         if way != "integer" and recording.checks.waiting:
             recording.checks.flush()  # the program is waiting for the device in any case
+        if way == "numpy" and (shared := floats(value)) is not None:
+            # The array shares its memory, and no op shows what is written through that.
+            recording.storages.record_of(shared.untyped_storage()).checked = False
         if not (links := taint.links_of(value)):
             if way != "integer" and (found := derived.behind(value)) is not None:
                 answer = "cast" if found.is_cast else "test"

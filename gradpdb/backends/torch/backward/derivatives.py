@@ -110,7 +110,7 @@ class NodeRun:
             if left is None or mask is None:
                 return [*causes, (link, left)]
             fits = broadcasts(mask.shape, left.shape) if pointwise else mask.shape == left.shape
-            if fits and (mask := mask & left).any():
+            if fits and (mask := mask.to(left.device) & left).any():
                 causes.append((link, mask))
                 left = left & ~mask
                 if not left.any():

@@ -198,7 +198,7 @@ class GradientFlow:
         parts = []
         for link, mask in given:
             # A hook may have reshaped the gradient, and a sparse one has other elements.
-            mask = left if mask is None or mask.shape != left.shape else mask & left
+            mask = left if mask is None or mask.shape != left.shape else mask.to(left.device) & left
             if mask.any():
                 parts.append(Part(link, mask))
                 left = left & ~mask

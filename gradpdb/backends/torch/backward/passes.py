@@ -1,5 +1,6 @@
 """One backward call: its graph, the hooks on its nodes, and what they noticed."""
 
+import sys
 import threading
 import warnings
 from contextlib import ExitStack, suppress
@@ -141,6 +142,7 @@ class Pass:
         self._hooks_before = autodiff.hooks_registered()
         for node in self._python_nodes:
             self._handles.append(node.register_prehook(partial(self._before_python, node)))
+            self._handles.append(node.register_hook(self._after_python))
         self._sleeping = list(self.nodes)
         if self._predicate or session.node_listener:
             self.wake(leaves=True)
@@ -195,6 +197,12 @@ class Pass:
                 # It runs forward ops again. The engine resets the modes after each node.
                 dispatch.add_mode(recorder)
 
+    def _after_python(self, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        """A device's thread lives on, and would keep the last frames that made a node in it."""
+        if threading.get_ident() != self.thread:
+            with contained("releasing frames"):
+                frames.store.release(sys._getframe())
+
     def _hook(self, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
         node, flow = autodiff.current_node(), self.flow
         if flow.grads:
@@ -237,6 +245,9 @@ class Pass:
         finally:
             graph.at_hand = None
 
+    def has_node_of(self, token: Token) -> bool:
+        return any(each is token for each in self._tokens)
+
     def engine_reads(self, token: Token) -> None:
         """The engine reads the token of the node that raised, then those of its ancestors."""
         if self.failed is not None:
@@ -262,4 +273,5 @@ class Pass:
 
 
 dynamo.hide(Pass._before_python)
+dynamo.hide(Pass._after_python)
 dynamo.hide(Pass._hook)

@@ -25,6 +25,7 @@ _KeySet = need("_C.DispatchKeySet")
 _mode_at = need("_C._get_dispatch_stack_at")
 push_mode = need("_C._push_on_torch_dispatch_stack")
 _pop_mode = need("_C._pop_torch_dispatch_stack")
+_is_registered = need("_C._dispatch_has_kernel")
 _is_key_included = need("_C._dispatch_tls_is_dispatch_key_included")
 
 
@@ -54,6 +55,14 @@ COMPOSITE_KEY = key_named("CompositeImplicitAutograd")
 
 def schema(op: Any) -> Any:
     return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Whether it is made of other ops, and leaves the tracking of views and writes to those."""
+    if not _is_registered(op.name()):  # such as `sym_size`, which only TorchScript has
+        return False
+    has_kernel = op.has_kernel_for_dispatch_key
+    return bool(has_kernel(COMPOSITE_KEY) and not has_kernel(VERSION_KEY))
 
 
 def kernel(op: Any) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 import torch
 
 from .dispatch import key_named
-from .lookup import need
+from .lookup import exists, need
 
 PRINTING_MODULE = "torch._tensor_str"
 dispatch_keys = need("_C._dispatch_keys")
@@ -25,7 +25,7 @@ _ODD = [
     )
 ]
 _is_dense: dict[int, bool] = {}
-foreach_clone = need("_foreach_clone")
+HAS_FOREACH_CLONE = exists("_foreach_clone")
 _set_versions = need("_C._autograd._unsafe_set_version_counter")
 
 
@@ -86,3 +86,7 @@ def has_tensors(storage: torch.UntypedStorage) -> bool:
 
 def set_version(tensor: torch.Tensor, number: int) -> None:
     _set_versions((tensor,), (number,))
+
+
+def foreach_clone(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_clone(tensors) if HAS_FOREACH_CLONE else map(torch.clone, tensors))

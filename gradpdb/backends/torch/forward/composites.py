@@ -18,7 +18,7 @@ from torch import Tensor
 from .... import frames
 from ....runtime import session
 from ....runtime.faults import hide_own_frames, report_fault
-from ..compat import dispatch, dynamo
+from ..compat import devices, dispatch, dynamo
 from ..record import ops
 from ..record.recording import recording
 from ..tensors import PLAIN_TYPES, quiet
@@ -58,7 +58,7 @@ def install(undo: ExitStack) -> None:
     with warnings.catch_warnings(action="ignore"):
         for func in _OPS:
             kernel = _whole(func)
-            for key in ("AutogradCPU", "AutogradCUDA"):
+            for key in devices.AUTOGRAD_KEYS:
                 kernels.library.impl(func, kernel, key)
 
 

@@ -140,6 +140,8 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             derived.note(op, args, results)
         elif op.takes_share and (_waiting or recording.storages.any_marked()):
             derived.note_share(args[0], results[0])
+        if op.is_uninitialised and grad_off and _is_in_custom_function():
+            return  # a kernel that no op shows is likely to fill it
         if op.is_checked and not (before is not None and before.stays_finite):
             for each in ops.worth_checking(op, results) if op.checks_first_only else results:
                 if not is_surely_finite(each):
@@ -154,6 +156,11 @@ def _may_bring_item_back(inputs: list[Any]) -> bool:
     return recording.history.took_item_at == _store.passes and float in map(type, inputs)
 
 
+def _is_in_custom_function() -> bool:
+    """Its forward runs without grad, and unlike `no_grad`, without forward mode too."""
+    return not (autodiff.forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def _is_integer(result: Tensor) -> bool:
     return type(result) is Tensor and result.dtype not in FLOATS and result.dtype is not torch.bool
 
@@ -161,7 +168,7 @@ def _is_integer(result: Tensor) -> bool:
 def _is_autograds() -> bool:
     """Autograd detaches a result to save it, while the program is still where it made the node."""
     frame, made = sys._getframe(2).f_back, _nodes.last_made_at
-    return frame is None or made == (frame.f_code, frame.f_lasti)
+    return frame is None or made == node_stacks.instruction_at(frame)
 
 
 def _log_unusual(
@@ -238,7 +245,8 @@ def run(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Any:
         # The handler's own guard puts these back.
         for key in dispatch.LAZY_KEYS:
             dispatch.set_key_excluded(key, False)
-        if op.is_foreach:  # versions are counted by the ops that these call in turn
+        # The ops that these call are the ones that count versions and track views.
+        if op.is_foreach or (op.is_composite and torch.is_inference_mode_enabled()):
             dispatch.set_key_excluded(dispatch.VERSION_KEY, False)
     return op.call(*args, **kwargs)
 
@@ -271,9 +279,8 @@ def _describe(values: Any, into: list[Any]) -> bool:
 def _how_cut(op: ops.Op, results: list[Tensor]) -> HowCut | None:
     """How an op on a tensor of a graph gave a result outside it, if it did."""
     if not torch.is_grad_enabled():
-        # A custom Function's forward runs without grad too, but its result joins the graph.
-        if not (autodiff.forward_grad_enabled() or torch.is_inference_mode_enabled()):
-            return None
+        if _is_in_custom_function():
+            return None  # its result joins the graph
         if op.writes and (not results or _describe(results, [])):
             return None  # a parameter's update
         return "item" if op.is_item else "no-grad"

@@ -5,6 +5,7 @@ the rest of recording, and tell no more. The user's own optimizers are watched o
 """
 
 import functools
+import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from ....runtime import session
 from ....runtime.faults import contained, own_frames_hidden
 from ..compat import dispatch
 from ..provenance import reading, receipts, taint
+from ..provenance.reading import Operand
 from ..record import node_stacks
 from ..record.history import HUGE
 from ..record.holding import evidence
@@ -56,10 +58,14 @@ def install(undo: ExitStack) -> None:
 
 
 def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
+    names = list(inspect.signature(update).parameters)[:2]
+
     @functools.wraps(update)
-    def recorded_update(params: Any, grads: Any, *args: Any, **settings: Any) -> None:
+    def recorded_update(*args: Any, **settings: Any) -> None:
         if torch.compiler.is_compiling() or not recording.active or session.pauses:
-            return update(params, grads, *args, **settings)
+            return update(*args, **settings)
+        given = dict(zip(names, args, strict=False)) | settings
+        params, grads = (given.get(name, ()) for name in names)
         snapshot, pairs = None, []
         with contained("recording an optimizer's step"), quiet():
             snapshot = node_stacks.capture()
@@ -70,14 +76,31 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
             if weights and id(weights[0]) not in recording.history.weight_norms:
                 reading.when_read(weights, partial(_note_norms, id(weights[0])))
         with own_frames_hidden, dispatch.without_mode(recorder):
-            update(params, grads, *args, **settings)
+            update(*args, **settings)
         with contained("checking an optimizer's step"), quiet():
             if pairs:
-                then = partial(_settle, pairs, settings.get("eps"), snapshot)
+                # A deferred check must not keep gradients that the program is about to drop.
+                is_deferred = recording.checks.is_deferred(pairs[0][0])
+                operands = [(param, _gradient(grad, is_deferred)) for param, grad in pairs]
+                then = partial(_settle, operands, settings.get("eps"), snapshot)
                 reading.when_read([param for param, _ in pairs], then)
         return None
 
     return recorded_update
+
+
+def _gradient(grad: Tensor | None, is_deferred: bool) -> Callable[[], Operand | None]:
+    """On the CPU it is looked at only if its parameter turns out bad."""
+
+    def operand() -> Operand | None:
+        tensor = floats(grad)
+        return None if tensor is None else Operand("gradient", tensor, is_deferred)
+
+    return partial(_given, operand()) if is_deferred else operand
+
+
+def _given(operand: Operand | None) -> Operand | None:
+    return operand
 
 
 def _note_norms(key: int, norms: list[float]) -> None:
@@ -85,13 +108,13 @@ def _note_norms(key: int, norms: list[float]) -> None:
 
 
 def _settle(
-    pairs: list[tuple[Tensor, Tensor | None]],
+    pairs: list[tuple[Tensor, Callable[[], Operand | None]]],
     eps: Any,
     snapshot: Snapshot | None,
     norms: list[float],
 ) -> None:
     _note_norms(id(pairs[0][0]), norms)
-    for (param, grad), norm in zip(pairs, norms, strict=True):
+    for (param, gradient), norm in zip(pairs, norms, strict=True):
         if not norm < HUGE**2:
             recording.history.note_unusual()
         if (
@@ -100,7 +123,8 @@ def _settle(
             or not kinds_of(param)
         ):
             continue
-        bad, grad = bad_mask(param), floats(grad)
+        bad, operand = bad_mask(param), gradient()
+        grad = None if operand is None else operand.get()
         link = Link(v.Updated, STEP, snapshot and snapshot.lasting(), 0).locate(param, bad)
         link.kept.by_name = {"parameter": evidence(param), "gradient": evidence(grad)}
         if grad is not None and link.element.index is not None:
@@ -110,6 +134,8 @@ def _settle(
             elif kinds_of(grad) and (received := receipts.link_for(grad.untyped_storage())):
                 received.kinds = kinds_of(grad)
                 link.what, link.previous = v.Stored, received
+        elif operand is not None and (earlier := operand.record.taint) is not None:
+            link.what, link.previous = v.Stored, either(earlier.links)
         if param.dtype is torch.float16 and isinstance(eps, float) and 0 < eps < SMALLEST_HALF:
             link.facts.add("tiny-epsilon")
         taint.stain_whole(param, [Part(link, bad)])

@@ -24,6 +24,7 @@ from ..tensors import (
     PLAIN_TYPES,
     SMALLEST_HALF,
     bad_mask,
+    bad_number,
     dtype_name,
     element,
     floats,
@@ -56,6 +57,8 @@ class OpCall:
         self.has_empty = False
         #: For an operand that gradpdb did not see being written: the node that made it.
         self.makers: dict[int, tuple[str, Token | None]] = {}
+        #: And the serial numbers of the nodes that made that one's inputs.
+        self._inputs_of_makers: dict[int, list[int]] = {}
         self._deferred = deferred
         self._links: list[Link] = []
         named = [*zip(op.argument_names, args, strict=False), *kwargs.items()]
@@ -78,14 +81,14 @@ class OpCall:
         self.has_empty |= not value.numel()
         operand = Operand(name, value, self._deferred)
         overwritten = bool(name == "self" and self.op.writes and self.op.name in ops.OVERWRITES)
-        # Batch norm has updated these by now; with no taint, they were finite before.
-        overwritten |= name in self._updated and operand.record.taint is None
         unread = overwritten or name in self.op.outs or self.op.is_entry
         if self.op.reads_values and not unread and floats(value) is not None:
             if operand.attached and not operand.record.checked and type(value) in PLAIN_TYPES:
                 base = memory.base_of(value)
                 if (node := base.grad_fn) is not None:
                     self.makers[len(self.operands)] = (node.name(), node_stacks.token_of(node))
+                    earlier = (node_stacks.token_of(each) for each, _ in node.next_functions)
+                    self._inputs_of_makers[len(self.operands)] = [t.serial for t in earlier if t]
             self.operands.append(operand)
         return operand
 
@@ -180,6 +183,8 @@ class OpCall:
             if operand.finite:
                 continue
             tensor, known = operand.get(), operand.record.taint
+            if known is None and operand.name in self._updated:
+                continue  # batch norm has written to it by now; with no taint, it was finite
             kinds = 0 if tensor is None else kinds_of(tensor)
             if not kinds and (tensor is not None or known is None):
                 continue
@@ -202,8 +207,16 @@ class OpCall:
             if token is not None and token.snapshot is not None:
                 serials = range(token.serial, token.serial + 1)
                 snapshot = token.snapshot.lasting()
+                # It cannot be seen whether such code made the value or only passed one on.
+                given = self._inputs_of_makers.get(position, ())
+                spoiled = list(recording.history.spoiled)
+                was_given = any(serial in each.serials for each in spoiled for serial in given)
                 return Link(
-                    v.Opaque, name, snapshot, 0, anchor=Anchor(serials, region=token.region)
+                    v.MaybeMade if was_given and token.region is None else v.Opaque,
+                    name,
+                    snapshot,
+                    0,
+                    anchor=Anchor(serials, region=token.region),
                 )
             tensor = operand.get()
             if tensor is not None and (earlier := round_trips.link_for(tensor, kinds_of(tensor))):
@@ -220,7 +233,7 @@ class OpCall:
         tensor = result.get_bad()
         parts: list[Part] = []
         left = None
-        if sources:
+        if sources and not self._uses_up(sources, tensor):
             rerun = (lambda replaced: self._rerun(replaced, number)) if self.op.can_rerun else None
             passage = Passage(self.op.is_pointwise, self.op.name in ops.SELECTS, rerun, HARMLESS)
             parts, left = taint.follow(tensor, sources, passage)
@@ -240,6 +253,25 @@ class OpCall:
             fresh = link in self._links
             parts.append(Part(self._detailed(link, result, mask) if fresh else link, mask))
         return parts
+
+    def _uses_up(self, sources: list[BadOperand], result: Tensor | None) -> bool:
+        """With the values gone: whether this op gives finite numbers for the masks among them.
+
+        `exp` does, so an inf in its result is its own. One element of each operand tells.
+        """
+        links = {each.position: [part.link for part in each.parts] for each in sources}
+        is_blind = result is None or any(each.tensor is None for each in sources)
+        are_masks = all(link.innocent for each in links.values() for link in each)
+        if not (is_blind and are_masks and self.op.is_pointwise and self.op.can_rerun):
+            return False
+        probes = {}
+        for position, operand in enumerate(self.operands):
+            value = bad_number(links[position][0].kinds) if position in links else HARMLESS
+            probes[position] = torch.full((1,), value, dtype=operand.geometry.dtype, device="cpu")
+        try:
+            return not kinds_of(self._rerun(probes, 0))
+        except Exception:  # it has an operand that is no float, and is gone or on a device
+            return False
 
     def _births(self, tensor: Tensor, bad: Tensor, make: Any) -> list[Part]:
         masks = [mask for mask in taint.split_nans(tensor, bad) if mask is not None]

@@ -68,7 +68,7 @@ def stain(record: StorageRecord, geometry: Geometry, size: int, parts: list[Part
         labels = torch.zeros(count, dtype=torch.uint8, device=storage.device)
     # Through indices, because a broadcast view cannot be written to.
     for link, mask in parts:
-        view = geometry.over(labels)
+        view, mask = geometry.over(labels), None if mask is None else mask.to(labels.device)
         if 0 in geometry.stride:
             positions = geometry.over(torch.arange(count, device=labels.device))
             labels[positions if mask is None else positions[mask]] = links.index(link)
@@ -129,7 +129,7 @@ def follow(
         return [Part(either(links) if passage.selects else links[0], left)], None
     parts = []
     for link, mask in zip(links, reached, strict=False):
-        mask = mask & left
+        mask = mask.to(left.device) & left
         if mask.any():
             parts.append(Part(link, mask))
             left = left & ~mask
@@ -157,7 +157,7 @@ def _reach(
     links[:] = [either(group) if passage.selects else group[0] for group in groups]
     # Where the op fails by itself and was also given a bad element, the older fault came first.
     same = [mask for _, mask in masks if mask.shape == shape]
-    own = own & ~_union(same) if same else own
+    own = own & ~_union(same).to(own.device) if same else own
     return [mask & ~own for mask in spoiled]
 
 
@@ -168,7 +168,9 @@ def _groups(links: list[Link]) -> Iterator[list[Link]]:
 
 
 def _union(masks: list[Tensor]) -> Tensor:
-    return masks[0] if len(masks) == 1 else torch.stack(masks).any(0)
+    return (
+        masks[0] if len(masks) == 1 else torch.stack([m.to(masks[0].device) for m in masks]).any(0)
+    )
 
 
 def _keeping(sources: list[BadOperand], kept: Sequence[Link], harmless: float) -> dict[int, Tensor]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import takewhile
 from threading import get_ident
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -35,7 +35,11 @@ class _ReportingToken(Token):
     def __iter__(self) -> Iterator[str]:
         reader = sys._getframe().f_back
         if recording.passes and (reader is None or reader.f_code is autodiff.ENGINE_CODE):
-            running = current_pass() or recording.passes[-1]
+            # The engine has left its task by now, so other threads' passes look just as current.
+            newest_first = recording.passes[::-1]
+            own = (each for each in newest_first if each.thread == get_ident())
+            having = (each for each in newest_first if each.has_node_of(self))
+            running = current_pass() or next(own, None) or next(having, newest_first[0])
             running.engine_reads(self)
             if not recording.user_anomaly_mode.enabled:
                 return iter(())
@@ -97,6 +101,13 @@ def own_snapshot(node: Any) -> Snapshot | None:
     return token.snapshot if token is not None and has_own_line(token) else None
 
 
+def instruction_at(frame: FrameType | None) -> tuple[CodeType, int] | None:
+    """Of the call that a frame is making. A function mode makes every call at one instruction."""
+    if frame is not None and frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return None if frame is None else (frame.f_code, frame.f_lasti)
+
+
 def capture(depth: int = 1) -> Snapshot | None:
     """The stack above the caller, which is a frame of gradpdb's."""
     return _capture(sys._getframe(depth).f_back)
@@ -129,7 +140,7 @@ def install(undo: ExitStack) -> None:
         try:
             if not session.pauses and not dispatch.is_tracing():
                 frame = sys._getframe().f_back
-                nodes.last_made_at = frame and (frame.f_code, frame.f_lasti)
+                nodes.last_made_at = instruction_at(frame)
                 while frame is not None and frame.f_code is _COMPOSITE_CODE:
                     frame = frame.f_back and frame.f_back.f_back  # two frames of gradpdb's
                 by_engine = frame is None or frame.f_code is autodiff.ENGINE_CODE

@@ -96,6 +96,7 @@ class Op:
         self.answers = self.is_item or self.name in ("equal", "allclose")
         self.ranks = self.has_indices or self.name in ("argmax", "argmin", "argsort")
         self.takes_share = self.name in ("to_copy", "mean", "sum")
+        self.is_uninitialised = self.name in UNINITIALISED
         self.is_cast = self.name == "to_copy"
         self.reads_values = self.name not in SHAPE_ONLY
         is_view = self.known and (func.is_view or self.name == "unsafe_view")
@@ -112,9 +113,11 @@ class Op:
         self.is_usual = self.plain_result and not (
             self.writes or self.is_entry or self.is_detach or self.is_item or is_collective
         )
-        self.is_simple = is_view or self.is_pointwise
+        #: It reaches the mode whole only under `inference_mode`, which skips autograd's kernels.
+        self.is_composite = self.known and namespace == "aten" and dispatch.is_composite(func)
+        self.is_simple = (is_view or self.is_pointwise) and not self.is_composite
         #: On real numbers its kernel has no use for lazy conjugation.
-        self.is_simple_if_real = self.name in _WORKHORSES
+        self.is_simple_if_real = self.name in _WORKHORSES and not self.is_composite
         self.can_rerun = namespace == "aten" and torch.Tag.nondeterministic_seeded not in tags
 
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ....runtime.faults import contained
-from ..compat import autodiff
+from ....runtime.faults import contained, say_once
+from ..compat import autodiff, devices
 from ..tensors import quiet
 from .storages import LateReader, StorageRecord
 
@@ -55,7 +55,13 @@ class PendingChecks:
         with self._lock, quiet():
             batch = self.waiting[:]
             del self.waiting[: len(batch)]
-            values = iter(_read([number for numbers, _ in batch for number in numbers]))
+            wanted = [number for numbers, _ in batch for number in numbers]
+            if any(map(devices.is_capturing, {number.device for number in wanted})):
+                say_once(
+                    "steps that are captured as a device graph, and their replays, are unchecked."
+                )
+                batch, wanted = [], []
+            values = iter(_read(wanted))
             for numbers, then in batch:
                 own = [next(values) for _ in numbers]
                 with contained("following a non-finite value"):

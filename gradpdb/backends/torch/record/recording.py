@@ -40,6 +40,9 @@ class RunningPass(Protocol):
     thread: int
     call: Snapshot | None
 
+    def has_node_of(self, token: Token) -> bool:
+        """Whether that token is on a node of its graph."""
+
     def engine_reads(self, token: Token) -> None:
         """The engine reads the token of the node that raised, then those of its ancestors."""
 

@@ -10,7 +10,7 @@ import torch.distributed
 from torch import Tensor
 
 from ....runtime.options import Options
-from ..compat import memory, training
+from ..compat import devices, memory, training
 from ..detect import scaler
 from ..tensors import INF, NAN, all_kinds_of, bad_mask, floats, quiet, widened
 
@@ -43,6 +43,8 @@ def check(
     with quiet():
         gradients = [each.grad for each in parameters]
         flags = _flags(losses, gradients, [result for _, result in results])
+        if any(devices.is_capturing(each.device) for each in flags):
+            return None
         if not _is_any_set(flags, together):
             _clear_flags.update({each.device: each for each in flags})
             return None

@@ -15,7 +15,7 @@ from ....model import Failure, Finding
 from ....runtime import session
 from ....runtime.options import Options
 from ....runtime.patching import patch
-from ..compat import memory, messages
+from ..compat import dispatch, memory, messages
 from ..compat.autodiff import BackwardCall
 from ..forward import optimizers, writes
 from ..record import node_stacks
@@ -58,6 +58,9 @@ class Replay:
             before.restore()
             if meanwhile is not None:
                 meanwhile(undo)
+            # Inside `Tensor.backward`, torch has taken the default device's mode off its stack.
+            if before.default_device is not None and not dispatch.has_function_mode():
+                undo.enter_context(before.default_device)
             torch.clear_autocast_cache()  # its casts were made while nothing was recorded
             undo.callback(torch.clear_autocast_cache)
             undo.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))

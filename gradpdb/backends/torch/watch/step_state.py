@@ -69,6 +69,7 @@ class StepState:
         self._model = ObjectStates(model, habits.written)
         self._inputs = ObjectStates(inputs, habits.written)
         self._around = ObjectStates(around, habits.written)
+        self.default_device = torch.get_default_device() if dispatch.has_function_mode() else None
         self.iterators = model.iterators
         self.random = RandomStates(model.generators + global_generators(devices))
 
