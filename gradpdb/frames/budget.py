@@ -27,7 +27,7 @@ class Budget:
 
     def __init__(self, limit: int = 0) -> None:
         self.limit = limit
-        self._used = 0
+        self._used = self._lent = 0
         self._tidy_at = 1024
         #: By the id of the object, oldest first, with its size.
         self._held: OrderedDict[int, tuple[weakref.ref[Kept], int]] = OrderedDict()
@@ -43,7 +43,7 @@ class Budget:
             kept.strong = value
             self._held[id(value)] = (weakref.ref(kept), size)
             self._used += size
-            if self._used > self.limit or len(self._held) > self._tidy_at:
+            if self._used + self._lent > self.limit or len(self._held) > self._tidy_at:
                 self._shrink()
         return kept
 
@@ -51,10 +51,16 @@ class Budget:
         self.limit = limit
         self._shrink()
 
+    def lend(self, size: int) -> None:
+        """Leave this much room for what someone else is holding, until the next call."""
+        self._lent = size
+        if self._used + size > self.limit:
+            self._shrink()
+
     def forget(self) -> None:
         """Stop counting. What is held stays so until its snapshots go."""
         self._held.clear()
-        self._used = 0
+        self._used = self._lent = 0
 
     def _shrink(self) -> None:
         if len(self._held) > self._tidy_at:  # under a huge budget, the dead would pile up
@@ -62,7 +68,7 @@ class Budget:
             self._used = sum(size for _, size in list(self._held.values()))
             self._tidy_at = max(1024, 2 * len(self._held))
         with suppress(KeyError):  # another thread emptied it
-            while self._used > self.limit:
+            while self._used + self._lent > self.limit:
                 reference, size = self._held.popitem(last=False)[1]
                 self._used -= size
                 if (kept := reference()) is not None:

@@ -99,6 +99,14 @@ class Store:
         finally:
             thread.busy = False
 
+    def latest_at(self, frame: FrameType | None) -> Snapshot | None:
+        """This thread's last snapshot, if it was taken at the instruction that `frame` is at."""
+        thread = getattr(self._local, "thread", None)
+        if frame is None or thread is None or not thread.frames or thread.frames[-1] is not frame:
+            return None
+        last: Snapshot = thread.snapshots[-1]
+        return last if last.lasti == frame.f_lasti and not thread.busy else None
+
     def _capture(self, thread: _Thread, frame: FrameType | None) -> Snapshot | None:
         depth, fresh = thread.shared(frame)
         frames, snapshots = thread.frames, thread.snapshots

@@ -5,6 +5,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
@@ -13,10 +14,11 @@
 #include <cstring>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
 // Python reads and sets this; `Meters` in hostmem.py has the same fields.
 struct Meters {
-  int64_t host_reads, live_bytes, peak_bytes, is_capturing, fills_with_nan;
+  int64_t host_reads, kernels, races, live_bytes, peak_bytes, is_capturing, fills_with_nan;
 };
 extern "C" {
 Meters hostmem_meters{};
@@ -27,26 +29,39 @@ namespace {
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 constexpr auto kKey = c10::DispatchKey::PrivateUse1;
 thread_local c10::DeviceIndex current_index = 0;
+thread_local c10::StreamId current_stream[2] = {0, 0};
 thread_local bool in_kernel = false;
+
+void land_downloads();
 
 void count_host_read() {
   if (in_kernel) return;  // a kernel's own copies stand for work on the device
   TORCH_CHECK(!hostmem_meters.is_capturing, "hostmem: the host cannot read during a capture");
   ++hostmem_meters.host_reads;
+  land_downloads();
 }
 
 // ---- Memory
 
+struct Block {
+  size_t size;
+  c10::StreamId stream;  // the one that made it
+  int64_t waits;         // how often that stream had been waited for by then
+};
+
 struct Blocks {
   std::mutex lock;
-  std::unordered_map<void*, size_t> sizes;
+  std::unordered_map<const void*, Block> all;
+  std::unordered_map<c10::StreamId, int64_t> waits;
+  // Non-blocking copies to the CPU, from source to target, which land when the host next waits.
+  std::vector<std::pair<at::Tensor, at::Tensor>> downloads;
 };
 Blocks& blocks = *new Blocks;  // never destroyed: tensors may be freed as the process exits
 
 void release(void* block) {
   if (block == nullptr) return;
   std::lock_guard<std::mutex> held(blocks.lock);
-  hostmem_meters.live_bytes -= blocks.sizes.extract(block).mapped();
+  hostmem_meters.live_bytes -= blocks.all.extract(block).mapped().size;
   ::operator delete(block, std::align_val_t(64));
 }
 
@@ -56,7 +71,8 @@ struct Allocator final : c10::Allocator {
     if (block != nullptr) {
       std::memset(block, hostmem_meters.fills_with_nan ? 0xff : 0, size);
       std::lock_guard<std::mutex> held(blocks.lock);
-      blocks.sizes[block] = size;
+      c10::StreamId stream = current_stream[current_index];
+      blocks.all[block] = {size, stream, blocks.waits[stream]};
       hostmem_meters.live_bytes += size;
       hostmem_meters.peak_bytes = std::max(hostmem_meters.peak_bytes, hostmem_meters.live_bytes);
     }
@@ -71,6 +87,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
     c10::DeviceGuard on(storage.device());
     c10::DataPtr larger = allocator.allocate(size);
@@ -80,7 +97,28 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 };
 
-// ---- Devices and streams. Work is done at once, so there is one stream and nothing to wait for.
+// ---- Devices and streams. Work is done at once, but a read that came too early is counted.
+
+void count_race(const at::Tensor& tensor) {
+  if (in_kernel || tensor.is_cpu()) return;
+  std::lock_guard<std::mutex> held(blocks.lock);
+  auto found = blocks.all.find(tensor.storage().data());
+  if (found == blocks.all.end()) return;
+  auto [size, stream, waits] = found->second;
+  bool is_elsewhere = stream != 0 && stream != current_stream[tensor.device().index()];
+  hostmem_meters.races += is_elsewhere && waits == blocks.waits[stream];
+}
+
+void wait_for(const c10::Stream& stream) {
+  std::lock_guard<std::mutex> held(blocks.lock);
+  ++blocks.waits[stream.id()];
+}
+
+void land_downloads() {
+  for (auto& [source, target] : std::exchange(blocks.downloads, {})) {
+    std::memcpy(target.data_ptr(), source.data_ptr(), source.nbytes());
+  }
+}
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kType; }
@@ -95,15 +133,29 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     setDevice(device);
     return before;
   }
-  c10::Stream getStream(c10::Device device) const override {
-    return c10::Stream(c10::Stream::DEFAULT, device.has_index() ? device : getDevice());
+  c10::Stream stream(c10::Device device, c10::StreamId id) const {
+    return c10::Stream(c10::Stream::UNSAFE, device.has_index() ? device : getDevice(), id);
   }
-  c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
-  c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
-  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+  c10::Stream getStream(c10::Device device) const override {
+    return stream(device, current_stream[device.has_index() ? device.index() : current_index]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream(device, 0); }
+  c10::Stream getNewStream(c10::Device device, int) const override {
+    static c10::StreamId last = 0;
+    return stream(device, ++last);
+  }
+  c10::Stream exchangeStream(c10::Stream next) const override {
+    return stream(next.device(), std::exchange(current_stream[next.device_index()], next.id()));
+  }
+  void record(void**, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag) const override {
+    wait_for(stream);
+  }
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
-  void synchronizeStream(const c10::Stream&) const override {}
+  void synchronizeStream(const c10::Stream& stream) const override {
+    wait_for(stream);
+    land_downloads();
+  }
   bool isStreamCapturing(const c10::Stream&) const override { return hostmem_meters.is_capturing; }
 };
 
@@ -140,9 +192,16 @@ at::Tensor empty_strided(at::IntArrayRef shape, at::IntArrayRef strides,
                                            c10::dtype_or_default(dtype));
 }
 
-at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool) {
-  if (target.is_cpu()) count_host_read();
+at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool non_blocking) {
+  count_race(source);
   Below below;
+  if (target.is_cpu() && non_blocking && target.is_contiguous() && !in_kernel) {
+    blocks.downloads.emplace_back(on_host(source).to(target.dtype(), false, true).contiguous(), target);
+    std::memset(target.data_ptr(), 0xff, target.nbytes());
+    return target;
+  }
+  if (target.is_cpu()) count_host_read();
+  hostmem_meters.kernels += !target.is_cpu() && !in_kernel;
   if (target.numel() > 0) on_host(target).copy_(on_host(source));
   return target;
 }
@@ -153,6 +212,7 @@ at::Tensor copy_from_and_resize(const at::Tensor& source, const at::Tensor& targ
 }
 
 at::Scalar item(const at::Tensor& tensor) {
+  count_race(tensor);
   count_host_read();
   Below below;
   return on_host(tensor).item();
@@ -186,6 +246,16 @@ void require_one_device(const c10::OperatorHandle& op, torch::jit::Stack* stack)
 
 void computed_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   require_one_device(op, stack);
+  for (const auto& value : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (value.isTensor() && value.toTensor().defined()) count_race(value.toTensor());
+    if (value.isTensorList()) std::ranges::for_each(value.toTensorVector(), count_race);
+  }
+  // The shape of their result depends on the values, so a GPU's host must wait for it.
+  const std::string& name = op.schema().name();
+  if (name == "aten::nonzero" || name == "aten::equal" || name.find("unique") != name.npos) {
+    count_host_read();
+  }
+  hostmem_meters.kernels += !in_kernel;
   struct Restore {
     bool before = std::exchange(in_kernel, true);
     ~Restore() { in_kernel = before; }

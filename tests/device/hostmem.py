@@ -20,7 +20,10 @@ class Meters(ctypes.Structure):
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("host_reads", "live_bytes", "peak_bytes", "is_capturing", "fills_with_nan")
+        for name in (
+            *("host_reads", "kernels", "races", "live_bytes", "peak_bytes"),
+            *("is_capturing", "fills_with_nan"),
+        )
     )
 
 

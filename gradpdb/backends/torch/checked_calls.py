@@ -20,7 +20,7 @@ from . import compiled, escapes, origins
 from .backward import engine
 from .backward.passes import Pass
 from .blame import blame
-from .compat import autodiff, dispatch, dynamo, messages, training
+from .compat import autodiff, devices, dispatch, dynamo, messages, training
 from .compiled import regions
 from .detect import arrivals, errors, tangents
 from .detect.symptoms import NodeRaised
@@ -30,8 +30,9 @@ from .provenance import reading
 from .record import node_stacks
 from .record.history import ATTACHED, TapeEntry
 from .record.patches import patch_eager
+from .record.pending import is_captured
 from .record.recording import recording
-from .tensors import quiet
+from .tensors import floats, quiet
 
 
 def install(undo: ExitStack) -> None:
@@ -79,12 +80,14 @@ def _unrecorded(proceed: Callable[[], Any]) -> Any:
 
 def _prepare(call: autodiff.BackwardCall) -> Pass:
     run = Pass(call)
-    if run.follows:
-        with quiet():
+    with quiet():
+        roots = (each for each in map(floats, run.roots) if each is not None)
+        run.follows = run.follows and not any(is_captured(devices.stream_of(r)) for r in roots)
+        if run.follows:
             arrivals.check_roots(run)
-        # A bad loss spoils every gradient, and is the failure: there is no need to follow those.
-        if run.bad_roots:
-            run.follows = False
+    # A bad loss spoils every gradient, and is the failure: there is no need to follow those.
+    if run.bad_roots:
+        run.follows = False
     try:
         run.start()
     except BaseException:
@@ -102,7 +105,7 @@ def _raised(run: Pass, error: BaseException) -> None:
         messages.undo_anomaly_wording(error)
     if isinstance(error, Exception) and not isinstance(error, BdbQuit) and not run.interrupted:
         with contained("explaining an error"):
-            recording.checks.flush()
+            run.catch_up()
             with quiet():
                 explained = session.is_attached(error) or collectives.is_broken(error)
                 symptom = None if explained else errors.symptom_of(run, error)
@@ -134,6 +137,8 @@ def _finished(run: Pass, results: Any) -> Finding | None:
         run.outer = None
         return None
     recording.checks.flush()
+    if run.first_fired() is not None:
+        run.catch_up()
     verdict = None
     try:
         with quiet():
@@ -170,6 +175,7 @@ def _log_results(run: Pass, results: Any) -> None:
 def _age(run: Pass) -> None:
     if run.is_nested:
         return
+    run.forget_unread()
     recording.history.calls.append(run.serial)
     if not run.keeps_graph:
         run.mark_freed()

@@ -1,6 +1,7 @@
 """Tell the runtime when a bad tensor leaves torch or stops the program, and give it the history."""
 
 import functools
+import math
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from ...model.findings import values as v
 from ...model.findings.doubts import Gap, Line, MissingEvidence
 from ...runtime import session
 from ...runtime.escapes import stops
-from ...runtime.escapes.departures import Forgiven, departures, position_now
+from ...runtime.escapes.departures import Forgiven, Place, departures, position_now
 from ...runtime.faults import contained, hide_own_frames, own_frames_hidden
 from ...runtime.patching import patch, when_imported
 from . import FRAMEWORK, compiled, origins
@@ -27,10 +28,12 @@ from .blame.nonfinite import first_to_tell, of_history
 from .compat import dynamo, memory
 from .detect import arrivals
 from .provenance import derived, refusals, round_trips, taint
+from .record import node_stacks
 from .record.links import Link
 from .record.patches import patch_eager
 from .record.recording import recording
-from .tensors import bad_number, floats, kinds_of, quiet
+from .record.storages import Derived
+from .tensors import FLOATS, bad_number, dense, floats, kinds_of, quiet
 
 #: The ways out that are no op, as `Arrival.detail` names them.
 _METHODS = {"tolist": "number", "numpy": "numpy", "__repr__": "text", "__reduce_ex__": "file"}
@@ -154,20 +157,49 @@ def _noting_saves(save: Callable[..., Any]) -> Callable[..., Any]:
     return noting
 
 
-def _leaves(value: Tensor, way: str) -> None:
+def _is_finite_answer(value: Tensor, result: object) -> bool:
+    """Whether the value is known to be finite itself, though it may tell of one that is not."""
+    return value.dtype not in FLOATS or (type(result) is float and math.isfinite(result))
+
+
+def _note_when_read(value: Tensor) -> None:
+    """Logging a loss must not cost a host read of gradpdb's own."""
+    if (tensor := dense(value)) is None:
+        return
+    record = recording.storages.record_of(tensor.untyped_storage())
+    place = Place(position_now(), node_stacks.capture())
+
+    def note(_: list[float]) -> None:
+        if record.derived is None:
+            departures.note_healthy(place.position)
+        else:
+            _note_answer(record.derived, place)
+
+    recording.checks.later((), note)
+
+
+def _note_answer(found: Derived, place: Place | None = None) -> None:
+    way = "cast" if found.is_cast else "test"
+    departures.note(TensorHistory([found.link]), bad_number(found.link.kinds), way, place)
+
+
+def _leaves(value: Tensor, way: str, result: object = None) -> None:
+    """`result` is what came out, if that is known already."""
     if not (recording.checks.waiting or recording.storages.any_marked() or departures.by_position):
         return
     history = None
     with contained("noting a value that leaves torch"), quiet():
         if way != "integer" and recording.checks.waiting:
+            if _is_finite_answer(value, result):
+                _note_when_read(value)
+                return
             recording.checks.flush()  # the program is waiting for the device in any case
         if way == "numpy" and (shared := floats(value)) is not None:
             # The array shares its memory, and no op shows what is written through that.
             recording.storages.record_of(shared.untyped_storage()).checked = False
         if not (links := taint.links_of(value)):
             if way != "integer" and (found := derived.behind(value)) is not None:
-                answer = "cast" if found.is_cast else "test"
-                departures.note(TensorHistory([found.link]), bad_number(found.link.kinds), answer)
+                _note_answer(found)
                 return
         else:
             history, number = TensorHistory(links), bad_number(first_to_tell(links).kinds)

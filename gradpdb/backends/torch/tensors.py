@@ -64,7 +64,7 @@ def floats(value: object) -> Tensor | None:
     """`dense`, for a tensor that can hold a non-finite value."""
     if not isinstance(value, Tensor) or value.dtype not in FLOATS:
         return None
-    if type(value) in PLAIN_TYPES and memory.is_dense_on_cpu(value):
+    if type(value) in PLAIN_TYPES and memory.is_surely_dense(value):
         return value if value.numel() else None
     tensor = dense(value)
     return tensor if tensor is not None and tensor.numel() and is_backed(tensor) else None
@@ -124,6 +124,20 @@ def first_index(mask: Tensor) -> tuple[int, ...]:
 def element(tensor: Tensor, index: tuple[int, ...], shape: torch.Size) -> Any:
     """The element that broadcasting to `shape` puts at `index`; None if it does not broadcast."""
     return tensor.expand(shape)[index].item() if broadcasts(tensor.shape, shape) else None
+
+
+def over_memory(
+    storage: torch.UntypedStorage,
+    shape: torch.Size,
+    stride: tuple[int, ...],
+    offset: int,
+    dtype: torch.dtype,
+) -> Tensor | None:
+    """A tensor over this memory, or None if its owner has shrunk it. Call it under `quiet`."""
+    last = offset + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
+    if shape.numel() and (last + 1) * dtype.itemsize > storage.nbytes():
+        return None
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
 
 
 def broadcasts(small: torch.Size, large: torch.Size) -> bool:

@@ -6,6 +6,7 @@ Backends write to it. It is read only when the program raises or exits.
 import sys
 from dataclasses import dataclass
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 from ... import frames
 from ...frames import Snapshot
@@ -16,6 +17,13 @@ _MOST_PLACES = 64
 
 #: Each frame's code and instruction, innermost first.
 Position = tuple[tuple[CodeType, int], ...]
+
+
+class Place(NamedTuple):
+    """Where the program was when a value left, for one that is noted only later."""
+
+    position: Position
+    snapshot: Snapshot | None
 
 
 @dataclass(eq=False)
@@ -50,8 +58,10 @@ class Departures:
         self.by_position: dict[Position, Departure] = {}
         self.forgiven: Forgiven | None = None
 
-    def note(self, history: ValueHistory, value: Number, way: str) -> None:
-        position = position_now()
+    def note(
+        self, history: ValueHistory, value: Number, way: str, place: Place | None = None
+    ) -> None:
+        position, snapshot = place or (position_now(), frames.store.capture(sys._getframe(1)))
         earlier = self.by_position.pop(position, None)
         first = history
         if earlier is not None and earlier.first.line() == history.line():
@@ -59,14 +69,13 @@ class Departures:
         elif earlier is not None:  # keep it as a rival, under a key that no frame can match
             earlier.is_current = False
             self.by_position[(*position, (position[0][0], -id(earlier)))] = earlier
-        snapshot = frames.store.capture(sys._getframe(1))
         self.by_position[position] = Departure(snapshot, value, first, history, way)
         while len(self.by_position) > _MOST_PLACES:
             del self.by_position[next(iter(self.by_position))]
 
-    def note_healthy(self) -> None:
+    def note_healthy(self, position: Position | None = None) -> None:
         """A finite value has left. It costs nothing until a bad one has."""
-        if self.by_position and (earlier := self.by_position.get(position_now())) is not None:
+        if self.by_position and (earlier := self.by_position.get(position or position_now())):
             earlier.is_current = False
 
     def clear(self) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .... import frames
-from ....model import Absent, Gradients
+from ....model import Gradients
 from ....model.findings import values as v
 from ..compat import autodiff
 from ..provenance import taint
@@ -18,8 +18,10 @@ from ..record import node_stacks, ops
 from ..record.holding import hold_tensor
 from ..record.links import Link, urgency
 from ..record.recording import recording
+from ..record.sightings import Sighting
 from ..record.taints import Part
 from ..tensors import NAN, SMALLEST_HALF, bad_mask, broadcasts, dtype_name, element, floats
+from .late_nodes import LateNode, Value
 
 #: Nodes where something happened, each with the first link made there.
 Events = MutableMapping[Any, Link]
@@ -37,21 +39,21 @@ def link_at(
 
 
 class NodeRun:
-    """One run of a node, with what is needed to look into it, now or at the next flush."""
+    """One run of a node that is being looked into."""
 
-    def __init__(self, node: Any, grads: Gradients, events: Events, deferred: bool) -> None:
-        def operand(name: str, value: Any) -> Operand | None:
-            tensor = floats(value)
-            return None if tensor is None else Operand(name, tensor, deferred)
+    def __init__(self, run: LateNode, events: Events, is_late: bool) -> None:
+        def operand(name: str, value: Value) -> Operand | None:
+            given = value if isinstance(value, Sighting) else floats(value)
+            return None if given is None else Operand(name, given)
 
-        reader = autodiff.SavedValues(node)
-        saved = {name: operand(name, value) for name, value in reader.tensors().items()}
-        self.node = node
-        self.grad_in = [operand(f"grad_in[{i}]", grad) for i, grad in enumerate(grads.grad_in)]
-        self.grad_out = [operand(f"grad_out[{i}]", grad) for i, grad in enumerate(grads.grad_out)]
+        saved = {name: operand(name, value) for name, value in run.saved.items()}
+        self.node = run.node
+        self.grad_in = [operand(f"grad_in[{i}]", grad) for i, grad in enumerate(run.grad_in)]
+        self.grad_out = [operand(f"grad_out[{i}]", grad) for i, grad in enumerate(run.grad_out)]
         self.saved = {name: each for name, each in saved.items() if each is not None}
-        self.packed = reader.is_packed()
-        self.deferred = deferred
+        self.packed = run.is_packed
+        #: By now the node has freed what it saved, and cannot be run again.
+        self.is_late = is_late
         self._events = events
 
     def held(self) -> Gradients:
@@ -67,7 +69,7 @@ class NodeRun:
         parts: list[Part] = []
         left = None
         if sources:
-            safe = not self.deferred and not (is_python or self.packed or "::" in node.name())
+            safe = not self.is_late and not (is_python or self.packed or "::" in node.name())
             rerun = partial(_rerun, self, slot) if safe else _reshaping(name, operand, sources)
             passage = Passage(pointwise, name in ops.SELECTS, rerun, 0.0)
             parts, left = taint.follow(tensor, sources, passage)
@@ -157,7 +159,7 @@ class NodeRun:
 def _held(operands: list[Operand | None]) -> tuple[Any, ...]:
     def held(operand: Operand) -> Any:
         tensor = operand.get()
-        return operand.value or Absent("overwritten") if tensor is None else hold_tensor(tensor)
+        return operand.absent() if tensor is None else hold_tensor(tensor)
 
     return tuple(operand and held(operand) for operand in operands)
 

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +34,7 @@ from ..tensors import (
     widened,
 )
 from .derivatives import NodeRun, link_at
+from .late_nodes import LateNode, Window
 
 #: A gradient this large may overflow when it is added to others.
 _LARGE = {dtype: torch.finfo(dtype).max / 256 for dtype in FLOATS}
@@ -69,7 +69,10 @@ class GradientFlow:
         #: The storages of bad gradients that a nested pass gave to a node of this one.
         self.handed_on: set[int] = set()
         #: Whether any gradient so far may have been bad or very large.
-        self.is_alert = recording.checks.forced
+        self.is_alert = False
+        #: Set once a gradient is on an accelerator. From then on, nodes are `unread`.
+        self.window: Window | None = None
+        self.unread: list[LateNode] = []
         #: Whether every node has been checked from the start.
         self.sees_all = True
         #: The history of the newest bad gradient.
@@ -80,7 +83,9 @@ class GradientFlow:
         total = 0.0
         for grad in grad_in:
             if grad is not None:
-                if type(grad) not in PLAIN_TYPES or not memory.is_dense_on_cpu(grad):
+                if type(grad) not in PLAIN_TYPES or not (
+                    grad.is_cpu and memory.is_surely_dense(grad)
+                ):
                     return False
                 limit = _LARGE.get(grad.dtype)
                 if (
@@ -98,16 +103,33 @@ class GradientFlow:
     def observe(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
         """After a node has run. Call it under `quiet`."""
         dense = [tensor for tensor in map(floats, grad_in) if tensor is not None]
-        deferred = any(map(recording.checks.is_deferred, dense))
-        if not deferred and self.is_calm(node, dense):
+        if any(map(recording.checks.is_deferred, dense)):
+            self.is_alert, self.window = True, Window()
+            self.unread.append(self.window.add(node, grad_in, grad_out))
+            return
+        if self.is_calm(node, dense):
             self._consumed(node)
             return
         self.is_alert = True
-        event = NodeRun(node, Gradients(grad_in, grad_out), self.events, deferred)
-        numbers = [n for each in dense for n in (*extremes(each), _wide_norm(each, deferred))]
-        recording.checks.later(numbers, partial(self._settle, event))
-        if not deferred:
-            recording.checks.flush()
+        run = LateNode(node, grad_in, grad_out)
+        run.saved, run.is_packed = autodiff.saved_tensors(node)  # type: ignore[assignment]
+        self.sizes[node] = math.hypot(*map(_wide_norm, dense))
+        ends = [(low.item(), high.item()) for low, high in map(extremes, dense)]
+        self._settle(NodeRun(run, self.events, is_late=False), ends)
+
+    def catch_up(self) -> None:
+        """Look at the nodes that ran on an accelerator. Call it under `quiet`."""
+        runs, self.unread = self.unread, []
+        if not runs or self.window is None:
+            return
+        for run, norms in zip(runs, self.window.read(runs), strict=True):
+            self.sizes[run.node] = math.hypot(*norms)
+            ends = [(each.low, each.high) for each in run.extents]
+            dtypes = [each.dtype for each in run.grad_in if each is not None]
+            if all(max(-a, b) < _LARGE[t] for (a, b), t in zip(ends, dtypes, strict=True)):
+                self._consumed(run.node)
+            else:
+                self._settle(NodeRun(run, self.events, is_late=True), ends)
 
     def _consumed(self, node: Any) -> dict[int, list[Share]]:
         shares = self.shares.pop(node, {})
@@ -115,12 +137,12 @@ class GradientFlow:
             self.shares[node] = kept
         return shares
 
-    def _settle(self, event: NodeRun, numbers: list[float]) -> None:
+    def _settle(self, event: NodeRun, ends: list[tuple[float, float]]) -> None:
+        """`ends` has the least and the greatest element of each gradient that the node gave."""
         node = event.node
-        self.sizes[node] = math.hypot(*numbers[2::3])
         shares = self._consumed(node)
         sources: list[BadOperand] | None = None
-        measured = iter(zip(numbers[::3], numbers[1::3], strict=True))
+        measured = iter(ends)
         for slot, (operand, edge) in enumerate(
             zip(event.grad_in, node.next_functions, strict=False)
         ):
@@ -227,9 +249,6 @@ class GradientFlow:
         return link
 
 
-def _wide_norm(tensor: Tensor, deferred: bool) -> Tensor:
-    """In float32 a norm overflows at 1e19. On a device, widening every gradient costs too much."""
-    tensor = widened(tensor)
-    if tensor.is_complex() or (deferred and tensor.dtype is not torch.float16):
-        return _norm(tensor)  # type: ignore[no-any-return]
-    return _norm(tensor, dtype=torch.float32 if deferred else torch.float64)  # type: ignore[no-any-return]
+def _wide_norm(tensor: Tensor) -> float:
+    """In float32 a norm overflows at 1e19."""
+    return float(_norm(widened(tensor), dtype=None if tensor.is_complex() else torch.float64))

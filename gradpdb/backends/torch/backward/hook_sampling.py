@@ -62,10 +62,8 @@ def split(nodes: list[Any], made: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _sort_of(node: Any) -> int:
-    name = node.name()
-    if isinstance(node, autodiff.PythonNode) or type(node).__name__ != name.rpartition(":")[2]:
-        return _SINGULAR  # many kinds of node share this type
-    op = ops.forward_name(name).removesuffix("_backward")
+    if (op := ops.built_in_name(node)) is None:
+        return _SINGULAR
     tame = type(node) is autodiff.AccumulateGrad or op in ops.TAME
     sort = _sorts[type(node)] = (
         _TAME if tame else _BOUNDED if op in ops.BOUNDED_SLOPE else _SINGULAR

@@ -25,6 +25,7 @@ from ..tensors import quiet
 from . import deep_graphs, hook_sampling
 from .gradients import Edge, GradientFlow
 from .graph import TorchGraph
+from .late_nodes import Window
 
 _HIDE_WARNING: Any = ("ignore", messages.ANOMALY_WARNING, UserWarning, None, 0)
 
@@ -32,6 +33,19 @@ _HIDE_WARNING: Any = ("ignore", messages.ANOMALY_WARNING, UserWarning, None, 0)
 def current_pass() -> "Pass | None":
     running = node_stacks.current_pass()
     return running if isinstance(running, Pass) else None
+
+
+class Scale:
+    """That of a `GradScaler`, read from its device at most once."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._value: float | None = None
+
+    def __float__(self) -> float:
+        if self._value is None:
+            self._value = self.tensor.item()
+        return self._value
 
 
 class Pass:
@@ -48,7 +62,7 @@ class Pass:
         self.call = node_stacks.capture(3)
         self.serial = recording.nodes.count
         #: The scale of the `GradScaler` that the loss went through.
-        self.scale: Tensor | None = None
+        self.scale: Scale | None = self.outer.scale if self.outer else None
         self.nodes: list[Any] = []
         self.leaves: dict[int, Any] = {}
         self._unrecorded: list[Any] = []
@@ -75,7 +89,7 @@ class Pass:
         self._sleeping: list[Any] = []
         self._sleeping_leaves: list[Any] = []
         self._hooks_before = -1
-        self._bare = False
+        self._bare = self._is_unobserved = False
         self._graph: TorchGraph | None = None
         #: The nested passes that the graph does not know of yet. A healthy pass builds no graph.
         self._unjoined: list[Pass] = []
@@ -91,7 +105,7 @@ class Pass:
             if token is None:
                 self._unrecorded.append(node)
             elif (scale := getattr(token, "scale", None)) is not None:
-                self.scale = scale
+                self.scale = Scale(scale)
             if type(node) is leaf_type:
                 self.leaves[id(node.variable)] = node
                 continue
@@ -133,17 +147,17 @@ class Pass:
         for node in self._unrecorded:
             node.metadata["traceback_"] = node_stacks.new_token(None, None, 0)
         # Gradients can be read directly unless something would see that, or record it.
-        self._bare = not (
-            self.makes_graph
-            or dispatch.mode_count()
-            or dispatch.has_function_mode()
-            or dispatch.in_transform()
+        self._is_unobserved = not (
+            dispatch.mode_count() or dispatch.has_function_mode() or dispatch.in_transform()
         )
+        self._bare = self._is_unobserved and not self.makes_graph
         self._hooks_before = autodiff.hooks_registered()
         for node in self._python_nodes:
             self._handles.append(node.register_prehook(partial(self._before_python, node)))
             self._handles.append(node.register_hook(self._after_python))
         self._sleeping = list(self.nodes)
+        if self.follows and (recording.checks.waiting or recording.checks.forced):
+            self.flow.window = (self.outer and self.outer.flow.window) or Window()
         if self._predicate or session.node_listener:
             self.wake(leaves=True)
         elif self.follows and self._may_rest():
@@ -155,7 +169,7 @@ class Pass:
 
     def _may_rest(self) -> bool:
         # Under a deferred check nothing is known of any gradient until the pass has ended.
-        busy = self.is_nested or recording.checks.waiting or self.flow.is_alert or self._unrecorded
+        busy = self.is_nested or self.flow.window or self.flow.is_alert or self._unrecorded
         return (
             not busy
             and hook_sampling.all_is_ordinary()
@@ -209,7 +223,12 @@ class Pass:
             flow.grads.pop(node, None)
         if self.follows and grad_in:  # a leaf's gradient is looked at when the pass has ended
             try:
-                if not (self._bare and not flow.is_alert and flow.is_calm(node, grad_in)):
+                if flow.window is not None and self._is_unobserved:
+                    flow.unread.append(flow.window.add(node, grad_in, grad_out))
+                elif flow.window is not None:
+                    with quiet():
+                        flow.unread.append(flow.window.add(node, grad_in, grad_out))
+                elif not (self._bare and not flow.is_alert and flow.is_calm(node, grad_in)):
                     with quiet():
                         flow.observe(node, grad_in, grad_out)
                 if flow.is_alert and self._sleeping:
@@ -244,6 +263,21 @@ class Pass:
             raise
         finally:
             graph.at_hand = None
+
+    def catch_up(self) -> None:
+        """Something has gone wrong: look at the gradients that are still on an accelerator."""
+        recording.checks.flush()
+        with quiet():
+            for inner in self.nested:
+                inner.catch_up()
+            self.flow.catch_up()
+
+    def forget_unread(self) -> None:
+        for inner in self.nested:
+            inner.forget_unread()
+        self.flow.unread = []
+        if self.flow.window is not None:
+            self.flow.window.close()
 
     def has_node_of(self, token: Token) -> bool:
         return any(each is token for each in self._tokens)

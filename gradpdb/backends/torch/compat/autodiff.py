@@ -138,5 +138,15 @@ class SavedValues:
         return {name: getattr(self.node, f"_saved_{name}") for name in wanted}
 
 
+def saved_tensors(node: Any) -> tuple[dict[str, torch.Tensor | None], bool]:
+    """`SavedValues.tensors` and `is_packed`, in one go."""
+    found, is_packed = {}, False
+    for name, raw in SavedValues(node)._raw():
+        data = None if raw is None else raw.data
+        found[name] = data if isinstance(data, torch.Tensor) else None
+        is_packed = is_packed or (raw is not None and raw.unpack_hook is not None)
+    return found, is_packed
+
+
 def hook_table(leaf: torch.Tensor) -> Any:
     return leaf._backward_hooks

@@ -27,10 +27,13 @@ def patch_point(owner_path: str, name: str) -> tuple[Any, str]:
     return need(owner_path), name
 
 
-def exists(path: str) -> bool:
-    """For a name whose absence costs one feature, and not the whole backend."""
+def optional(path: str, owner: Any = torch) -> Any:
+    """For a name whose absence costs one feature, and not the whole backend. None if absent."""
     try:
-        operator.attrgetter(path)(torch)
+        return operator.attrgetter(path)(owner)
     except AttributeError:
-        return False
-    return True
+        return None
+
+
+def exists(path: str) -> bool:
+    return optional(path) is not None

@@ -38,15 +38,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return found
 
 
-def is_dense_on_cpu(tensor: torch.Tensor) -> bool:
+def is_surely_dense(tensor: torch.Tensor) -> bool:
     """A quicker test than `is_dense`, for a tensor that is no subclass. Empty ones fail it."""
     try:
-        return (
-            tensor.is_cpu
-            and _has_storage(tensor)
-            and not tensor.is_nested
-            and tensor.data_ptr() > 0
-        )
+        return _has_storage(tensor) and not tensor.is_nested and tensor.data_ptr() > 0
     except RuntimeError:  # a transform's wrapper
         return False
 
@@ -82,6 +77,12 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
 def has_tensors(storage: torch.UntypedStorage) -> bool:
     """Whether any tensor uses this memory. The Python object itself counts as one user."""
     return bool(_use_count(storage._cdata) > 1)
+
+
+def copy_of_storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """All the memory that a tensor is a view of, copied by one kernel."""
+    count = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.as_strided((count,), (1,), 0).clone().untyped_storage()
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:

@@ -9,7 +9,7 @@ from .... import frames
 from ....model.findings import doubts
 from ....model.findings import values as v
 from ....model.findings.doubts import CannotRerunError, Obstacle
-from ..backward.passes import Pass
+from ..backward.passes import Pass, Scale
 from ..blame import Verdict, blame
 from ..compat import training
 from ..detect import arrivals
@@ -44,7 +44,7 @@ def trace(run: Pass, verdict: Verdict) -> Verdict | None:
     if not regions.any_seen():
         return verdict
     if run.scale is None and (scale := _compiled_scale(run)) is not None:
-        run.scale = scale
+        run.scale = Scale(scale)
         return _judged(run)
     found, link = verdict.finding, verdict.blamed
     inside = regions.current()

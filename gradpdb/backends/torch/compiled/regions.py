@@ -23,7 +23,7 @@ from ....model.findings import values as v
 from ....runtime import session
 from ....runtime.faults import contained, say_once
 from ....runtime.patching import patch, when_imported
-from ..compat import autodiff, dispatch, dynamo, memory
+from ..compat import autodiff, devices, dispatch, dynamo, memory
 from ..forward.op_mode import recorder
 from ..provenance import taint
 from ..provenance.reading import Operand
@@ -32,6 +32,7 @@ from ..record.history import ATTACHED, TapeEntry
 from ..record.holding import hold_tensor
 from ..record.links import Anchor, Link
 from ..record.patches import EagerPatches
+from ..record.pending import is_captured
 from ..record.recording import recording
 from ..record.taints import Part
 from ..record.tokens import OpaqueCall
@@ -266,14 +267,13 @@ def _log(region: Region, given: list[Tensor], outputs: list[Tensor]) -> None:
 def _check(region: Region, number: int | None, value: Tensor) -> None:
     if (tensor := floats(value)) is None:
         return
-    deferred = recording.checks.is_deferred(tensor)
-    if not deferred and cmath.isfinite(widened(tensor).sum().item()):
-        return
-    then = partial(_settle, region, number, Operand("result", tensor, deferred))
-    if deferred:
-        recording.checks.later(extremes(tensor), then)
-    else:
-        then([each.item() for each in extremes(tensor)])
+    if recording.checks.is_deferred(tensor):
+        if not is_captured(devices.stream_of(tensor)):
+            seen = Operand("result", recording.checks.sightings.of(tensor))
+            recording.checks.later(extremes(tensor), partial(_settle, region, number, seen))
+    elif not cmath.isfinite(widened(tensor).sum().item()):
+        ends = [each.item() for each in extremes(tensor)]
+        _settle(region, number, Operand("result", tensor), ends)
 
 
 def _settle(region: Region, number: int | None, result: Operand, ends: list[float]) -> None:

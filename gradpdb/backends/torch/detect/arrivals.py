@@ -63,7 +63,7 @@ def symptom_of(run: Pass) -> BadValues | PredicateFired | None:
     loss_kinds = reduce(operator.or_, (each.kinds for each in roots), 0)
     if scaler.is_excused(run.scale, loss_kinds, bool(gradients)):
         return None
-    exhausted = run.scale is not None and run.scale.item() <= 1
+    exhausted = run.scale is not None and float(run.scale) <= 1
     if run.bad_roots:
         return BadValues(run.graph(), "loss", roots or run.bad_roots, run.call, False, exhausted)
     return BadValues(run.graph(), "gradient", gradients, run.call, run.accumulates, exhausted)
@@ -115,6 +115,14 @@ def _is_mask(run: Pass, root: Tensor, link: Link) -> bool:
 
 
 def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[float]) -> None:
+    if run.flow.unread and not run.bad_roots:
+        is_finite = math.isfinite(sum(norms))
+        if not is_finite and scaler.is_excused(run.scale, 0, True):
+            _skipped(run, pairs, norms)
+            return
+        is_taken = any(tensor is None for _, tensor in pairs) and run.accumulates
+        if is_taken or not is_finite:
+            run.flow.catch_up()
     if math.isfinite(sum(norms)) and not (run.flow.shares or recording.storages.any_tainted()):
         return
     sizes = iter(norms)
@@ -141,6 +149,17 @@ def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[fl
         has_arrived = run.accumulates or not run.is_nested
         found = run.bad_gradients if has_arrived else run.bad_results
         found.append(_bad(run, target, tensor, kinds, parts))
+
+
+def _skipped(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[float]) -> None:
+    """A scaler will skip this step. Following its gradients would take hundreds of host reads."""
+    link = Link(v.Unexplained, "backward", run.call, INF, is_scaler_overflow=True)
+    given = [(target, tensor) for target, tensor in pairs if tensor is not None]
+    for (target, tensor), norm in zip(given, norms, strict=True):
+        if not math.isfinite(norm):
+            taint.stain_whole(tensor, [Part(link)])
+            kinds = NAN if math.isnan(norm) else INF
+            run.bad_gradients.append(_bad(run, target, None, kinds, [Part(link)]))
 
 
 def _taken_away(run: Pass, leaf: Any, shares: list[Any]) -> None:

@@ -4,7 +4,6 @@ The mode is off during backward passes, where it would change which formulas tor
 """
 
 import sys
-from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -16,20 +15,20 @@ from ....runtime import session
 from ....runtime.escapes import numpy_births
 from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, report_fault
 from ..compat import autodiff, dispatch, dynamo, memory
-from ..provenance import births, derived, receipts, refusals
+from ..provenance import births, derived, late_ops, receipts, refusals
 from ..provenance.births import OpCall
 from ..provenance.reading import is_surely_finite
 from ..record import node_stacks, ops
 from ..record.history import ATTACHED, HUGE, PARAMETER, TapeEntry
 from ..record.holding import HeldTensor
 from ..record.recording import recording
-from ..tensors import FLOATS, extremes, floats, kinds_between, kinds_of, kinds_of_number, quiet
+from ..tensors import FLOATS, floats, kinds_of, kinds_of_number, quiet
 from . import writes
 
 _Parameter = torch.nn.Parameter
 _store = frames.store
 _tape, _nodes = recording.history.tape, recording.nodes
-_waiting = recording.checks.waiting
+_checks, _waiting = recording.checks, recording.checks.waiting
 _new_tuple = tuple.__new__
 _ops = ops.table
 _mode_count = dispatch.mode_count
@@ -89,7 +88,7 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             report_fault("recording an op", error)
         if op.answers or (op.is_cast and _is_integer(result)):
             with own_frames_hidden:  # this raises under `--check output`
-                recording.on_departure(args[0], "number" if op.answers else "integer")
+                recording.on_departure(args[0], "number" if op.answers else "integer", result)
         return result
 
     def observe(
@@ -140,15 +139,35 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             derived.note(op, args, results)
         elif op.takes_share and (_waiting or recording.storages.any_marked()):
             derived.note_share(args[0], results[0])
-        if op.is_uninitialised and grad_off and _is_in_custom_function():
-            return  # a kernel that no op shows is likely to fill it
-        if op.is_checked and not (before is not None and before.stays_finite):
+        if not op.is_checked or not results:
+            return
+        serials = range(first, serial + 1)
+        if op.is_blank and grad_off and _is_filled_unseen(op, inputs, results[0]):
+            return
+        if _checks.forced or not results[0].is_cpu:
+            _check_later(op, args, kwargs, results, before, serials, attached and not grad_off)
+        elif op.may_download and _is_download(op, args, kwargs):
+            late_ops.note_download(args[op.writes_self], results[0])
+        elif before is not None and (before.tainted or before.stays_finite):
+            if before.tainted:
+                _look_into(op, args, kwargs, results, before, serials)
+        else:
             for each in ops.worth_checking(op, results) if op.checks_first_only else results:
                 if not is_surely_finite(each):
-                    _look_into(op, args, kwargs, results, before, range(first, serial + 1))
+                    _look_into(op, args, kwargs, results, before, serials)
                     return
-        if before is not None and before.tainted:
-            _look_into(op, args, kwargs, results, before, range(first, serial + 1))
+
+
+def _is_filled_unseen(op: ops.Op, inputs: list[Any], blank: Tensor) -> bool:
+    """Whether a check of this new tensor would likely see what a custom kernel puts there."""
+    is_read_later = _checks.is_deferred(blank) and not any(map(kinds_of_number, inputs))
+    return (op.is_uninitialised or is_read_later) and _is_in_custom_function()
+
+
+def _is_download(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> bool:
+    """For a cast or a copy whose result is on the CPU: whether the device is still writing it."""
+    is_non_blocking = kwargs.get("non_blocking") or args[2:] == (True,)
+    return bool(is_non_blocking) and not args[op.writes_self].is_cpu
 
 
 def _may_bring_item_back(inputs: list[Any]) -> bool:
@@ -205,6 +224,34 @@ def _log_unusual(
             births.note_escape(args[0])
 
 
+def _check_later(
+    op: ops.Op,
+    args: Any,
+    kwargs: dict[str, Any],
+    results: list[Tensor],
+    before: writes.Before | None,
+    serials: range,
+    in_graph: bool,
+) -> None:
+    """For results on an accelerator."""
+    only = results[0]
+    if len(results) == 1 and type(only) is Tensor and memory.is_surely_dense(only):
+        tensors = results if only.dtype in FLOATS and only.numel() else []
+    else:
+        with quiet():
+            tensors = [tensor for tensor in map(floats, results) if tensor is not None]
+    if not tensors:
+        return
+    call = (before and before.late) or late_ops.start(op, args, kwargs, tensors[0])
+    if call is not None:
+        snapshot = before.snapshot if before else node_stacks.capture(3, in_graph and bool(serials))
+        if tensors is results:
+            call.finish(tensors, snapshot, serials, in_graph)
+        else:
+            with quiet():
+                call.finish(tensors, snapshot, serials, in_graph)
+
+
 def _look_into(
     op: ops.Op,
     args: Any,
@@ -213,28 +260,22 @@ def _look_into(
     before: writes.Before | None,
     serials: range,
 ) -> None:
-    """A result may not be finite, or cannot be read now, or has replaced a bad value."""
+    """A result on the CPU may not be finite, or has replaced a bad value."""
     with quiet():
-        tensors = [tensor for tensor in map(floats, results) if tensor is not None]
+        tensors = [each for each in map(floats, results) if each is not None and each.is_cpu]
         if not tensors:
             return
         recording.history.note_unusual()
-        deferred = recording.checks.is_deferred(tensors[0])
-        kinds = [] if deferred else [0 if is_surely_finite(t) else kinds_of(t) for t in tensors]
-        if not (deferred or any(kinds) or any(map(recording.storages.taint_of, tensors))):
+        kinds = [0 if is_surely_finite(each) else kinds_of(each) for each in tensors]
+        if not (any(kinds) or any(map(recording.storages.taint_of, tensors))):
             return
-        event = (before and before.event) or OpCall(op, args, kwargs, deferred)
-        if before is not None and not deferred:
+        _checks.flush()  # its operands may have come from an accelerator
+        event = OpCall(op, args, kwargs)
+        if before is not None:
             event.restore_old_values(before.old)
         event.snapshot, event.serials = node_stacks.capture(3), serials
         for tensor in tensors:
             event.add_result(tensor)
-        if deferred:
-            numbers = [number for tensor in tensors for number in extremes(tensor)]
-            recording.checks.later(numbers, partial(_settle, event))
-            return
-        if recording.checks.waiting:  # its operands may have come from an accelerator
-            recording.checks.flush()
         event.settle(kinds)
         recording.storages.sweep(when_grown=True)
 
@@ -298,10 +339,6 @@ def _entered(op: ops.Op, result: Any) -> HeldTensor | None:
     if op.is_entry and type(result) is Tensor and memory.is_dense(result):
         return HeldTensor(result) if result.untyped_storage().nbytes() <= frames.SMALL else None
     return None
-
-
-def _settle(event: OpCall, numbers: list[float]) -> None:
-    event.settle(list(map(kinds_between, numbers[::2], numbers[1::2])))
 
 
 dynamo.hide(Recorder.__torch_dispatch__)

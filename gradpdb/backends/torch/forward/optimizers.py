@@ -29,6 +29,7 @@ from ..record.holding import evidence
 from ..record.links import Link, either
 from ..record.patches import patch_eager
 from ..record.recording import recording
+from ..record.sightings import Sighting
 from ..record.taints import Part
 from ..tensors import SMALLEST_HALF, bad_mask, element, floats, kinds_of, quiet
 from . import writes
@@ -72,7 +73,8 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
             dense = zip(map(floats, params), grads, strict=False)
             pairs = [(param, grad) for param, grad in dense if param is not None]
             weights = [param for param, _ in pairs]
-            writes.log(STEP, weights, snapshot)
+            if weights:
+                writes.log(STEP, weights, snapshot)
             if weights and id(weights[0]) not in recording.history.weight_norms:
                 reading.when_read(weights, partial(_note_norms, id(weights[0])))
         with own_frames_hidden, dispatch.without_mode(recorder):
@@ -80,8 +82,10 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
         with contained("checking an optimizer's step"), quiet():
             if pairs:
                 # A deferred check must not keep gradients that the program is about to drop.
-                is_deferred = recording.checks.is_deferred(pairs[0][0])
-                operands = [(param, _gradient(grad, is_deferred)) for param, grad in pairs]
+                is_late = bool(recording.checks.waiting) or recording.checks.is_deferred(
+                    pairs[0][0]
+                )
+                operands = [(param, _seen(grad) if is_late else grad) for param, grad in pairs]
                 then = partial(_settle, operands, settings.get("eps"), snapshot)
                 reading.when_read([param for param, _ in pairs], then)
         return None
@@ -89,18 +93,9 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
     return recorded_update
 
 
-def _gradient(grad: Tensor | None, is_deferred: bool) -> Callable[[], Operand | None]:
-    """On the CPU it is looked at only if its parameter turns out bad."""
-
-    def operand() -> Operand | None:
-        tensor = floats(grad)
-        return None if tensor is None else Operand("gradient", tensor, is_deferred)
-
-    return partial(_given, operand()) if is_deferred else operand
-
-
-def _given(operand: Operand | None) -> Operand | None:
-    return operand
+def _seen(grad: Tensor | None) -> Sighting | None:
+    tensor = floats(grad)
+    return None if tensor is None else recording.checks.sightings.of(tensor)
 
 
 def _note_norms(key: int, norms: list[float]) -> None:
@@ -108,7 +103,7 @@ def _note_norms(key: int, norms: list[float]) -> None:
 
 
 def _settle(
-    pairs: list[tuple[Tensor, Callable[[], Operand | None]]],
+    pairs: list[tuple[Tensor, Tensor | Sighting | None]],
     eps: Any,
     snapshot: Snapshot | None,
     norms: list[float],
@@ -123,7 +118,8 @@ def _settle(
             or not kinds_of(param)
         ):
             continue
-        bad, operand = bad_mask(param), gradient()
+        given = gradient if isinstance(gradient, Sighting) else floats(gradient)
+        bad, operand = bad_mask(param), None if given is None else Operand("gradient", given)
         grad = None if operand is None else operand.get()
         link = Link(v.Updated, STEP, snapshot and snapshot.lasting(), 0).locate(param, bad)
         link.kept.by_name = {"parameter": evidence(param), "gradient": evidence(grad)}

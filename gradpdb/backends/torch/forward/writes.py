@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .... import frames
 from ..compat import memory
-from ..provenance import reading
-from ..provenance.births import OpCall
+from ..provenance import late_ops, reading
 from ..record import node_stacks, ops
 from ..record.history import Write
 from ..record.recording import recording
@@ -21,13 +20,14 @@ _UNSURE = ops.UNINITIALISED | {"detach", "backward", "grad", "lift_fresh", "set_
 class Before:
     """What will be gone once a write has happened."""
 
-    __slots__ = ("bases", "event", "old", "stays_finite", "tainted")
+    __slots__ = ("bases", "late", "old", "snapshot", "stays_finite", "tainted")
 
     def __init__(self) -> None:
         #: The tensors that the targets are views of.
         self.bases: list[Tensor] = []
         #: For a deferred check: the operands, as they are before the write.
-        self.event: OpCall | None = None
+        self.late: late_ops.LateOp | None = None
+        self.snapshot: frames.Snapshot | None = None
         #: Each target whose values matter, with a copy; None for one that is large and finite.
         self.old: list[tuple[Tensor, Tensor | None]] = []
         self.stays_finite = False
@@ -43,16 +43,17 @@ def before(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Before | None:
 
 
 def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Before | None:
-    written = [t for t in written if memory.is_dense_on_cpu(t) or memory.is_dense(t)]
+    written = [t for t in written if memory.is_surely_dense(t) or memory.is_dense(t)]
     if not written or op.is_entry:
         return None
     if op.name == "copy" and written[0].dtype is torch.uint8 and isinstance(args[1], Tensor):
         _copy_history(written[0], args[1])
     noted = Before()
     deferred = op.is_checked and recording.checks.is_deferred(written[0])
-    if deferred:
-        with quiet():
-            noted.event = OpCall(op, args, kwargs, deferred=True)
+    if deferred and any(each.dtype in FLOATS for each in written):
+        noted.late = late_ops.start(op, args, kwargs, written[0])
+    if noted.late is not None:
+        noted.late.before_write(written)
     last = recording.history.tape[-1] if recording.history.tape else None
     just_checked = () if last is None or last.op in _UNSURE else last.outputs
     for tensor in written:
@@ -70,7 +71,10 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
             telling = tensor.nbytes <= frames.SMALL and op.name not in ("add", "sub")
             copied = telling or not (fresh or reading.is_surely_finite(tensor))
             noted.old.append((tensor, tensor.clone() if copied else None))
-    log(op.label, written, node_stacks.capture(3))
+    nodes = recording.nodes
+    has_made_node = nodes.count > nodes.count_at_last_op and torch.is_grad_enabled()
+    noted.snapshot = node_stacks.capture(3, has_made_node and written[0].requires_grad)
+    log(op.label, written, noted.snapshot)
     return noted
 
 
@@ -83,13 +87,11 @@ def _copy_history(target: Tensor, source: Tensor) -> None:
 
 
 def log(label: str, written: list[Tensor], snapshot: frames.Snapshot | None) -> None:
+    recording.checks.before_write(written)
     targets = {}
     for tensor in written:
         storage = tensor.untyped_storage()
-        record = recording.storages.note_write(storage)
-        while record.waiting:
-            with quiet():
-                record.waiting.pop().before_write()
+        recording.storages.note_write(storage)
         targets[id(storage)] = memory.version(tensor)
     recording.history.writes.append(
         Write(label, recording.nodes.count, frames.store.passes, snapshot, targets)

@@ -1,6 +1,6 @@
 """A forward op gave a non-finite result: find out whether it made it or was given it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from ..record import node_stacks, ops
 from ..record.history import Escape, Spoiled
 from ..record.links import Anchor, Link
 from ..record.recording import recording
+from ..record.sightings import Maker, Sighting
 from ..record.taints import Part
-from ..record.tokens import Token
 from ..tensors import (
+    FLOATS,
     INF,
     NAN,
     NEGATIVE,
@@ -43,11 +44,9 @@ _TAKE_NUMBERS = frozenset({"where", "tensor", "as_tensor", "scalar_tensor", "new
 
 
 class OpCall:
-    """One call of an op, with what is needed to look into it, now or at the next flush."""
+    """One call of an op that is being looked into. Its tensors may be `Sighting`s."""
 
-    def __init__(
-        self, op: ops.Op, args: tuple[Any, ...], kwargs: dict[str, Any], deferred: bool
-    ) -> None:
+    def __init__(self, op: ops.Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op = op
         self.snapshot: Snapshot | None = None
         self.serials = range(0)
@@ -55,11 +54,8 @@ class OpCall:
         self.results: list[Operand] = []
         self.numbers: list[float] = []
         self.has_empty = False
-        #: For an operand that gradpdb did not see being written: the node that made it.
-        self.makers: dict[int, tuple[str, Token | None]] = {}
-        #: And the serial numbers of the nodes that made that one's inputs.
-        self._inputs_of_makers: dict[int, list[int]] = {}
-        self._deferred = deferred
+        #: By position, for the operands that gradpdb did not see being written.
+        self.makers: dict[int, Maker] = {}
         self._links: list[Link] = []
         named = [*zip(op.argument_names, args, strict=False), *kwargs.items()]
         is_training = not op.plain_result and dict(named).get("training")
@@ -72,23 +68,19 @@ class OpCall:
             return [self._take(f"{name}[{i}]", each) for i, each in enumerate(value)]
         if isinstance(value, float):
             self.numbers.append(value)
-        if not isinstance(value, Tensor):
-            return value if not isinstance(value, torch.UntypedStorage) else None
-        if not memory.is_dense(value):
+        if isinstance(value, Tensor) and not memory.is_dense(value):
             value = floats(value)
-            if value is None:
-                return None
-        self.has_empty |= not value.numel()
-        operand = Operand(name, value, self._deferred)
+        if not isinstance(value, Tensor | Sighting):
+            return value if not isinstance(value, torch.UntypedStorage) else None
+        operand = Operand(name, value)
+        is_empty = not operand.geometry.shape.numel()
+        self.has_empty |= is_empty
         overwritten = bool(name == "self" and self.op.writes and self.op.name in ops.OVERWRITES)
-        unread = overwritten or name in self.op.outs or self.op.is_entry
-        if self.op.reads_values and not unread and floats(value) is not None:
-            if operand.attached and not operand.record.checked and type(value) in PLAIN_TYPES:
-                base = memory.base_of(value)
-                if (node := base.grad_fn) is not None:
-                    self.makers[len(self.operands)] = (node.name(), node_stacks.token_of(node))
-                    earlier = (node_stacks.token_of(each) for each, _ in node.next_functions)
-                    self._inputs_of_makers[len(self.operands)] = [t.serial for t in earlier if t]
+        unread = overwritten or name in self.op.outs or self.op.is_entry or is_empty
+        if self.op.reads_values and not unread and value.dtype in FLOATS and operand.size:
+            maker = value.content.maker if isinstance(value, Sighting) else maker_of(value)
+            if maker is not None and not operand.record.checked:
+                self.makers[len(self.operands)] = maker
             self.operands.append(operand)
         return operand
 
@@ -99,8 +91,8 @@ class OpCall:
                 if operand.value is tensor:
                     operand.value, operand.finite = copy, copy is None
 
-    def add_result(self, tensor: Tensor) -> None:
-        self.results.append(Operand("result", tensor, self._deferred))
+    def add_result(self, tensor: Tensor | Sighting) -> None:
+        self.results.append(Operand("result", tensor))
 
     def settle(self, kinds: list[int]) -> None:
         """Record the histories of the results, given what sorts of bad value each one has."""
@@ -111,6 +103,10 @@ class OpCall:
             if parts is None:
                 sources = list(self._sources()) if sources is None else sources
                 own = self._own_sources(sources, number)
+                if result.seen is not None:
+                    found = self._signed(result, found)
+                    if not own and self._was_written_unseen(number):
+                        continue
                 parts = self._explain(number, result, found, own)
             stains.append((result, parts))
         for result, parts in stains:
@@ -126,6 +122,27 @@ class OpCall:
             elif whole and result.record.taint is not None and self.op.name != "set":
                 recording.storages.set_taint(result.record, None)
 
+    def _signed(self, result: Operand, kinds: int) -> int:
+        """A check in a batch sees that there is an infinity, but not its sign."""
+        if kinds != INF:
+            return kinds
+        if (tensor := result.get_bad()) is not None:
+            return kinds_of(tensor)
+        return NEGATIVE if self.op.name in ops.LOGARITHMS else INF
+
+    def _was_written_unseen(self, number: int) -> bool:
+        """Whether a kernel that no op shows put the bad values there, before the batch's check."""
+        if self.op.is_entry or any(map(kinds_of_number, self.numbers)):
+            return False
+        if not self.operands and self.op.name in ops.FILLS | ops.SHAPE_ONLY | ops.BLANKS:
+            return True
+        try:
+            return (
+                self.op.can_rerun and not self.op.writes and not kinds_of(self._rerun({}, number))
+            )
+        except Exception:  # an operand is gone
+            return False
+
     def _own_sources(self, sources: list[BadOperand], number: int) -> list[BadOperand]:
         if not self.op.is_foreach:
             return sources
@@ -140,6 +157,8 @@ class OpCall:
         if name in ops.UNINITIALISED:
             return [Part(self._link(v.Uninitialised, kinds))]
         links = [k for each in self.operands if each.record.taint for k in each.record.taint.links]
+        if links and all(link.is_scaler_overflow for link in links):
+            return [Part(links[0])]
         if not all(link.innocent for link in links):
             return None
         given = 0
@@ -199,7 +218,7 @@ class OpCall:
 
     def _found(self, position: int, operand: Operand) -> Any:
         """For an operand that was bad before any op that gradpdb saw."""
-        name, token = self.makers.get(position, ("", None))
+        name, token, given = self.makers.get(position, Maker("", None, []))
 
         def found() -> Link:
             if (received := receipts.link_for(operand.record())) is not None:
@@ -208,7 +227,6 @@ class OpCall:
                 serials = range(token.serial, token.serial + 1)
                 snapshot = token.snapshot.lasting()
                 # It cannot be seen whether such code made the value or only passed one on.
-                given = self._inputs_of_makers.get(position, ())
                 spoiled = list(recording.history.spoiled)
                 was_given = any(serial in each.serials for each in spoiled for serial in given)
                 return Link(
@@ -402,6 +420,15 @@ class OpCall:
         returned = self.op.call(*args, **values)
         outputs = ops.results_of(self.op, args, values, returned)
         return [each for each in map(floats, outputs) if each is not None][number]
+
+
+def maker_of(tensor: Tensor) -> Maker | None:
+    if not tensor.requires_grad or type(tensor) not in PLAIN_TYPES:
+        return None
+    if (node := memory.base_of(tensor).grad_fn) is None:
+        return None
+    earlier = (node_stacks.token_of(each) for each, _ in node.next_functions)
+    return Maker(node.name(), node_stacks.token_of(node), [t.serial for t in earlier if t])
 
 
 def _is_mask(tensor: Tensor | None) -> bool:

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from .... import frames
-from ....model import Absent
-from ..compat import memory
+from ....model import Absent, describe
+from ..compat import devices, memory
+from ..record.gauges import norms_of
 from ..record.history import HUGE
-from ..record.holding import HeldTensor, evidence
+from ..record.holding import evidence
+from ..record.pending import is_captured
 from ..record.recording import recording
+from ..record.sightings import Sighting
 from ..record.taints import Geometry
-from ..tensors import FLOAT8, FLOATS, PLAIN_TYPES, kinds_of, widened
+from ..tensors import FLOAT8, FLOATS, PLAIN_TYPES, dtype_name, kinds_of, widened
 
 _NARROW = FLOAT8 | {torch.float16}
 _history, _checks = recording.history, recording.checks
@@ -30,7 +33,7 @@ def is_surely_finite(tensor: Tensor) -> bool:
             return True
         _history.saw_half |= dtype in _NARROW
         tensor = widened(tensor)
-    if _checks.forced or not memory.is_dense_on_cpu(tensor):
+    if _checks.forced or not (tensor.is_cpu and memory.is_surely_dense(tensor)):
         return False
     total = tensor.sum().item()
     if abs(total) < HUGE or abs(total) < HUGE * tensor.numel():
@@ -46,52 +49,57 @@ def when_read(
 
     With `signed`, a tensor of one real element gives that element.
     """
-    tensors = list(map(widened, tensors))
+    is_late = _checks.waiting or _checks.forced or not all(tensor.is_cpu for tensor in tensors)
+    if is_late and tensors and is_captured(devices.stream_of(tensors[0])):
+        return
     if signed and all(each.numel() == 1 and not each.is_complex() for each in tensors):
-        norms = [each.sum() for each in tensors]
+        norms = [widened(each).sum() for each in tensors]
     else:
-        norms = list(memory.foreach_norm(tensors)) if tensors else []
-    if _checks.waiting or _checks.forced or not all(tensor.is_cpu for tensor in tensors):
+        norms = norms_of(tensors)
+    if is_late:
         _checks.later(norms, then)
     else:
         then([norm.item() for norm in norms])
 
 
 class Operand:
-    """A tensor as an op saw it. Under a deferred check it is held only within the budget."""
+    """A tensor that is being looked into: one that is at hand, or one that was seen earlier."""
 
-    __slots__ = ("attached", "finite", "geometry", "name", "record", "size", "value")
+    __slots__ = ("attached", "finite", "geometry", "name", "record", "seen", "size", "value")
 
-    def __init__(self, name: str, tensor: Tensor, deferred: bool) -> None:
-        storage = tensor.untyped_storage()
+    def __init__(self, name: str, given: Tensor | Sighting) -> None:
         self.name = name
         #: Known to have been finite, though its values are gone.
         self.finite = False
-        self.attached = tensor.requires_grad
-        self.geometry = Geometry.of(tensor)
-        self.size = storage.nbytes()
-        self.record = recording.storages.record_of(storage)
-        self.value: HeldTensor | Tensor | None = HeldTensor(tensor) if deferred else tensor
-        if deferred:
-            _checks.will_read(self.record, self)
+        self.seen = given if isinstance(given, Sighting) else None
+        if isinstance(given, Sighting):
+            self.attached, self.geometry = given.attached, Geometry(*given[1:5])
+            self.size, self.record = given.content.size, given.content.record
+            self.value: Tensor | None = None
+        else:
+            storage = given.untyped_storage()
+            self.attached, self.geometry = given.requires_grad, Geometry.of(given)
+            self.size, self.record = storage.nbytes(), recording.storages.record_of(storage)
+            self.value = given
 
     def get(self) -> Tensor | None:
-        return self.value.tensor() if isinstance(self.value, HeldTensor) else self.value
+        """None if its values are gone. Call it under `quiet`."""
+        if self.value is None and self.seen is not None:
+            self.value = self.seen.tensor()
+        return self.value
 
     def get_bad(self) -> Tensor | None:
         """`get` for one that was not finite; None too if an unseen write has cleaned it since."""
         tensor = self.get()
-        if tensor is not None and type(self.value) is HeldTensor and not kinds_of(tensor):
-            self.value = tensor = None
+        if tensor is not None and self.seen is not None and not kinds_of(tensor):
+            self.value = self.seen = tensor = None
         return tensor
 
     def kept(self) -> Any:
         tensor = self.get()
-        if tensor is None:
-            return self.value or Absent("overwritten")
-        return evidence(tensor)
+        return self.absent() if tensor is None else evidence(tensor)
 
-    def before_write(self) -> None:
-        tensor, limit = self.get(), max(frames.SMALL, frames.store.budget.limit)
-        fits = tensor is not None and tensor.nbytes <= limit
-        self.value = HeldTensor(tensor.clone()) if tensor is not None and fits else None
+    def absent(self) -> Absent:
+        if self.seen is None or self.seen.is_overwritten():
+            return Absent("overwritten")
+        return frames.freed(describe(dtype_name(self.geometry.dtype), self.geometry.shape))

@@ -5,13 +5,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from .... import frames
 from ....model import Absent, brief, describe
 from ..compat import dispatch, memory
-from ..tensors import PLAIN_TYPES, dtype_name, quiet
+from ..tensors import PLAIN_TYPES, dtype_name, over_memory, quiet
 from .recording import recording
 
 _budget, _storages = frames.store.budget, recording.storages
@@ -46,7 +45,7 @@ class HeldTensor(frames.Held):
         self.dtype = tensor.dtype
         self.shape = tensor.shape
         self.stride = tensor.stride()
-        self.offset = tensor.storage_offset()
+        self.offset = int(tensor.storage_offset())
         self.version = memory.version(tensor)
         self.clock = _storages.clock
 
@@ -58,11 +57,7 @@ class HeldTensor(frames.Held):
         storage = self.memory()
         if storage is None:
             return None
-        last = self.offset + sum((n - 1) * s for n, s in zip(self.shape, self.stride, strict=True))
-        if self.shape.numel() and (last + 1) * self.dtype.itemsize > storage.nbytes():
-            return None  # its owner has shrunk it
-        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return empty.set_(storage, self.offset, self.shape, self.stride)
+        return over_memory(storage, self.shape, self.stride, self.offset, self.dtype)
 
     def thaw(self) -> Any:
         with quiet():
@@ -106,7 +101,7 @@ def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.
             return previous if _is_current(tensor, previous) else _hold_odd(tensor, previous)  # type: ignore[no-any-return]
     if previous is not None and _is_current(tensor, previous):
         return previous  # type: ignore[no-any-return]
-    if memory.is_dense_on_cpu(tensor) and not (
+    if memory.is_surely_dense(tensor) and not (
         tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
     ):
         return HeldTensor(tensor)

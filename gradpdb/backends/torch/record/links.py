@@ -91,6 +91,8 @@ class Link:
     facts: set[str] = field(default_factory=set)
     #: Where the evidence does not tell which of several histories it was: those.
     options: "tuple[Link, ...]" = ()
+    #: It stands for all the gradients of a step that a scaler is going to skip, unexamined.
+    is_scaler_overflow: bool = False
     order: int = field(default_factory=itertools.count().__next__)
 
     def chain(self) -> list["Link"]:

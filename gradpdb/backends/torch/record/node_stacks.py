@@ -108,9 +108,13 @@ def instruction_at(frame: FrameType | None) -> tuple[CodeType, int] | None:
     return None if frame is None else (frame.f_code, frame.f_lasti)
 
 
-def capture(depth: int = 1) -> Snapshot | None:
-    """The stack above the caller, which is a frame of gradpdb's."""
-    return _capture(sys._getframe(depth).f_back)
+def capture(depth: int = 1, has_made_node: bool = False) -> Snapshot | None:
+    """The stack above the caller, which is a frame of gradpdb's.
+
+    For an op that has just made its node, that node's snapshot serves.
+    """
+    frame = sys._getframe(depth).f_back
+    return (frames.store.latest_at(frame) if has_made_node else None) or _capture(frame)
 
 
 def _capture(frame: FrameType | None) -> Snapshot | None:

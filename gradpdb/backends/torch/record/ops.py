@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import dispatch
+from ..compat import autodiff, dispatch
 
 
 def _names(text: str) -> frozenset[str]:
@@ -39,6 +39,10 @@ TAME = _names("""
     view unsafe_view reshape_alias clone alias squeeze unsqueeze t transpose permute expand select
     slice split split_with_sizes unbind cat stack neg relu add sub sum masked_fill where
 """)
+#: Their derivatives hand on the gradient itself, or a view of it.
+PASS_VIEWS = _names(
+    "view unsafe_view reshape_alias alias squeeze unsqueeze t transpose permute add"
+)
 #: Their derivatives are sums of products of ordinary numbers.
 BOUNDED_SLOPE = _names("""
     mm addmm bmm baddbmm mul mean convolution embedding tanh sigmoid gelu silu leaky_relu softmax
@@ -53,6 +57,8 @@ UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty 
 SHAPE_ONLY = UNINITIALISED | _names("""
     zeros_like ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full
 """)
+BLANKS = _names("zeros ones")
+LOGARITHMS = _names("log log2 log10 log1p log_softmax")
 #: Data enters torch through these.
 ENTRIES = _names("lift_fresh set")
 _BOUNDED = _names("relu tanh sigmoid hardtanh abs neg")
@@ -97,7 +103,11 @@ class Op:
         self.ranks = self.has_indices or self.name in ("argmax", "argmin", "argsort")
         self.takes_share = self.name in ("to_copy", "mean", "sum")
         self.is_uninitialised = self.name in UNINITIALISED
+        #: It makes a tensor for something else to fill.
+        self.is_blank = self.name in SHAPE_ONLY | BLANKS
+        self.carries_masks = self.name in CARRY_MASKS | FILLS
         self.is_cast = self.name == "to_copy"
+        self.may_download = self.name in ("to_copy", "copy")
         self.reads_values = self.name not in SHAPE_ONLY
         is_view = self.known and (func.is_view or self.name == "unsafe_view")
         changes_layout = torch.Tag.inplace_view in tags or self.name in _LAYOUT_ONLY
@@ -164,6 +174,14 @@ def forward_name(node_name: str) -> str:
     """`linalg_eigh` for `LinalgEighBackward0`."""
     stem = re.sub(r"Backward\d*$", "", node_name.rpartition("::")[2])
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", stem).lower()
+
+
+def built_in_name(node: Any) -> str | None:
+    """The op whose derivative this is. None for a node whose class many kinds of node share."""
+    name = node.name()
+    if isinstance(node, autodiff.PythonNode) or type(node).__name__ != name.rpartition(":")[2]:
+        return None
+    return forward_name(name).removesuffix("_backward")
 
 
 @cache

@@ -8,13 +8,14 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
-from ....runtime.faults import contained, say_once
+from ....runtime.faults import report_fault, say_once
 from ..compat import autodiff, devices
 from ..tensors import quiet
-from .storages import LateReader, StorageRecord
+from .gauges import Gauges
+from .sightings import Sightings
+from .storages import Storages
 
 #: With no backward call to do it, read after this many checks.
 _MOST_WAITING = 20_000
@@ -25,11 +26,13 @@ Then = Callable[[list[float]], None]
 class PendingChecks:
     """The checks of all threads, in the order they were made."""
 
-    def __init__(self) -> None:
+    def __init__(self, storages: Storages) -> None:
         #: Whether to treat the CPU as an accelerator.
         self.forced = False
         self.waiting: list[tuple[Sequence[Tensor], Then]] = []
-        self._to_be_read: list[StorageRecord] = []
+        #: What `flush` reads besides the checks' own numbers, and the tensors that they refer to.
+        self.gauges = Gauges()
+        self.sightings = Sightings(storages)
         self._lock = threading.RLock()
 
     def configure(self) -> None:
@@ -40,48 +43,45 @@ class PendingChecks:
 
     def later(self, numbers: Sequence[Tensor], then: Then) -> None:
         """Call `then` with the values of these one-element tensors, at the next `flush`."""
+        if numbers:
+            for each in {number.get_device(): number for number in numbers}.values():
+                self.gauges.wait_for(devices.stream_of(each))
         self.waiting.append((numbers, then))
         if len(self.waiting) > _MOST_WAITING and autodiff.current_task() == -1:
             self.flush()
 
-    def will_read(self, record: StorageRecord, reader: LateReader) -> None:
-        """Until the next `flush`, tell the reader before that memory is written to."""
-        record.waiting = record.waiting or []
-        record.waiting.append(reader)
-        self._to_be_read.append(record)
+    def before_write(self, targets: list[Tensor]) -> None:
+        """What waiting checks need of these tensors must be taken now."""
+        if not self.sightings.contents or devices.is_capturing(devices.stream_of(targets[0])):
+            return
+        if any(each.is_measured for each in self.sightings.before_write(targets)):
+            self.gauges.launch()
 
     def flush(self) -> None:
         """Read what is waiting, once per device, and act on it in the order it happened."""
         with self._lock, quiet():
+            if not self.waiting or self.gauges.is_capturing():
+                return
             batch = self.waiting[:]
             del self.waiting[: len(batch)]
-            wanted = [number for numbers, _ in batch for number in numbers]
-            if any(map(devices.is_capturing, {number.device for number in wanted})):
-                say_once(
-                    "steps that are captured as a device graph, and their replays, are unchecked."
-                )
-                batch, wanted = [], []
-            values = iter(_read(wanted))
+            values = iter(self.gauges.read([each for numbers, _ in batch for each in numbers]))
             for numbers, then in batch:
-                own = [next(values) for _ in numbers]
-                with contained("following a non-finite value"):
-                    then(own)
-            while self._to_be_read:
-                self._to_be_read.pop().waiting = None
+                try:
+                    then([next(values) for _ in numbers] if numbers else [])
+                except Exception as error:
+                    report_fault("following a non-finite value", error)
+            if not self.waiting:  # or else another thread has made checks meanwhile
+                self.sightings.clear()
 
     def clear(self) -> None:
         self.waiting.clear()
-        self._to_be_read.clear()
+        self.gauges.clear()
+        self.sightings.clear()
 
 
-def _read(numbers: Sequence[Tensor]) -> list[float]:
-    groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
-    for position, number in enumerate(numbers):
-        groups.setdefault(number.device, {}).setdefault(number.dtype, []).append(position)
-    values = [0.0] * len(numbers)
-    for by_dtype in groups.values():
-        stacks = [torch.stack([numbers[p] for p in each]) for each in by_dtype.values()]
-        positions = [position for each in by_dtype.values() for position in each]
-        for position, value in zip(positions, torch.cat(stacks).tolist(), strict=True):
-            values[position] = value
-    return values
+def is_captured(stream: devices.Stream) -> bool:
+    """Whether work on this stream goes into a device graph, and so must get no check."""
+    if stream is None or not devices.is_capturing(stream):
+        return False
+    say_once("steps that are captured as a device graph, and their replays, are unchecked.")
+    return True

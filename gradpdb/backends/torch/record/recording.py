@@ -67,15 +67,16 @@ class Recording:
         self.nodes = NodeCounter()
         self.history = History()
         self.storages = Storages()
-        self.checks = PendingChecks()
+        self.checks = PendingChecks(self.storages)
         #: What the program has set, and is shown. The real mode is always on while recording.
         self.user_anomaly_mode = AnomalyMode(False, True)
         #: The backward passes in progress, in all threads, oldest first.
         self.passes: list[RunningPass] = []
         #: By thread, the call of a compiled function that it is in.
         self.regions: dict[int, OpaqueCall] = {}
-        #: Told of a tensor whose elements an op is handing to Python, or casting to integers.
-        self.on_departure: Callable[[Tensor, str], None] = lambda tensor, way: None
+        #: Told of a tensor whose elements an op has handed to Python, or cast to integers; of the
+        #: way, as `Arrival.detail` names it; and of the op's result.
+        self.on_departure: Callable[[Tensor, str, object], None] = lambda tensor, way, result: None
         self._features: dict[type, Feature] = {}
 
     def feature(self, cls: type[_Feature]) -> _Feature:

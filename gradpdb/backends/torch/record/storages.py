@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
 
@@ -11,13 +11,6 @@ from .links import Link
 from .taints import Taint
 
 _FIRST_SWEEP = 64
-
-
-class LateReader(Protocol):
-    """A deferred check that has yet to read some memory."""
-
-    def before_write(self) -> None:
-        """Copy what is still needed, or give it up."""
 
 
 class Derived(NamedTuple):
@@ -31,7 +24,7 @@ class Derived(NamedTuple):
 class StorageRecord(weakref.ref[UntypedStorage]):
     """One block of memory. Calling it gives the storage, or None once that is gone."""
 
-    __slots__ = ("checked", "derived", "key", "taint", "waiting", "written")
+    __slots__ = ("checked", "derived", "key", "taint", "written")
 
     key: int
     #: `Storages.clock` at the last write.
@@ -41,7 +34,6 @@ class StorageRecord(weakref.ref[UntypedStorage]):
     derived: Derived | None
     #: Whether every write to it was checked, so that no taint means no bad element.
     checked: bool
-    waiting: list[LateReader] | None
 
 
 class Storages:
@@ -65,7 +57,7 @@ class Storages:
         if record is None:
             record = records[key] = StorageRecord(storage, partial(records.pop, key))
             record.key, record.written, record.taint = key, 0, None
-            record.checked, record.waiting, record.derived = False, None, None
+            record.checked, record.derived = False, None
         return record
 
     def taint_of(self, tensor: Tensor) -> Taint | None:

@@ -43,7 +43,7 @@ def check(
     with quiet():
         gradients = [each.grad for each in parameters]
         flags = _flags(losses, gradients, [result for _, result in results])
-        if any(devices.is_capturing(each.device) for each in flags):
+        if any(devices.is_capturing(devices.stream_of(each)) for each in flags):
             return None
         if not _is_any_set(flags, together):
             _clear_flags.update({each.device: each for each in flags})

@@ -1,0 +1,154 @@
+"""On an accelerator: note each op as it runs, and look into it only if its check turns out bad."""
+
+import math
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from ....frames import Snapshot
+from ..compat import devices, memory
+from ..record import ops
+from ..record.gauges import Extent
+from ..record.links import either
+from ..record.pending import is_captured
+from ..record.recording import recording
+from ..record.sightings import Content, Sighting
+from ..record.taints import Part
+from ..tensors import FLOATS, NAN, PLAIN_TYPES, dense, kinds_of, quiet
+from . import taint
+from .births import OpCall, maker_of
+from .reading import Operand
+
+_checks = recording.checks
+_sight, _measure = _checks.sightings.of, _checks.gauges.measure
+
+
+class LateOp:
+    """One call of an op whose results cannot be read yet. It is made before the op writes."""
+
+    __slots__ = (
+        *("args", "before", "expects_mask", "extents", "kwargs", "op", "results", "serials"),
+        *("snapshot", "stream"),
+    )
+
+    def __init__(
+        self, op: ops.Op, args: Any, kwargs: dict[str, Any], stream: devices.Stream
+    ) -> None:
+        self.op, self.stream = op, stream
+        self.expects_mask = False
+        self.args = self._seen(args)
+        self.kwargs = dict(zip(kwargs, self._seen(kwargs.values()), strict=True)) if kwargs else {}
+        #: For each target whose old values could not be copied: their extent.
+        self.before: dict[Content, Extent] = {}
+
+    def _seen(self, values: Any) -> list[Any]:
+        """The arguments with a sighting for each tensor. Every op comes through here."""
+        seen = []
+        for value in values:
+            cls = type(value)
+            if cls in PLAIN_TYPES and memory.is_surely_dense(value) and not value.is_quantized:
+                tensor, value = value, _sight(value)
+                content = value.content
+                self.expects_mask |= content.may_hold_mask
+                if value.attached and cls is Tensor and not (content.is_result or content.maker):
+                    content.maker = maker_of(tensor)
+            elif cls is float:
+                self.expects_mask |= not math.isfinite(value)
+            elif cls is list or cls is tuple:
+                value = self._seen(value) if value and type(value[-1]) is not int else value
+            elif cls is not int and isinstance(value, Tensor | UntypedStorage):
+                value = _seen_odd(value)
+            seen.append(value)
+        return seen
+
+    def before_write(self, targets: list[Tensor]) -> None:
+        """End the targets' contents. Of one that is not copied, learn whether it was finite."""
+        read = [_sight(each).content for each in targets] if self.op.updates else []
+        _checks.before_write(targets)
+        for target, content in zip(targets, read, strict=False):
+            is_known = content.is_measured or content.memory() is not None
+            if not is_known and target.dtype in FLOATS and target.numel():
+                self.before[content] = _measure(target, self.stream)
+        if self.before:
+            _checks.gauges.launch()
+
+    def finish(
+        self, results: list[Tensor], snapshot: Snapshot | None, serials: range, in_graph: bool
+    ) -> None:
+        """After the op, with those of its results that are dense and can hold a bad value."""
+        op = self.op
+        self.snapshot, self.serials = snapshot, serials
+        carries = self.expects_mask and op.carries_masks
+        # Memory that was never written must be checked before something unseen fills it.
+        exactly = carries or op.is_entry or op.is_uninitialised
+        checked = ops.worth_checking(op, results) if op.checks_first_only else results
+        self.results: list[Sighting] = []
+        self.extents: list[Extent | None] = []
+        for result in results:
+            self.results.append(seen := _sight(result))
+            seen.content.is_measured, seen.content.is_result = True, in_graph
+            seen.content.may_hold_mask |= carries or (op.is_entry and not seen.shape)
+            is_checked = checked is results or any(result is each for each in checked)
+            self.extents.append(_measure(result, self.stream, exactly) if is_checked else None)
+        _checks.later((), self._settle)
+
+    def _settle(self, _: list[float]) -> None:
+        is_bad = False
+        for extent in self.extents:
+            is_bad |= extent is not None and not (extent.low > -math.inf and extent.high < math.inf)
+        if is_bad or (self.op.writes and any(each.content.record.taint for each in self.results)):
+            self._look_into()
+        elif not self.op.is_entry:
+            for each in self.results:
+                if each.is_whole():
+                    each.content.record.checked = True
+
+    def _look_into(self) -> None:
+        event = OpCall(self.op, self.args, self.kwargs)
+        event.snapshot, event.serials = self.snapshot, self.serials
+        for operand in event.operands:
+            if operand.seen is not None and (old := self.before.get(operand.seen.content)):
+                operand.finite = not old.kinds()
+        for result in self.results:
+            event.add_result(result)
+        kinds = list(map(_kinds, event.results, self.extents))
+        if not self.op.plain_result and not kinds[0] and kinds[-1] == NAN:
+            return  # batch norm's running variance: a later call spoiled it before the check ran
+        event.settle(kinds)
+
+
+def _kinds(result: Operand, extent: Extent | None) -> int:
+    if extent is not None:
+        return extent.kinds()
+    tensor = result.get()
+    return 0 if tensor is None else kinds_of(tensor)
+
+
+def _seen_odd(value: Tensor | UntypedStorage) -> Sighting | None:
+    with quiet():
+        tensor = dense(value) if isinstance(value, Tensor) else None
+        return None if tensor is None else _sight(tensor)
+
+
+def start(op: ops.Op, args: Any, kwargs: dict[str, Any], tensor: Tensor) -> LateOp | None:
+    """For an op that gives or writes this tensor. None while a graph is being captured."""
+    stream = devices.stream_of(tensor)
+    return None if is_captured(stream) else LateOp(op, args, kwargs, stream)
+
+
+def note_download(source: Tensor, target: Tensor) -> None:
+    """A non-blocking copy to the CPU may not have landed. It has what its source has."""
+    with quiet():
+        given, made = dense(source), dense(target)
+        if given is None or made is None:
+            return
+        old, new = _sight(given, keep=False), _sight(made, keep=False)
+
+    def pass_on(_: list[float]) -> None:
+        result = Operand("result", new)
+        if (known := old.content.record.taint) is not None:
+            taint.stain(result.record, result.geometry, result.size, [Part(either(known.links))])
+        elif new.is_whole():
+            recording.storages.set_taint(result.record, None)
+
+    _checks.later((), pass_on)

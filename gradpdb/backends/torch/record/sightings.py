@@ -1,0 +1,129 @@
+"""Remember a tensor until its check has been read: cheaply, and within the budget."""
+
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .... import frames
+from ..compat import memory
+from ..tensors import over_memory, quiet
+from .storages import StorageRecord, Storages
+from .tokens import Token
+
+_budget = frames.store.budget
+_Parameter = torch.nn.Parameter
+_new_tuple = tuple.__new__
+
+
+class Maker(NamedTuple):
+    """The node that made a tensor which no op was seen to write."""
+
+    name: str
+    token: Token | None
+    #: The serial numbers of the nodes that made its inputs.
+    inputs: list[int]
+
+
+class Content:
+    """What one block of memory holds from one write to the next."""
+
+    __slots__ = (
+        "is_measured",
+        "is_result",
+        "maker",
+        "may_hold_mask",
+        "memory",
+        "pin",
+        "record",
+        "size",
+    )
+
+    def __init__(self, record: StorageRecord, size: int, pin: object) -> None:
+        self.record = record
+        self.size = size
+        #: Keeps the memory, for as long as the budget allows.
+        self.pin = pin
+        #: Gives the memory or a copy of it; or None, once that is freed or written over.
+        self.memory: Callable[[], UntypedStorage | None] = record
+        #: Whether an op of the graph was seen to write it.
+        self.is_result = False
+        #: Whether a gauge has been asked to measure it.
+        self.is_measured = False
+        self.maker: Maker | None = None
+        #: Whether an infinity is to be expected in it, and the sign of one would then matter.
+        self.may_hold_mask = record.taint is not None
+
+
+class Sighting(NamedTuple):
+    """A tensor as an op or a node saw it."""
+
+    content: Content
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    attached: bool
+
+    def tensor(self) -> Tensor | None:
+        """With the values of that moment, if they are still there. Call it under `quiet`."""
+        storage = self.content.memory()
+        return None if storage is None else over_memory(storage, *self[1:5])
+
+    def is_whole(self) -> bool:
+        return self.shape.numel() * self.dtype.itemsize >= self.content.size
+
+    def is_overwritten(self) -> bool:
+        return self.content.memory is _overwritten
+
+
+class Sightings:
+    """The contents that have been seen since checks were last read, by the id of each storage."""
+
+    def __init__(self, storages: Storages) -> None:
+        self._record_of = storages.record_of
+        self.contents: dict[int, Content] = {}
+
+    def of(self, tensor: Tensor, keep: bool = True) -> Sighting:
+        """Of a dense tensor. Without `keep`, a large one lasts only while someone else has it."""
+        storage = tensor.untyped_storage()
+        content = self.contents.get(id(storage))
+        if content is None or content.record() is not storage:  # that id has been used again
+            size = storage.nbytes()
+            pin: object = None
+            if size <= frames.SMALL:
+                pin = storage
+            elif keep and type(tensor) is not _Parameter:
+                pin = _budget.keep(storage, size)
+            content = self.contents[id(storage)] = Content(self._record_of(storage), size, pin)
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        # `Sighting(...)` would run a Python function for each operand of each op.
+        return _new_tuple(Sighting, (content, *layout, tensor.requires_grad))
+
+    def before_write(self, targets: list[Tensor]) -> list[Content]:
+        """End their contents, and give those. A single target's is copied, if that is cheap."""
+        ended = []
+        for target in targets:
+            storage = target.untyped_storage()
+            content = self.contents.pop(id(storage), None)
+            if content is None or content.record() is not storage:
+                continue
+            ended.append(content)
+            content.pin, content.memory = None, _overwritten
+            affordable = max(frames.SMALL, min(2 * target.nbytes, _budget.limit))
+            if len(targets) == 1 and storage.nbytes() <= affordable:
+                with quiet():
+                    copy = memory.copy_of_storage(target)
+                is_small = content.size <= frames.SMALL
+                content.pin = copy if is_small else _budget.keep(copy, content.size)
+                content.memory = weakref.ref(copy)
+        return ended
+
+    def clear(self) -> None:
+        self.contents.clear()
+
+
+def _overwritten() -> None:
+    return None
