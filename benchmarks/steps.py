@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import warnings
+from collections import deque
 from pathlib import Path
 
 import torch
@@ -35,27 +36,28 @@ def steps_by_mode(build):
     }
 
 
-def seconds_per_step(scope, step, count, warm_up):
+def seconds_per_step(scope, step, count, warm_up, clock=time.process_time):
     with scope():
         for _ in range(warm_up):
             step()
-        start = time.process_time()
+        start = clock()
         for _ in range(count):
             step()
-        return (time.process_time() - start) / count
+        return (clock() - start) / count
 
 
-def time_ratios(build, rounds):
-    modes = steps_by_mode(build)
-    once = seconds_per_step(*modes["plain"], 1, 2)
+def interleaved_ratios(modes, rounds, clock=time.process_time):
+    """The seconds of a plain step, and each mode's ratio to that."""
+    once = seconds_per_step(*modes["plain"], 1, 2, clock)
     count = max(1, round(0.1 / once))
-    taken = {mode: [] for mode in MODES}
-    for number in range(rounds if once < 1 else max(3, rounds // 3)):
-        for mode in MODES[number % 4 :] + MODES[: number % 4]:
-            taken[mode].append(seconds_per_step(*modes[mode], count, warm_up=once < 1))
+    taken, order = {mode: [] for mode in modes}, deque(modes)
+    for _ in range(rounds if once < 1 else max(3, rounds // 3)):
+        for mode in order:
+            taken[mode].append(seconds_per_step(*modes[mode], count, once < 1, clock))
+        order.rotate(-1)
     ratios = {
         mode: statistics.median(a / b for a, b in zip(taken[mode], taken["plain"], strict=True))
-        for mode in MODES
+        for mode in modes
     }
     return statistics.median(taken["plain"]), ratios
 
@@ -103,7 +105,7 @@ def main():
         print("|---|---|---|---|---|---|")
         for name in names:
             title, build = WORKLOADS[name]
-            plain, ratio = time_ratios(build, args.rounds)
+            plain, ratio = interleaved_ratios(steps_by_mode(build), args.rounds)
             added = (ratio["record"] - 1) / (ratio["detect_anomaly"] - 1)
             cells = [ratio["detect_anomaly"], ratio["record"], added, ratio["watch"]]
             print(f"| {title} | {plain * 1e3:.1f} ms |", *(f"{x:.2f} |" for x in cells), flush=True)

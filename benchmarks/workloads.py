@@ -1,4 +1,7 @@
-"""The training steps that the benchmark times. Each builder gives a model, optimizer and step."""
+"""The training steps that the benchmark times. Each builder gives a model, optimizer and step.
+
+They build on the default device.
+"""
 
 from functools import partial
 
@@ -24,7 +27,7 @@ def rnn(length=200):
     inputs = torch.randn(length, 8, 32)
 
     def loss_of():
-        state = torch.zeros(8, 32)
+        state = torch.zeros(8, 32, device=inputs.device)
         for x in inputs:
             state = cell(x, state)
         return state.square().mean()
@@ -37,9 +40,10 @@ def pinn():
     for _ in range(3):
         layers += [nn.Linear(64, 64), nn.Tanh()]
     net = nn.Sequential(*layers, nn.Linear(64, 1))
+    device = torch.get_default_device()
 
     def loss_of():
-        points = torch.rand(256, 2, requires_grad=True)
+        points = torch.rand(256, 2, device=device, requires_grad=True)
         u = net(points)
         (slope,) = torch.autograd.grad(u.sum(), points, create_graph=True)
         laplacian = sum(

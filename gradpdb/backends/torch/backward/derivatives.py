@@ -21,7 +21,7 @@ from ..record.recording import recording
 from ..record.sightings import Sighting
 from ..record.taints import Part
 from ..tensors import NAN, SMALLEST_HALF, bad_mask, broadcasts, dtype_name, element, floats
-from .late_nodes import LateNode, Value
+from .late_nodes import LateNode
 
 #: Nodes where something happened, each with the first link made there.
 Events = MutableMapping[Any, Link]
@@ -42,7 +42,7 @@ class NodeRun:
     """One run of a node that is being looked into."""
 
     def __init__(self, run: LateNode, events: Events, is_late: bool) -> None:
-        def operand(name: str, value: Value) -> Operand | None:
+        def operand(name: str, value: object) -> Operand | None:
             given = value if isinstance(value, Sighting) else floats(value)
             return None if given is None else Operand(name, given)
 
@@ -51,7 +51,9 @@ class NodeRun:
         self.grad_in = [operand(f"grad_in[{i}]", grad) for i, grad in enumerate(run.grad_in)]
         self.grad_out = [operand(f"grad_out[{i}]", grad) for i, grad in enumerate(run.grad_out)]
         self.saved = {name: each for name, each in saved.items() if each is not None}
-        self.packed = run.is_packed
+        kinds = (Tensor, Sighting, type(None))
+        self.packed = not all(isinstance(each, kinds) for each in run.saved.values())
+        self.packed |= not is_late and autodiff.SavedValues(run.node).is_packed()
         #: By now the node has freed what it saved, and cannot be run again.
         self.is_late = is_late
         self._events = events

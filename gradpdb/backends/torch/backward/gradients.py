@@ -111,8 +111,7 @@ class GradientFlow:
             self._consumed(node)
             return
         self.is_alert = True
-        run = LateNode(node, grad_in, grad_out)
-        run.saved, run.is_packed = autodiff.saved_tensors(node)  # type: ignore[assignment]
+        run = LateNode(node, grad_in, grad_out, autodiff.SavedValues(node).tensors())
         self.sizes[node] = math.hypot(*map(_wide_norm, dense))
         ends = [(low.item(), high.item()) for low, high in map(extremes, dense)]
         self._settle(NodeRun(run, self.events, is_late=False), ends)

@@ -1,13 +1,12 @@
 """On an accelerator: keep each node's gradients unread until the pass is known to have gone wrong.
 
-A healthy pass then costs no kernel for the gradients that fit in half the budget. The older ones
-are measured on the device, in batches, and let go of.
+A healthy pass then costs no kernel for the gradients that fit in the budget. The older ones are
+measured on the device, in batches, and let go of.
 """
 
-import math
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,32 +19,32 @@ from ..record.recording import recording
 from ..record.sightings import Sighting
 from ..tensors import floats, quiet
 
+#: The part of the budget that a window may take from the program's variables.
+_SHARE_OF_BUDGET = 0.75
 #: With a smaller window, nearly every node would need a kernel of its own.
 _LEAST_WINDOW = 256 << 10
-_sightings = recording.checks.sightings
-
-#: A tensor at first; a sighting once it has been measured.
-Value = Tensor | Sighting | None
+_sightings, _budget = recording.checks.sightings, frames.store.budget
+_AccumulateGrad = autodiff.AccumulateGrad
 
 
 class LateNode:
-    """One run of a node whose gradients have not been read."""
+    """One run of a node. Its tensors are replaced with `Sighting`s when they are measured."""
 
-    __slots__ = (
-        *("extents", "grad_in", "grad_out", "is_packed", "node", "norms", "saved", "size"),
-        "stream",
-    )
+    __slots__ = ("extents", "grad_in", "grad_out", "node", "norms", "saved", "size", "stream")
 
-    def __init__(self, node: Any, grad_in: Iterable[Value], grad_out: Iterable[Value]) -> None:
+    #: Once measured, for each of `grad_in` that is a tensor. The norms are still on the device.
+    extents: list[Extent]
+    norms: list[Tensor]
+
+    def __init__(
+        self, node: Any, grad_in: Sequence[Any], grad_out: Sequence[Any], saved: dict[str, Any]
+    ) -> None:
         self.node, self.grad_in, self.grad_out = node, grad_in, grad_out
-        self.saved: dict[str, Value] = {}
-        self.is_packed = False
-        #: The bytes that holding it may keep alive.
+        #: As `autodiff.saved_reader` gives them.
+        self.saved = saved
+        #: The bytes that holding it keeps alive.
         self.size = 0
         self.stream: devices.Stream = None
-        #: Once measured, for each of `grad_in` that is a tensor. The norms are still on the device.
-        self.extents: list[Extent] = []
-        self.norms: list[Tensor] = []
 
 
 class Window:
@@ -56,51 +55,59 @@ class Window:
         self._lock = threading.Lock()
         self._runs: deque[LateNode] = deque()
         self._size = 0
-        self._limit = max(frames.store.budget.limit // 2, _LEAST_WINDOW)
+        #: The addresses of the tensors that `_size` has counted.
+        self._counted: set[int] = set()
+        self._limit = max(int(_budget.limit * _SHARE_OF_BUDGET), _LEAST_WINDOW)
 
     def add(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> LateNode:
         """After a node has run. Every node of a pass comes through here."""
-        run = LateNode(node, grad_in, grad_out)
-        sort = _sorts.get(type(node)) or _sort_of(node)
-        if sort is _COMPUTES:
-            run.saved, run.is_packed = autodiff.saved_tensors(node)  # type: ignore[assignment]
-            run.size = _bytes_of(run.saved.values())
-        if sort is not _VIEWS:
-            run.size += _bytes_of(grad_in)
-        for position, grad in enumerate(grad_in):
+        read_saved = _readers.get(type(node)) or _reader_for(node)
+        run = LateNode(node, grad_in, grad_out, read_saved(node))
+        counted = self._counted
+        for value in (*grad_in, *grad_out, *run.saved.values()):
+            if type(value) is Tensor:  # a parameter lives on in any case
+                try:
+                    if (address := value.data_ptr()) not in counted:
+                        counted.add(address)
+                        run.size += value.nbytes
+                except RuntimeError:  # it is sparse, nested or batched
+                    run.size += frames.SMALL
+        for grad in grad_in:
             if grad is not None and not grad.is_cpu:
-                run.stream = devices.stream_of(grad)
-                # A leaf takes its gradient without a copy only if nobody else refers to it.
-                if type(node.next_functions[position][0]) is autodiff.AccumulateGrad:
-                    run.grad_in, run.grad_out = _aliases(grad_in), _aliases(grad_out)
-                    break
+                _note_device(run, grad)
+                break
         self._runs.append(run)
         if run.size:
             self._size += run.size
             if self._size > self._limit:
-                self._let_go(self._limit // 2)
-            frames.store.budget.lend(self._size)
+                self._let_go()
+            _budget.lend(self._size)
         return run
 
-    def _let_go(self, down_to: float, keep: bool = False) -> None:
+    def _let_go(self) -> None:
+        """Of all: a later run may be holding a tensor that an earlier one was charged for."""
         with self._lock, quiet():
-            oldest = []
-            while self._runs and self._size > down_to:
-                oldest.append(self._runs.popleft())
-                self._size -= oldest[-1].size
-            self._measure(oldest, keep)
+            runs = [self._runs.popleft() for _ in range(len(self._runs))]
+            self._size = 0
+            self._counted.clear()
+            _budget.lend(0)
+            self._measure(runs)
 
-    def _measure(self, runs: list[LateNode], keep: bool) -> None:
+    def _measure(self, runs: list[LateNode]) -> None:
         batches: dict[tuple[devices.Stream, object], list[tuple[LateNode, Tensor]]] = {}
         for run in runs:
+            run.extents, run.norms = [], []
             grads = list(map(floats, run.grad_in))
             for grad in grads:
                 if grad is not None:
                     run.extents.append(self._gauges.measure(grad, run.stream))
                     batches.setdefault((run.stream, grad.dtype), []).append((run, grad))
-            run.grad_in = [_seen(each, keep) for each in grads]
-            run.grad_out = [_seen(floats(each), keep) for each in run.grad_out]
-            run.saved = {name: _seen(floats(each), keep) for name, each in run.saved.items()}
+            run.grad_in = list(map(_seen, grads))
+            run.grad_out = list(map(_seen, run.grad_out))
+            run.saved = {
+                name: _seen(each) if isinstance(each, Tensor) else _packed(each)
+                for name, each in run.saved.items()
+            }
         self._gauges.launch()
         for (stream, _), batch in batches.items():
             with devices.running_on(stream):
@@ -110,45 +117,45 @@ class Window:
 
     def read(self, runs: list[LateNode]) -> list[list[float]]:
         """Fill in the extents of these runs, and give the norms of each."""
-        frames.store.budget.lend(0)
-        self._let_go(-math.inf, keep=True)
+        self._let_go()
         values = iter(self._gauges.read([norm for run in runs for norm in run.norms]))
         return [[next(values) for _ in run.norms] for run in runs]
 
     def close(self) -> None:
         self._runs.clear()
         self._gauges.clear()
-        frames.store.budget.lend(0)
+        _budget.lend(0)
 
 
-#: Its gradient is the one that it was given, or a view of that; or a part of that; or new.
-_VIEWS, _COPIES, _COMPUTES = 1, 2, 3
 #: A cache, by the class of node.
-_sorts: dict[type, int] = {}
+_readers: dict[type, Callable[[Any], dict[str, Any]]] = {}
 
 
-def _sort_of(node: Any) -> int:
-    name = ops.built_in_name(node)
-    sort = _VIEWS if name in ops.PASS_VIEWS else _COPIES if name in ops.TAME else _COMPUTES
-    _sorts[type(node)] = sort
-    return sort
+def _reader_for(node: Any) -> Callable[[Any], dict[str, Any]]:
+    """What a tame derivative has saved cannot spoil a gradient, and is not read."""
+    is_tame = ops.built_in_name(node) in ops.TAME
+    reader = _readers[type(node)] = _nothing if is_tame else autodiff.saved_reader(node)
+    return reader
 
 
-def _bytes_of(values: Iterable[Any]) -> int:
-    """A weight lives on in any case. Sparse and nested tensors have no size to ask for."""
-    total = 0
-    for value in values:
-        if type(value) is Tensor:
-            try:
-                total += value.nbytes
-            except RuntimeError:
-                total += frames.SMALL
-    return total
+def _nothing(node: Any) -> dict[str, Any]:
+    return {}
 
 
-def _aliases(grads: tuple[Any, ...]) -> list[Value]:
-    return [each.detach() if type(each) is Tensor else each for each in grads]
+def _note_device(run: LateNode, grad: Tensor) -> None:
+    run.stream = devices.stream_of(grad)
+    # A leaf takes its gradient without a copy only if nobody else refers to that tensor.
+    for earlier, _ in run.node.next_functions:
+        if type(earlier) is _AccumulateGrad:
+            run.grad_in = [each.detach() if type(each) is Tensor else each for each in run.grad_in]
+            return
 
 
-def _seen(tensor: Tensor | None, keep: bool) -> Sighting | None:
-    return None if tensor is None else _sightings.of(tensor, keep)
+def _seen(value: object) -> Sighting | None:
+    tensor = floats(value)
+    return None if tensor is None else _sightings.of(tensor)
+
+
+def _packed(value: object) -> object:
+    """A mark in place of what a saved-tensor hook holds, which may be large."""
+    return None if value is None else True

@@ -181,9 +181,10 @@ class Pass:
         sleeping, self._sleeping = self._sleeping, []
         if leaves:
             sleeping, self._sleeping_leaves = sleeping + self._sleeping_leaves, []
+        hook = self._hook
         for node in sleeping:
             if type(node) is not autodiff.AccumulateGrad or leaves:
-                self._handles.append(node.register_hook(self._hook))
+                self._handles.append(node.register_hook(hook))
             else:
                 self._sleeping_leaves.append(node)
 

@@ -1,5 +1,6 @@
 """Private names of the backward engine, its nodes and forward mode."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
@@ -138,14 +139,22 @@ class SavedValues:
         return {name: getattr(self.node, f"_saved_{name}") for name in wanted}
 
 
-def saved_tensors(node: Any) -> tuple[dict[str, torch.Tensor | None], bool]:
-    """`SavedValues.tensors` and `is_packed`, in one go."""
-    found, is_packed = {}, False
-    for name, raw in SavedValues(node)._raw():
-        data = None if raw is None else raw.data
-        found[name] = data if isinstance(data, torch.Tensor) else None
-        is_packed = is_packed or (raw is not None and raw.unpack_hook is not None)
-    return found, is_packed
+def saved_reader(node: Any) -> Callable[[Any], dict[str, Any]]:
+    """A quick way to read the saved tensors of any node of this one's class, by name.
+
+    For one that a saved-tensor hook has packed, it gives what the hook made of it.
+    """
+
+    def read_any(node: Any) -> dict[str, Any]:
+        return {name: raw and raw.data for name, raw in SavedValues(node)._raw()}
+
+    names = SavedValues(node)._tensor_names
+    if isinstance(node, PythonNode) or not names or list(read_any(node)) != names:
+        return read_any  # it has saved a list
+    read_all = operator.attrgetter(*(f"_raw_saved_{name}.data" for name in names))
+    if len(names) == 1:
+        return lambda node: {names[0]: read_all(node)}
+    return lambda node: dict(zip(names, read_all(node), strict=False))
 
 
 def hook_table(leaf: torch.Tensor) -> Any:

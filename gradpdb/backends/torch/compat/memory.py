@@ -24,6 +24,7 @@ _ODD = [
         "NestedTensor",
     )
 ]
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _is_dense: dict[int, bool] = {}
 HAS_FOREACH_CLONE = exists("_foreach_clone")
 _set_versions = need("_C._autograd._unsafe_set_version_counter")
@@ -77,6 +78,14 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
 def has_tensors(storage: torch.UntypedStorage) -> bool:
     """Whether any tensor uses this memory. The Python object itself counts as one user."""
     return bool(_use_count(storage._cdata) > 1)
+
+
+def is_readable(storage: torch.UntypedStorage, dtype: torch.dtype) -> bool:
+    """Not that of a zero tensor, a meta tensor, a quantized one or a functional wrapper."""
+    try:
+        return (storage.data_ptr() > 0 or not storage.nbytes()) and dtype not in _QUANTIZED
+    except RuntimeError:
+        return False
 
 
 def copy_of_storage(tensor: torch.Tensor) -> torch.UntypedStorage:

@@ -22,7 +22,7 @@ from ..record import node_stacks, ops
 from ..record.history import ATTACHED, HUGE, PARAMETER, TapeEntry
 from ..record.holding import HeldTensor
 from ..record.recording import recording
-from ..tensors import FLOATS, floats, kinds_of, kinds_of_number, quiet
+from ..tensors import FLOATS, PLAIN_TYPES, floats, kinds_of, kinds_of_number, quiet
 from . import writes
 
 _Parameter = torch.nn.Parameter
@@ -234,22 +234,23 @@ def _check_later(
     in_graph: bool,
 ) -> None:
     """For results on an accelerator."""
-    only = results[0]
-    if len(results) == 1 and type(only) is Tensor and memory.is_surely_dense(only):
-        tensors = results if only.dtype in FLOATS and only.numel() else []
-    else:
-        with quiet():
-            tensors = [tensor for tensor in map(floats, results) if tensor is not None]
+    if before is not None and before.stays_finite:
+        late_ops.note_rectified(results[0])
+        return
+    tensors = []
+    for result in results:
+        if type(result) not in PLAIN_TYPES or not memory.is_surely_dense(result):
+            with quiet():
+                tensors = [tensor for tensor in map(floats, results) if tensor is not None]
+            break
+        if result.dtype in FLOATS and result.numel():
+            tensors.append(result)
     if not tensors:
         return
     call = (before and before.late) or late_ops.start(op, args, kwargs, tensors[0])
     if call is not None:
         snapshot = before.snapshot if before else node_stacks.capture(3, in_graph and bool(serials))
-        if tensors is results:
-            call.finish(tensors, snapshot, serials, in_graph)
-        else:
-            with quiet():
-                call.finish(tensors, snapshot, serials, in_graph)
+        call.finish(tensors, snapshot, serials, in_graph)
 
 
 def _look_into(

@@ -74,6 +74,7 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
             pairs = [(param, grad) for param, grad in dense if param is not None]
             weights = [param for param, _ in pairs]
             if weights:
+                recording.checks.before_write(weights)
                 writes.log(STEP, weights, snapshot)
             if weights and id(weights[0]) not in recording.history.weight_norms:
                 reading.when_read(weights, partial(_note_norms, id(weights[0])))

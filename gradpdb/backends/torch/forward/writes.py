@@ -50,12 +50,16 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
         _copy_history(written[0], args[1])
     noted = Before()
     deferred = op.is_checked and recording.checks.is_deferred(written[0])
-    if deferred and any(each.dtype in FLOATS for each in written):
+    last = recording.history.tape[-1] if recording.history.tape else None
+    just_checked = () if last is None or last.op in _UNSURE else last.outputs
+    if deferred and op.name == "relu" and id(written[0]) in just_checked:
+        noted.stays_finite = late_ops.is_fresh(written[0])
+    if deferred and not noted.stays_finite and any(each.dtype in FLOATS for each in written):
         noted.late = late_ops.start(op, args, kwargs, written[0])
     if noted.late is not None:
         noted.late.before_write(written)
-    last = recording.history.tape[-1] if recording.history.tape else None
-    just_checked = () if last is None or last.op in _UNSURE else last.outputs
+    elif not noted.stays_finite:
+        recording.checks.before_write(written)
     for tensor in written:
         if (base := memory.base_of(tensor)) is not tensor:
             noted.bases.append(base)
@@ -87,7 +91,6 @@ def _copy_history(target: Tensor, source: Tensor) -> None:
 
 
 def log(label: str, written: list[Tensor], snapshot: frames.Snapshot | None) -> None:
-    recording.checks.before_write(written)
     targets = {}
     for tensor in written:
         storage = tensor.untyped_storage()

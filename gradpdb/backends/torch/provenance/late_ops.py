@@ -1,12 +1,14 @@
 """On an accelerator: note each op as it runs, and look into it only if its check turns out bad."""
 
 import math
+import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from ....frames import Snapshot
-from ..compat import devices, memory
+from ..compat import devices
 from ..record import ops
 from ..record.gauges import Extent
 from ..record.links import either
@@ -14,12 +16,14 @@ from ..record.pending import is_captured
 from ..record.recording import recording
 from ..record.sightings import Content, Sighting
 from ..record.taints import Part
-from ..tensors import FLOATS, NAN, PLAIN_TYPES, dense, kinds_of, quiet
+from ..tensors import FLOATS, NAN, dense, kinds_of, quiet
 from . import taint
 from .births import OpCall, maker_of
 from .reading import Operand
 
-_checks = recording.checks
+_Parameter = torch.nn.Parameter
+_ATOMS = frozenset((int, bool, type(None)))
+_checks, _storages = recording.checks, recording.storages
 _sight, _measure = _checks.sightings.of, _checks.gauges.measure
 
 
@@ -27,14 +31,24 @@ class LateOp:
     """One call of an op whose results cannot be read yet. It is made before the op writes."""
 
     __slots__ = (
-        *("args", "before", "expects_mask", "extents", "kwargs", "op", "results", "serials"),
+        *(
+            "args",
+            "before",
+            "clock",
+            "expects_mask",
+            "extents",
+            "kwargs",
+            "op",
+            "results",
+            "serials",
+        ),
         *("snapshot", "stream"),
     )
 
     def __init__(
         self, op: ops.Op, args: Any, kwargs: dict[str, Any], stream: devices.Stream
     ) -> None:
-        self.op, self.stream = op, stream
+        self.op, self.stream, self.clock = op, stream, _storages.clock
         self.expects_mask = False
         self.args = self._seen(args)
         self.kwargs = dict(zip(kwargs, self._seen(kwargs.values()), strict=True)) if kwargs else {}
@@ -46,17 +60,24 @@ class LateOp:
         seen = []
         for value in values:
             cls = type(value)
-            if cls in PLAIN_TYPES and memory.is_surely_dense(value) and not value.is_quantized:
-                tensor, value = value, _sight(value)
+            if cls is _Parameter and not self.op.writes:
+                value = weakref.ref(value)  # enough until something writes to it: see `_at_hand`
+            elif cls is Tensor:
+                tensor = value
+                try:
+                    value = _sight(tensor)
+                except RuntimeError:
+                    seen.append(_seen_odd(tensor))
+                    continue
                 content = value.content
                 self.expects_mask |= content.may_hold_mask
-                if value.attached and cls is Tensor and not (content.is_result or content.maker):
+                if value.attached and not (content.is_result or content.maker):
                     content.maker = maker_of(tensor)
             elif cls is float:
                 self.expects_mask |= not math.isfinite(value)
             elif cls is list or cls is tuple:
                 value = self._seen(value) if value and type(value[-1]) is not int else value
-            elif cls is not int and isinstance(value, Tensor | UntypedStorage):
+            elif cls not in _ATOMS and isinstance(value, (Tensor, UntypedStorage)):
                 value = _seen_odd(value)
             seen.append(value)
         return seen
@@ -86,9 +107,11 @@ class LateOp:
         self.extents: list[Extent | None] = []
         for result in results:
             self.results.append(seen := _sight(result))
-            seen.content.is_measured, seen.content.is_result = True, in_graph
-            seen.content.may_hold_mask |= carries or (op.is_entry and not seen.shape)
-            is_checked = checked is results or any(result is each for each in checked)
+            content = seen.content
+            content.is_measured, content.is_result = True, in_graph
+            if exactly:
+                content.may_hold_mask |= carries or (op.is_entry and not seen.shape)
+            is_checked = checked is results or result is checked[0] or result is checked[-1]
             self.extents.append(_measure(result, self.stream, exactly) if is_checked else None)
         _checks.later((), self._settle)
 
@@ -103,8 +126,21 @@ class LateOp:
                 if each.is_whole():
                     each.content.record.checked = True
 
+    def _at_hand(self, value: Any) -> Any:
+        """An argument, with a sighting for each parameter in it."""
+        if type(value) is list:
+            return [self._at_hand(each) for each in value]
+        if type(value) is not weakref.ref:
+            return value
+        parameter = value()
+        seen = None if parameter is None else _seen_odd(parameter)
+        if seen is not None and seen.content.record.written > self.clock:
+            return seen.overwritten()
+        return seen
+
     def _look_into(self) -> None:
-        event = OpCall(self.op, self.args, self.kwargs)
+        kwargs = {name: self._at_hand(value) for name, value in self.kwargs.items()}
+        event = OpCall(self.op, self._at_hand(self.args), kwargs)
         event.snapshot, event.serials = self.snapshot, self.serials
         for operand in event.operands:
             if operand.seen is not None and (old := self.before.get(operand.seen.content)):
@@ -118,9 +154,10 @@ class LateOp:
 
 
 def _kinds(result: Operand, extent: Extent | None) -> int:
-    if extent is not None:
-        return extent.kinds()
     tensor = result.get()
+    is_rectified = result.seen is not None and result.seen.content.is_rectified
+    if extent is not None and not (is_rectified and tensor is not None and extent.kinds()):
+        return extent.kinds()
     return 0 if tensor is None else kinds_of(tensor)
 
 
@@ -134,6 +171,22 @@ def start(op: ops.Op, args: Any, kwargs: dict[str, Any], tensor: Tensor) -> Late
     """For an op that gives or writes this tensor. None while a graph is being captured."""
     stream = devices.stream_of(tensor)
     return None if is_captured(stream) else LateOp(op, args, kwargs, stream)
+
+
+def is_fresh(tensor: Tensor) -> bool:
+    """Whether its check is still waiting, and no mask is expected in it."""
+    content = _checks.sightings.contents.get(id(tensor.untyped_storage()))
+    return content is not None and content.is_measured and not content.may_hold_mask
+
+
+def note_rectified(tensor: Tensor) -> None:
+    """After `relu_` on a fresh result, which needs no check and no copy of its own.
+
+    It leaves NaN and +inf where they were, so the result's own check still finds those.
+    """
+    content = _checks.sightings.contents.get(id(tensor.untyped_storage()))
+    if content is not None:
+        content.is_rectified = True
 
 
 def note_download(source: Tensor, target: Tensor) -> None:

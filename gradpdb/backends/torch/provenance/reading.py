@@ -97,6 +97,8 @@ class Operand:
 
     def kept(self) -> Any:
         tensor = self.get()
+        if self.seen is not None and self.seen.content.is_rectified:
+            return Absent("overwritten")
         return self.absent() if tensor is None else evidence(tensor)
 
     def absent(self) -> Absent:

@@ -145,6 +145,7 @@ def letting_go(swap_tensors: Callable[..., None]) -> Callable[..., None]:
                 holder.original = type(None)
 
     def swap(t1: Tensor, t2: Tensor) -> None:
+        recording.checks.flush()
         let_go(weakref.getweakrefs(t1) + weakref.getweakrefs(t2))
         swap_tensors(t1, t2)
 

@@ -39,10 +39,6 @@ TAME = _names("""
     view unsafe_view reshape_alias clone alias squeeze unsqueeze t transpose permute expand select
     slice split split_with_sizes unbind cat stack neg relu add sub sum masked_fill where
 """)
-#: Their derivatives hand on the gradient itself, or a view of it.
-PASS_VIEWS = _names(
-    "view unsafe_view reshape_alias alias squeeze unsqueeze t transpose permute add"
-)
 #: Their derivatives are sums of products of ordinary numbers.
 BOUNDED_SLOPE = _names("""
     mm addmm bmm baddbmm mul mean convolution embedding tanh sigmoid gelu silu leaky_relu softmax

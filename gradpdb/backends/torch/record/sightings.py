@@ -32,6 +32,7 @@ class Content:
 
     __slots__ = (
         "is_measured",
+        "is_rectified",
         "is_result",
         "maker",
         "may_hold_mask",
@@ -52,6 +53,8 @@ class Content:
         self.is_result = False
         #: Whether a gauge has been asked to measure it.
         self.is_measured = False
+        #: Whether `relu_` has changed its negative elements since.
+        self.is_rectified = False
         self.maker: Maker | None = None
         #: Whether an infinity is to be expected in it, and the sign of one would then matter.
         self.may_hold_mask = record.taint is not None
@@ -70,10 +73,17 @@ class Sighting(NamedTuple):
     def tensor(self) -> Tensor | None:
         """With the values of that moment, if they are still there. Call it under `quiet`."""
         storage = self.content.memory()
-        return None if storage is None else over_memory(storage, *self[1:5])
+        if storage is None or not memory.is_readable(storage, self.dtype):
+            return None
+        return over_memory(storage, *self[1:5])
 
     def is_whole(self) -> bool:
         return self.shape.numel() * self.dtype.itemsize >= self.content.size
+
+    def overwritten(self) -> "Sighting":
+        content = Content(self.content.record, self.content.size, None)
+        content.memory = _overwritten
+        return self._replace(content=content)
 
     def is_overwritten(self) -> bool:
         return self.content.memory is _overwritten
@@ -87,7 +97,10 @@ class Sightings:
         self.contents: dict[int, Content] = {}
 
     def of(self, tensor: Tensor, keep: bool = True) -> Sighting:
-        """Of a dense tensor. Without `keep`, a large one lasts only while someone else has it."""
+        """Without `keep`, a large one lasts only while someone else has it.
+
+        It raises `RuntimeError` for a tensor that has no storage or no strides.
+        """
         storage = tensor.untyped_storage()
         content = self.contents.get(id(storage))
         if content is None or content.record() is not storage:  # that id has been used again
