@@ -8,7 +8,6 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,12 +15,11 @@ from types import ModuleType
 from typing import Any
 
 from ..report.text import is_terminal, wants_color
+from ..runtime import device_threads
 from ..runtime.faults import say_once
 from .loop import Prompt
 from .places import Entry, Place
 from .values import exception_text
-
-_threads = threading.local()
 
 
 class _OverPdbpp(Prompt):
@@ -207,7 +205,7 @@ def new_prompt(name: str, commands: Sequence[str] = (), interactive: bool = True
 
 def running_prompt(name: str) -> Prompt:
     """This thread's prompt for a running program. It keeps aliases and sticky mode across stops."""
-    prompts: dict[str, Prompt] = vars(_threads)
+    prompts: dict[str, Prompt] = device_threads.state()
     if name not in prompts:
         prompts[name] = new_prompt(name)
         prompts[name].of_thread = functools.partial(running_prompt, name)

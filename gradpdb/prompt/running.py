@@ -5,12 +5,13 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 from ..model import Graph, Node, short_path
 from ..runtime import backends, session
+from ..runtime.device_threads import outwards
 from ..runtime.faults import contained
 from .fake_frames import is_duck, is_framework, is_own, is_root
 from .graph import GraphLayer, not_located
@@ -19,12 +20,6 @@ from .places import CommandError, Tour, made_at
 from .python import compile_expression
 from .stack import program_stack, without_own
 from .values import exception_text
-
-
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _is_autodiff(frame: FrameType) -> bool:
@@ -41,6 +36,8 @@ def stop_tracing() -> None:
 class RunningLayer(GraphLayer):
     """Adds the commands that resume a program which is still running."""
 
+    #: Tells `device_threads` that this class's tracing is to go along with a backward call.
+    follows_threads = True
     #: Gives the prompt of the calling thread. A node may run in another one than this prompt's.
     of_thread: Callable[[], "RunningLayer"] | None = None
 
@@ -75,8 +72,7 @@ class RunningLayer(GraphLayer):
             self._stop_at(frame, *found)
 
     def node_ran(self, graph: Graph, node: Node, reasons: list[str]) -> None:
-        frames = list(_outwards(sys._getframe()))
-        # In a framework's own thread there is no frame of the program.
+        frames = list(outwards(sys._getframe()))
         frame = next((each for each in frames if not is_framework(each)), frames[-1])
         self._start(frame)
         self.remarks = reasons
@@ -85,11 +81,11 @@ class RunningLayer(GraphLayer):
     def _start(self, frame: FrameType) -> None:
         stop_tracing()
         self.__dict__.pop("stop_here", None)  # a kernel's debugger leaves one after an interrupt
-        self._launched = any(map(is_root, _outwards(frame)))
+        self._launched = any(map(is_root, outwards(frame)))
 
     def _stop_at(self, frame: FrameType, graph: Graph, node: Node) -> None:
         """Open the prompt now, not at the next line, and trace afterwards if that is needed."""
-        frames = list(_outwards(frame))
+        frames = list(outwards(frame))
         self.reset()
         self.botframe = frames[-1]
         with contained("opening the prompt"):
@@ -110,12 +106,13 @@ class RunningLayer(GraphLayer):
         whatever launched the program. Recording runs framework code at every operation.
         """
         if self.stopframe is None or frame is self.stopframe:
-            for each in _outwards(frame):
+            for each in outwards(frame):
                 if is_own(each) or (_is_autodiff(each) and not self.inside_framework):
                     return False
-                if not is_framework(each):
+                # A named tuple's constructor is generated code, which belongs to no file.
+                if not is_framework(each) and each.f_code.co_filename != "<string>":
                     break
-            if self._launched and not any(map(is_root, _outwards(frame.f_back))):
+            if self._launched and not any(map(is_root, list(outwards(frame))[1:])):
                 return False
         return bool(super().stop_here(frame))
 

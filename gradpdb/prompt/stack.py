@@ -8,7 +8,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from ..report.text import blank, printable, underline, write
-from ..runtime import session
+from ..runtime import device_threads, session
 from ..runtime.splice import unspliced
 from .fake_frames import Duck, Sources, is_duck, is_own, is_root
 from .places import CommandError, Entry, Place, Tour
@@ -79,7 +79,12 @@ class StackLayer(_AnyPdb):
         tour, self.opening = self.opening, None
         self.running_frame = frame
         if tour is None:
-            real = program_stack(*super().get_stack(frame, unspliced(traceback)))
+            entries, index = super().get_stack(frame, unspliced(traceback))
+            if frame is not None and entries[0][0].f_back is None:
+                waiting = list(device_threads.outwards(entries[0][0]))[1:]
+                entries[:0] = [(each, each.f_lineno) for each in reversed(waiting)]
+                index += len(waiting)
+            real = program_stack(entries, index)
             running = session.running() if frame is not None else None
             if running and real[0][real[1]][0] is frame:
                 tour = Tour.of_backward(*running, *real)

@@ -8,7 +8,7 @@ import hostmem
 import numpy as np
 import pytest
 import torch
-from support import assert_blames, diagnosis_of
+from support import assert_blames, diagnosis_of, line_at
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -152,3 +152,141 @@ def test_singular_values_keep_their_bits():
     plain = torch.linalg.svdvals(matrix).tolist()
     with gradpdb.record():
         assert torch.linalg.svdvals(matrix).tolist() == plain
+
+
+def attention_step(layers=3):
+    """A training step with a causal mask of -inf, which logs its loss."""
+    stack = nn.ModuleList(nn.Linear(16, 16) for _ in range(layers)).to(DEVICE)
+    optimizer, x = torch.optim.SGD(stack.parameters(), 1e-3), torch.ones(8, 16, device=DEVICE)
+
+    def step():
+        h = x
+        for layer in stack:
+            future = torch.ones(8, 8, dtype=torch.bool, device=DEVICE).triu(1)
+            scores = (layer(h) @ h.T).masked_fill(future, -math.inf) / 4
+            h = (scores.softmax(-1) @ h).add_(h).relu_()
+        optimizer.zero_grad()
+        loss = h.square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def added_by_recording(step, meter):
+    def count():
+        step()
+        before = getattr(meters, meter)
+        step()
+        return getattr(meters, meter) - before
+
+    plain = count()
+    with gradpdb.record():
+        return count() - plain, plain
+
+
+def test_masks_and_a_logged_loss_cost_no_further_read():
+    assert added_by_recording(attention_step(), "host_reads")[0] == 1
+
+
+def test_checks_share_their_kernels():
+    added, plain = added_by_recording(attention_step(12), "kernels")
+    assert added < 0.3 * plain
+
+
+def test_a_step_that_a_scaler_skips_is_not_followed():
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(8))).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scaler = torch.amp.GradScaler("hostmem", init_scale=2.0**127, backoff_factor=0.99)
+
+    def step():
+        optimizer.zero_grad()
+        scaler.scale(model(torch.ones(64, 8, device=DEVICE)).sum()).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+
+    assert added_by_recording(step, "host_reads")[0] <= 10
+    assert scaler.get_scale() == pytest.approx(2.0**127 * 0.99**4)
+
+
+def test_a_mask_does_not_hide_an_overflow_in_the_same_op():
+    def program():
+        scores = torch.full((64, 64), 1e30, device=DEVICE, requires_grad=True)
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=bool).triu(1), -math.inf)
+        scores = scores / 1e-20  # culprit
+        scores.softmax(-1).mean().backward()
+
+    assert_blames(diagnosis_of(program), FORWARD)
+    found = diagnosis_of(program, budget=0)
+    assert found.culprit is None or "# culprit" in line_at(found.culprit)
+
+
+@pytest.mark.parametrize("budget", [0, "1MB"])
+def test_a_derivative_is_found_long_after_its_gradients_were_let_go(budget):
+    def program():
+        h = torch.ones(50_000, device=DEVICE, requires_grad=True)
+        for layer in range(30):
+            h = (h * abs(layer - 25)).sqrt().tanh() + 1  # culprit
+        h.sum().backward()
+
+    assert_blames(diagnosis_of(program, budget=budget), BACKWARD, layer=25)
+
+
+@pytest.mark.parametrize("blank", [torch.zeros_like, lambda x: x * 0])
+def test_what_an_unseen_kernel_writes_before_the_check_is_not_the_ops_doing(blank):
+    def program():
+        w = torch.ones(2, device=DEVICE, requires_grad=True)
+        buffer = blank(w.detach())
+        (ctypes.c_float * 2).from_address(buffer.data_ptr())[1] = math.nan
+        (w * buffer).sum().backward()  # culprit
+
+    assert_blames(diagnosis_of(program), FORWARD)
+
+
+def test_checks_on_a_side_stream_are_waited_for():
+    def program():
+        side, w = torch.Stream(DEVICE), torch.ones(2, device=DEVICE, requires_grad=True)
+        ready = (w * 2).sum()
+        with side:
+            (w.detach() - 2).sqrt()  # it is still running when the other stream reads
+        ready.backward()
+        assert meters.races == 0
+        with side:
+            bad = (w - 2).log()  # culprit
+        side.synchronize()
+        bad.sum().backward()
+
+    meters.races = 0
+    assert_blames(diagnosis_of(program), FORWARD)
+    assert meters.races == 0
+
+
+@pytest.mark.parametrize(
+    "download",
+    [
+        lambda x: x.to("cpu", non_blocking=True),
+        lambda x: torch.zeros(2).copy_(x, non_blocking=True),
+    ],
+)
+def test_a_non_blocking_copy_is_not_read_before_it_lands(download):
+    def program(value):
+        made = torch.full((2,), value, device=DEVICE).sqrt()  # culprit
+        copy = download(made)
+        torch.accelerator.current_stream().synchronize()
+        return copy
+
+    with gradpdb.record():
+        assert gradpdb.why(program(4.0)) is None
+        assert_blames(gradpdb.why(program(-4.0)), FORWARD)
+
+
+def test_a_test_of_the_program_is_linked_though_it_was_read_later():
+    def program():
+        x = torch.tensor([1.0, -1.0], device=DEVICE).log()  # culprit
+        if x.isnan().any():
+            raise ValueError("diverged")
+
+    assert_blames(diagnosis_of(program), FORWARD)

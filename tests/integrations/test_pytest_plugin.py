@@ -111,7 +111,8 @@ def test_the_plugin_imports_no_framework(tmp_path, options):
             assert not {{"torch", "jax", "autograd", "numpy", "rich"}} & set(sys.modules)
             assert session.recording() is {bool(options)}
     """
-    assert outcomes(tmp_path, source, *options)[1] == {"test_it": None}
+    # Equinox brings a plugin of its own, which imports numpy.
+    assert outcomes(tmp_path, source, "-p", "no:jaxtyping", *options)[1] == {"test_it": None}
 
 
 def test_torch_with_a_graph_from_a_fixture(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gradpdb.backends.torch.compat import autodiff, lookup, memory
+from gradpdb.backends.torch.compat.saved import SavedValues
 from gradpdb.backends.torch.forward import optimizers
 
 COMPAT = Path(lookup.__file__).parent
@@ -59,9 +60,9 @@ def test_saved_tensors_can_be_read_after_a_write_and_are_known_to_be_freed():
     written, freed = x.exp(), x.exp()
     written.detach().zero_()
     freed.sum().backward()
-    result = autodiff.SavedValues(written.grad_fn).tensors()["result"]
+    result = SavedValues(written.grad_fn).tensors()["result"]
     assert (result.tolist(), memory.version(result)) == ([0, 0], 1)
-    assert [autodiff.SavedValues(each.grad_fn).is_freed() for each in (written, freed)] == [
+    assert [SavedValues(each.grad_fn).is_freed() for each in (written, freed)] == [
         False,
         True,
     ]

@@ -15,7 +15,7 @@ from . import FRAMEWORK as FRAMEWORK
 from . import checked_calls, compiled, escapes
 from .backward.graph import TorchGraph
 from .backward.passes import current_pass
-from .compat import autodiff, dispatch, training
+from .compat import autodiff, dispatch, saved, training
 from .compiled import regions
 from .distributed import ranks
 from .forward import checkpoints, compat_patches, composites, loaders, optimizers, parameters
@@ -26,7 +26,7 @@ from .record.recording import recording
 from .tensors import TensorReader
 
 DIRECTORIES = (os.path.dirname(torch.__file__),)
-MODULE_CALLS = (training.MODULE_CALL_CODE,)
+MODULE_CALLS = training.MODULE_CALL_CODES
 ARRAYS: dict[type, ArrayType] = {torch.Tensor: TensorReader()}
 HOLDERS: dict[type, Holder | None] = {
     torch.Tensor: hold_tensor,
@@ -42,6 +42,7 @@ def install(undo: ExitStack) -> None:
     undo.callback(recording.clear)
     for part in (
         node_stacks,
+        saved,
         checked_calls,
         optimizers,
         composites,

@@ -89,7 +89,7 @@ def _prepare(call: autodiff.BackwardCall) -> Pass:
     if run.bad_roots:
         run.follows = False
     try:
-        run.start()
+        run.start(sys._getframe(1))
     except BaseException:
         run.stop()
         raise

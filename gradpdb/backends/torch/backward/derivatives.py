@@ -11,6 +11,7 @@ from .... import frames
 from ....model import Gradients
 from ....model.findings import values as v
 from ..compat import autodiff
+from ..compat.saved import SavedValues
 from ..provenance import taint
 from ..provenance.reading import Operand
 from ..provenance.taint import BadOperand, Passage
@@ -53,7 +54,7 @@ class NodeRun:
         self.saved = {name: each for name, each in saved.items() if each is not None}
         kinds = (Tensor, Sighting, type(None))
         self.packed = not all(isinstance(each, kinds) for each in run.saved.values())
-        self.packed |= not is_late and autodiff.SavedValues(run.node).is_packed()
+        self.packed |= not is_late and SavedValues(run.node).is_packed()
         #: By now the node has freed what it saved, and cannot be run again.
         self.is_late = is_late
         self._events = events
@@ -154,7 +155,7 @@ class NodeRun:
             ):
                 link.facts.add("tiny-epsilon")
             if not isinstance(self.node, autodiff.PythonNode):
-                link.element.saved |= autodiff.SavedValues(self.node).numbers()
+                link.element.saved |= SavedValues(self.node).numbers()
         return link
 
 

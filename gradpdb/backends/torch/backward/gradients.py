@@ -13,6 +13,7 @@ from ....explain import rules
 from ....model import Gradients
 from ....model.findings import values as v
 from ..compat import autodiff, memory
+from ..compat.saved import SavedValues
 from ..provenance import taint
 from ..provenance.reading import Operand
 from ..provenance.taint import BadOperand
@@ -111,7 +112,7 @@ class GradientFlow:
             self._consumed(node)
             return
         self.is_alert = True
-        run = LateNode(node, grad_in, grad_out, autodiff.SavedValues(node).tensors())
+        run = LateNode(node, grad_in, grad_out, SavedValues(node).tensors())
         self.sizes[node] = math.hypot(*map(_wide_norm, dense))
         ends = [(low.item(), high.item()) for low, high in map(extremes, dense)]
         self._settle(NodeRun(run, self.events, is_late=False), ends)

@@ -6,6 +6,7 @@ from .... import frames
 from ....frames import Snapshot
 from ....model import Absent, Gradients, Node, Site, Stack
 from ..compat import autodiff, c10d
+from ..compat.saved import SavedValues
 from ..record import node_stacks
 from ..record.links import Link
 from ..tensors import quiet
@@ -189,7 +190,7 @@ class TorchGraph:
         copies = self.kept[real][0] if real in self.kept else link.kept.by_name if link else {}
         found = {n: frames.thawed(v) for n, v in copies.items() if not n.startswith("grad_")}
         with quiet():
-            reader = autodiff.SavedValues(real)
+            reader = SavedValues(real)
             gone = (
                 Absent("held by checkpointing or a saved-tensor hook")
                 if reader.is_packed()

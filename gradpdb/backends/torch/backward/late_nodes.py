@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .... import frames
 from ..compat import autodiff, devices
+from ..compat.saved import saved_reader
 from ..record import ops
 from ..record.gauges import Extent, Gauges, norms_of
 from ..record.recording import recording
@@ -40,7 +41,7 @@ class LateNode:
         self, node: Any, grad_in: Sequence[Any], grad_out: Sequence[Any], saved: dict[str, Any]
     ) -> None:
         self.node, self.grad_in, self.grad_out = node, grad_in, grad_out
-        #: As `autodiff.saved_reader` gives them.
+        #: As `saved_reader` gives them.
         self.saved = saved
         #: The bytes that holding it keeps alive.
         self.size = 0
@@ -134,7 +135,7 @@ _readers: dict[type, Callable[[Any], dict[str, Any]]] = {}
 def _reader_for(node: Any) -> Callable[[Any], dict[str, Any]]:
     """What a tame derivative has saved cannot spoil a gradient, and is not read."""
     is_tame = ops.built_in_name(node) in ops.TAME
-    reader = _readers[type(node)] = _nothing if is_tame else autodiff.saved_reader(node)
+    reader = _readers[type(node)] = _nothing if is_tame else saved_reader(node)
     return reader
 
 

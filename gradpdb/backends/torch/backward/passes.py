@@ -3,18 +3,21 @@
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
 from .... import frames
 from ....model import Gradients
-from ....runtime import session
+from ....runtime import device_threads, session
 from ....runtime.faults import contained, report_fault
 from ....runtime.options import Options
 from ..compat import autodiff, dispatch, dynamo, messages
+from ..compat.saved import SavedValues
 from ..forward.op_mode import recorder
 from ..record import node_stacks
 from ..record.holding import evidence
@@ -137,12 +140,15 @@ class Pass:
         self.nested.append(inner)
         self._unjoined.append(inner)
 
-    def start(self) -> None:
+    def start(self, caller: FrameType) -> None:
+        """`caller` is a frame of this thread that will be running until the pass has ended."""
         undo = self._undo
         recording.passes.append(self)
         undo.callback(recording.passes.remove, self)
         undo.enter_context(dispatch.without_mode(recorder))
         undo.callback(self._unhook)
+        if not self.is_nested:
+            undo.enter_context(device_threads.calling(caller, self._in_each_thread))
         # A node with no token would make torch warn that it has no forward trace.
         for node in self._unrecorded:
             node.metadata["traceback_"] = node_stacks.new_token(None, None, 0)
@@ -166,6 +172,14 @@ class Pass:
             self.flow.sees_all = False
         elif self.follows:
             self.wake()
+
+    def _in_each_thread(self, function: Callable[[], None]) -> None:
+        with quiet():
+            tensors = [*self.roots, *(node.variable for node in self.leaves.values())]
+            used = {each.device for each in tensors if isinstance(each, Tensor) and not each.is_cpu}
+        with session.paused():
+            for device in used:
+                autodiff.call_in_thread_of(device, function)
 
     def _may_rest(self) -> bool:
         # Under a deferred check nothing is known of any gradient until the pass has ended.
@@ -245,7 +259,7 @@ class Pass:
     def _keep(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
         with quiet():
             held = Gradients(tuple(map(evidence, grad_in)), tuple(map(evidence, grad_out)))
-            saved = {name: evidence(t) for name, t in autodiff.SavedValues(node).tensors().items()}
+            saved = {name: evidence(t) for name, t in SavedValues(node).tensors().items()}
         snapshot = node_stacks.own_snapshot(node)
         self.flow.grads[node] = held
         large = frames.large_in([*held.grad_in, *held.grad_out, *saved.values()])

@@ -11,6 +11,7 @@ from ....model.findings.doubts import Gap, MissingEvidence
 from ..backward.graph import TorchGraph
 from ..backward.names import members_of
 from ..compat import autodiff
+from ..compat.saved import SavedValues
 from ..detect.symptoms import GraphFreed
 from ..record import node_stacks
 from ..record.holding import HeldTensor
@@ -63,7 +64,7 @@ def _old_graph(graph: TorchGraph, failed: Any, mark: Freeing) -> list[Any]:
 
     def is_broken(node: Any) -> bool:
         token = node_stacks.token_of(node)
-        return token is not None and token.freed is mark and autodiff.SavedValues(node).is_freed()
+        return token is not None and token.freed is mark and SavedValues(node).is_freed()
 
     old = [failed, *(node for node in graph.everything() if node is not failed and is_broken(node))]
     seen = set(old)

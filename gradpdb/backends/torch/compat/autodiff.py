@@ -1,20 +1,19 @@
 """Private names of the backward engine, its nodes and forward mode."""
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
-from .lookup import exists, need, patch_point
+from .lookup import answer, exists, need, optional, or_else, patch_point
 
 FORMAT_STACK = patch_point("fx.traceback", "format_stack")
 RUN_BACKWARD = patch_point("autograd", "_engine_run_backward")
 UNPACK_DUAL = patch_point("autograd.forward_ad", "unpack_dual")
 #: Whether the results of `torch.func.jvp` and `jacfwd` can be checked.
 HAS_JVP_HOOK = exists("_functorch.eager_transforms._jvp_with_argnums")
-JVP = (need("_functorch.eager_transforms"), "_jvp_with_argnums")
+JVP = (optional("_functorch.eager_transforms"), "_jvp_with_argnums")
 
 ENGINE_CODE: CodeType = need("autograd.graph._engine_run_backward").__code__
 GRAD_CODE: CodeType = need("autograd.grad").__code__
@@ -22,7 +21,7 @@ AccumulateGrad = need("_C._functions.AccumulateGrad")
 PythonNode = need("_C._FunctionBase")
 current_node = need("_C._current_autograd_node")
 current_task = need("_C._current_graph_task_id")
-forward_grad_enabled = need("_C._is_fwd_grad_enabled")
+forward_grad_enabled = or_else("_C._is_fwd_grad_enabled", answer(True))
 _run_engine = need("autograd.graph._engine_run_backward")
 
 
@@ -65,6 +64,15 @@ class BackwardCall(NamedTuple):
         )
 
 
+def call_in_thread_of(device: torch.device, function: Callable[[], None]) -> None:
+    """The engine has one thread for each device, which only a backward pass can reach."""
+    with torch.enable_grad():
+        leaf = torch.empty(0, device=device, requires_grad=True)
+        view = leaf.view(0)
+    view.register_hook(lambda _: function())
+    BackwardCall([view], [leaf.detach()], False, False, [leaf], accumulates=False).run()
+
+
 def backward_call(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BackwardCall:
     """From the arguments of `_engine_run_backward`."""
     names = ("grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable")
@@ -78,83 +86,6 @@ def backward_call(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         bool(given.get("accumulate_grad")),
         bool(given.get("allow_unreachable")),
     )
-
-
-class SavedValues:
-    """Reads what a node saved, with no version check and without running unpack hooks."""
-
-    _names: dict[type, tuple[list[str], list[str]]] = {}  # noqa: RUF012
-
-    def __init__(self, node: Any) -> None:
-        self.node = node
-        names = self._names.get(type(node))
-        if names is None:
-            listed = dir(type(node))
-            tensors = [n[11:] for n in listed if n.startswith("_raw_saved_")]
-            others = [n[7:] for n in listed if n.startswith("_saved_") and n[7:] not in tensors]
-            names = self._names[type(node)] = (tensors, others)
-        self._tensor_names, self._other_names = names
-
-    def _raw(self) -> Iterator[tuple[str, Any]]:
-        for name in self._tensor_names:
-            try:
-                raw = getattr(self.node, f"_raw_saved_{name}")
-            except RuntimeError:  # a list of tensors, already freed
-                yield name, None
-                continue
-            if isinstance(raw, (tuple, list)):
-                yield from ((f"{name}[{i}]", each) for i, each in enumerate(raw))
-            else:
-                yield name, raw
-
-    def is_packed(self) -> bool:
-        """Whether checkpointing or the user's own hooks hold its tensors."""
-        return any(raw is not None and raw.unpack_hook is not None for _, raw in self._raw())
-
-    def is_freed(self) -> bool:
-        for name, raw in self._raw():
-            if raw is None:
-                return True
-            if raw.unpack_hook is None and raw.data is None and "[" not in name:
-                try:
-                    getattr(self.node, f"_saved_{name}")
-                except RuntimeError:
-                    return True
-        return False
-
-    def tensors(self) -> dict[str, torch.Tensor | None]:
-        """By name; None for one that is freed, packed away or was never needed."""
-        found = {}
-        for name, raw in self._raw():
-            data = None if raw is None else raw.data
-            found[name] = data if isinstance(data, torch.Tensor) else None
-        return found
-
-    def others(self) -> dict[str, Any]:
-        return {name: getattr(self.node, f"_saved_{name}") for name in self._other_names}
-
-    def numbers(self) -> dict[str, Any]:
-        """The saved scalar operands, such as an exponent."""
-        wanted = [name for name in self._other_names if name in ("other", "exponent", "self")]
-        return {name: getattr(self.node, f"_saved_{name}") for name in wanted}
-
-
-def saved_reader(node: Any) -> Callable[[Any], dict[str, Any]]:
-    """A quick way to read the saved tensors of any node of this one's class, by name.
-
-    For one that a saved-tensor hook has packed, it gives what the hook made of it.
-    """
-
-    def read_any(node: Any) -> dict[str, Any]:
-        return {name: raw and raw.data for name, raw in SavedValues(node)._raw()}
-
-    names = SavedValues(node)._tensor_names
-    if isinstance(node, PythonNode) or not names or list(read_any(node)) != names:
-        return read_any  # it has saved a list
-    read_all = operator.attrgetter(*(f"_raw_saved_{name}.data" for name in names))
-    if len(names) == 1:
-        return lambda node: {names[0]: read_all(node)}
-    return lambda node: dict(zip(names, read_all(node), strict=False))
 
 
 def hook_table(leaf: torch.Tensor) -> Any:

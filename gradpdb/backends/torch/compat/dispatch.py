@@ -6,27 +6,30 @@ from typing import Any
 
 import torch
 
-from .lookup import need, patch_point
+from .lookup import answer, exists, need, or_else
 
-JIT_TRACE = patch_point("jit._trace", "_trace_impl")
+#: What `torch.jit.trace` calls, in whichever way the program imported it.
+JIT_TRACE = (
+    (torch.jit._trace, "_trace_impl") if exists("jit._trace._trace_impl") else (torch.jit, "trace")
+)
 DispatchMode: Any = need("utils._python_dispatch.TorchDispatchMode")
 OpOverload = need("_ops.OpOverload")
 Key = need("_C.DispatchKey")
-is_tracing = need("_C._is_tracing")
-is_preserving_meta = need("fx.traceback.has_preserved_node_meta")
+is_tracing = or_else("_C._is_tracing", torch.jit.is_tracing)
+is_preserving_meta = or_else("fx.traceback.has_preserved_node_meta", answer(False))
 set_key_excluded = need("_C._dispatch_tls_set_dispatch_key_excluded")
 exclude_keys = need("_C._ExcludeDispatchKeyGuard")
 no_torch_function = need("_C.DisableTorchFunction")
-has_function_mode = need("_C._is_torch_function_mode_enabled")
-in_transform = need("_C._are_functorch_transforms_active")
+has_function_mode = or_else("_C._is_torch_function_mode_enabled", answer(True))
+in_transform = or_else("_C._are_functorch_transforms_active", answer(True))
 mode_count = need("_C._len_torch_dispatch_stack")
 NO_DISPATCH = need("_C._disabled_torch_dispatch_impl")
 _KeySet = need("_C.DispatchKeySet")
 _mode_at = need("_C._get_dispatch_stack_at")
 push_mode = need("_C._push_on_torch_dispatch_stack")
 _pop_mode = need("_C._pop_torch_dispatch_stack")
-_is_registered = need("_C._dispatch_has_kernel")
-_is_key_included = need("_C._dispatch_tls_is_dispatch_key_included")
+_is_registered = or_else("_C._dispatch_has_kernel", answer(False))
+_is_key_included = or_else("_C._dispatch_tls_is_dispatch_key_included", answer(False))
 
 
 def key_named(name: str) -> Any:

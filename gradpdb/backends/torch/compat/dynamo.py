@@ -6,22 +6,27 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from .dispatch import mode_count, user_modes
-from .lookup import need
+from .lookup import answer, optional, or_else
 
-_eval_frame = need("_C._dynamo.eval_frame")
-_Action = need("_FrameAction", _eval_frame)
-_Strategy = need("_FrameExecStrategy", _eval_frame)
-_set_strategy = need("set_code_exec_strategy", _eval_frame)
+_Action = optional("_C._dynamo.eval_frame._FrameAction")
+_Strategy = optional("_C._dynamo.eval_frame._FrameExecStrategy")
+_set_strategy = optional("_C._dynamo.eval_frame.set_code_exec_strategy")
+#: What torch 2.6 has in place of those three.
+_skip_code = or_else("_C._dynamo.eval_frame.skip_code", answer(None))
 MODULE = "torch._dynamo.eval_frame"
 #: A compiled function calls the first on entry, and the second to switch dynamo on and then off.
 REGION_HOOKS = ("_is_skip_guard_eval_unsafe_stance", "_maybe_set_eval_frame")
 #: Sets what compiles new frames in this thread, and returns what did before.
-set_compiler = need("set_eval_frame", _eval_frame)
+set_compiler = or_else("_C._dynamo.eval_frame.set_eval_frame", answer(None))
+_WRAPPERS = [f"_TorchDynamoContext.__call__.<locals>.{name}" for name in ("compile_wrapper", "_fn")]
 _GENERATED = ("<eval_with_key>", "torchinductor_", "/torch/_inductor/", "/torch/_functorch/_aot")
 
 
 def hide(function: Callable[..., Any], and_callees: bool = True) -> None:
     """`torch.compiler.disable` without its import of dynamo, and with no cost per call."""
+    if None in (_Action, _Strategy, _set_strategy):
+        _skip_code(function.__code__)
+        return
     callees = _Action.SKIP if and_callees else _Action.DEFAULT
     _set_strategy(function.__code__, _Strategy(_Action.SKIP, callees))
 
@@ -47,10 +52,7 @@ class CompiledCall(NamedTuple):
 
 
 def is_compiled_call(code: CodeType | None) -> bool:
-    return (
-        code is not None
-        and code.co_qualname == "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
-    )
+    return code is not None and code.co_qualname in _WRAPPERS
 
 
 def compiled_call(frame: FrameType) -> CompiledCall | None:
@@ -69,10 +71,25 @@ def compiled_call(frame: FrameType) -> CompiledCall | None:
     return CompiledCall(function, names["args"], names["kwargs"], bool(context.compiler_config))
 
 
-def compiled_result(frame: FrameType) -> tuple[bool, Any]:
-    """Whether the call in this frame has returned, and what."""
-    names = frame.f_locals
-    return "result" in names, names.get("result")
+def when_ended(frame: FrameType, then: Callable[[bool, Any], None]) -> None:
+    """For a wrapper that is switching dynamo off: tell whether its call returned, and what."""
+    if "result" in frame.f_code.co_varnames or sys.getprofile() is not None:
+        names = frame.f_locals
+        then("result" in names, names.get("result"))
+        return
+    # Up to torch 2.10 the result is in no variable, and shows only as the wrapper returns it.
+    error = sys.exception()
+    traceback = None if error is None else error.__traceback__
+    if traceback is not None and traceback.tb_frame is frame:
+        then(False, None)
+        return
+
+    def on_event(running: FrameType, event: str, value: Any) -> None:
+        if running is frame and event == "return":
+            sys.setprofile(None)
+            then(True, value)
+
+    sys.setprofile(on_event)
 
 
 def under(compiler: Any, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,14 +1,15 @@
 """Look up a private name of torch, and say which one is missing."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.fx.traceback
 
-from ....runtime.faults import UnsupportedError
+from ....runtime.faults import UnsupportedError, say_once
 
-SUPPORTED = "2.13 and 2.14"
+SUPPORTED = "2.6 to 2.14"
 
 
 def need(path: str, owner: Any = torch) -> Any:
@@ -37,3 +38,24 @@ def optional(path: str, owner: Any = torch) -> Any:
 
 def exists(path: str) -> bool:
     return optional(path) is not None
+
+
+def say_lost(path: str, consequence: str) -> None:
+    say_once(f"torch {torch.__version__} has no {path}, so {consequence}.")
+
+
+def or_else(path: str, stand_in: Callable[..., Any], consequence: str | None = None) -> Any:
+    """That function; or else a stand-in, which says what is lost, if anything, when first used."""
+    if (found := optional(path)) is not None or consequence is None:
+        return found or stand_in
+
+    def lesser(*args: Any, **kwargs: Any) -> Any:
+        say_lost(path, consequence)
+        return stand_in(*args, **kwargs)
+
+    return lesser
+
+
+def answer(value: object) -> Callable[..., Any]:
+    """A stand-in that always gives this."""
+    return lambda *args, **kwargs: value

@@ -3,18 +3,29 @@
 import torch
 
 from .dispatch import key_named
-from .lookup import exists, need
+from .lookup import answer, exists, need, optional, or_else
 
 PRINTING_MODULE = "torch._tensor_str"
 dispatch_keys = need("_C._dispatch_keys")
-foreach_norm = need("_foreach_norm")
-is_wrapped = need("_C._functorch.is_functorch_wrapped_tensor")
-unwrap_once = need("_C._functorch.get_unwrapped")
-tree_leaves = need("utils._pytree.tree_leaves")
-_has_storage = need("_C._has_storage")
-_is_legacy_batched = need("_C._functorch.is_legacy_batchedtensor")
-_remove_batch_dim = need("_remove_batch_dim")
-_use_count = need("_C._storage_Use_Count")
+foreach_norm = or_else(
+    "_foreach_norm",
+    lambda tensors, order=2, dtype=None: [
+        torch.linalg.vector_norm(each, order, dtype=dtype) for each in tensors
+    ],
+)
+_UNSEEN_IN_TRANSFORMS = "values inside torch.func's transforms are not checked"
+is_wrapped = or_else(
+    "_C._functorch.is_functorch_wrapped_tensor", answer(False), _UNSEEN_IN_TRANSFORMS
+)
+unwrap_once = optional("_C._functorch.get_unwrapped")
+if unwrap_once is None:
+    is_wrapped = answer(False)
+tree_leaves = or_else("utils._pytree.tree_leaves", answer([]), "tangents are not checked")
+_has_storage = or_else("_C._has_storage", answer(False))
+_is_legacy_batched = or_else("_C._functorch.is_legacy_batchedtensor", answer(False))
+_remove_batch_dim = or_else("_remove_batch_dim", lambda tensor, *_: tensor)
+#: Without it, the history of a bad value lasts for as long as a snapshot has its memory.
+_use_count = or_else("_C._storage_Use_Count", answer(2))
 #: A tensor with one of these has no memory of its own that plain ops can read.
 _ODD = [
     key_named(name)
@@ -27,7 +38,11 @@ _ODD = [
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _is_dense: dict[int, bool] = {}
 HAS_FOREACH_CLONE = exists("_foreach_clone")
-_set_versions = need("_C._autograd._unsafe_set_version_counter")
+_set_versions = or_else(
+    "_C._autograd._unsafe_set_version_counter",
+    answer(None),
+    "running a step again counts as a write to the tensors that it changes",
+)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -95,7 +110,10 @@ def copy_of_storage(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:
-    _set_versions((tensor,), (number,))
+    try:
+        _set_versions((tensor,), (number,))
+    except TypeError:  # torch 2.6 takes one at a time
+        _set_versions(tensor, number)
 
 
 def foreach_clone(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

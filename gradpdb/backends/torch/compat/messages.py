@@ -2,6 +2,8 @@
 
 import re
 
+import torch
+
 MODIFIED_IN_PLACE = "modified by an inplace operation"
 FREED = "backward through the graph a second time"
 ANOMALY = "returned nan values in its"
@@ -22,8 +24,10 @@ _HINT_IN_ANOMALY_MODE = (
 )
 _USUAL_HINT = (
     "Hint: enable anomaly detection to find the operation that failed to compute its gradient, "
-    "with torch.autograd.set_detect_anomaly(True, check_nan=False)."
+    "with torch.autograd.set_detect_anomaly(True"
+    + (", check_nan=False)." if torch.__version__ >= "2.11" else ").")
 )
+_SHAPE = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\]")
 
 
 def text_of(error: BaseException) -> str:
@@ -35,6 +39,12 @@ def versions_in(message: str) -> tuple[int, int] | None:
     """The version that a saved tensor has, and the one that was expected."""
     found = _VERSIONS.search(message)
     return (int(found[1]), int(found[2])) if found else None
+
+
+def shape_in(message: str) -> tuple[int, ...] | None:
+    """That of the saved tensor which was modified."""
+    found = _SHAPE.search(message)
+    return tuple(map(int, re.findall(r"\d+", found[1]))) if found else None
 
 
 def input_index_in(message: str) -> int | None:

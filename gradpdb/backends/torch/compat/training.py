@@ -9,7 +9,7 @@ import torch
 from ....frames import Snapshot
 from .lookup import need
 
-MODULE_CALL_CODE: CodeType = need("nn.Module._wrapped_call_impl").__code__
+MODULE_CALL_CODES: tuple[CodeType] = (torch.nn.Module.__call__.__code__,)
 _group_tensors = need("_C._group_tensors_by_device_and_dtype")
 #: `(tensors, flag, one)`: sets the flag if any is not finite. Versions stay as they are.
 flag_nonfinite = need("_amp_foreach_non_finite_check_and_unscale_")

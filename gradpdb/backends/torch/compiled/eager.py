@@ -1,5 +1,6 @@
 """Run one call of a compiled function again without the compiler, recorded op by op."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -136,7 +137,7 @@ def differentiate(
     inputs = inputs or _leaves_of(roots)
     call = BackwardCall(roots, seeds, True, makes_graph=False, inputs=inputs, accumulates=False)
     run = Pass(call)
-    run.start()
+    run.start(sys._getframe())
     try:
         results = call.run()
     except CannotRerunError:

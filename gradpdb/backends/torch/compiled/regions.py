@@ -173,7 +173,7 @@ def _attach(undo: ExitStack) -> None:
         if running is not None and running.frame is sys._getframe(1):
             if running.started:  # dynamo is switched on, and then off
                 with contained("leaving compiled code"):
-                    _leave(running)
+                    dynamo.when_ended(running.frame, partial(_ended, running))
             running.started = True
         return on_switch(callback)
 
@@ -222,14 +222,18 @@ def outside() -> Iterator[None]:
             _step_aside(running)
 
 
-def _leave(running: _Open) -> None:
+def _ended(running: _Open, returned: bool, result: Any) -> None:
+    with contained("leaving compiled code"):
+        _leave(running, returned, result)
+
+
+def _leave(running: _Open, returned: bool, result: Any) -> None:
     _come_back(running)
     region = running.region
     _regions.latest.pop(region.key, None)
     _regions.latest[region.key] = region
     if len(_regions.latest) > _MOST_KEPT:
         del _regions.latest[next(iter(_regions.latest))]
-    returned, result = dynamo.compiled_result(running.frame)
     if not returned:
         region.raised = id(sys.exception())
     recording.nodes.count_at_last_op = recording.nodes.count

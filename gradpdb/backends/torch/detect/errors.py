@@ -17,7 +17,8 @@ def symptom_of(run: Pass, error: Exception) -> TorchSymptom | None:
     if node is None:
         return _unjoined(run, message)
     if messages.MODIFIED_IN_PLACE in message:
-        return symptoms.VersionMismatch(run.graph(), node, messages.versions_in(message))
+        versions, shape = messages.versions_in(message), messages.shape_in(message)
+        return symptoms.VersionMismatch(run.graph(), node, versions, shape)
     if messages.FREED in message:
         return symptoms.GraphFreed(run.graph(), node)
     if messages.ANOMALY in message and (link := run.flow.latest) is not None:

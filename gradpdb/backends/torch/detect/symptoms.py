@@ -50,6 +50,7 @@ class VersionMismatch(NodeFailed):
 
     #: The version that it has, and the one that the node expected, if the message says.
     versions: tuple[int, int] | None
+    shape: tuple[int, ...] | None
 
 
 @dataclass

@@ -14,7 +14,7 @@ from ....model.findings.graphs import HowCut
 from ....runtime import session
 from ....runtime.escapes import numpy_births
 from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, report_fault
-from ..compat import autodiff, dispatch, dynamo, memory
+from ..compat import autodiff, dispatch, dynamo, memory, saved
 from ..provenance import births, derived, late_ops, receipts, refusals
 from ..provenance.births import OpCall
 from ..provenance.reading import is_surely_finite
@@ -134,6 +134,9 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             if op.is_collective:
                 with quiet():
                     receipts.note(op, args, result)
+        if not saved.HAS_RAW_DATA and (attached or first <= serial):
+            written = results if op.writes else []
+            writes.note_used([*args, *results], written, range(min(first, serial), serial + 1))
         is_exact = results and results[-1].dtype not in FLOATS
         if is_exact and (_waiting or recording.storages.any_marked()):
             derived.note(op, args, results)

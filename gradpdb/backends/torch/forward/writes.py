@@ -1,5 +1,6 @@
 """What must be noted before an op writes in place."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,11 +8,11 @@ from torch import Tensor
 
 from .... import frames
 from ..compat import memory
-from ..provenance import late_ops, reading
+from ..provenance import derived, late_ops, reading
 from ..record import node_stacks, ops
-from ..record.history import Write
+from ..record.history import Used, Write
 from ..record.recording import recording
-from ..tensors import FLOATS, PLAIN_TYPES, quiet
+from ..tensors import FLOATS, PLAIN_TYPES, dtype_name, quiet
 
 #: After these, memory may be written to where no op shows it.
 _UNSURE = ops.UNINITIALISED | {"detach", "backward", "grad", "lift_fresh", "set_"}
@@ -80,6 +81,15 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
     noted.snapshot = node_stacks.capture(3, has_made_node and written[0].requires_grad)
     log(op.label, written, noted.snapshot)
     return noted
+
+
+def note_used(values: Sequence[Any], written: list[Tensor], serials: range) -> None:
+    """An op's operands and results. The versions of those that it wrote are about to go up."""
+    with quiet():
+        for tensor in filter(memory.is_dense, derived.tensors_among(values)):
+            version = memory.version(tensor) + any(tensor is each for each in written)
+            key, layout = id(tensor.untyped_storage()), (tensor.shape, dtype_name(tensor.dtype))
+            recording.history.used.append(Used(serials, frames.store.passes, key, *layout, version))
 
 
 def _copy_history(target: Tensor, source: Tensor) -> None:

@@ -49,6 +49,18 @@ class Write(NamedTuple):
     targets: dict[int, int]
 
 
+class Used(NamedTuple):
+    """A tensor that an op took or gave, and that its node may have saved."""
+
+    #: The serial numbers that the node may have.
+    serials: range
+    passes: int
+    storage: int
+    shape: tuple[int, ...]
+    dtype: str
+    version: int
+
+
 class Spoiled(NamedTuple):
     """A forward op whose result was not finite. Checkpointing keeps no tensor to ask."""
 
@@ -70,6 +82,8 @@ class History:
     def __init__(self) -> None:
         self.tape: deque[TapeEntry] = deque(maxlen=32_768)
         self.writes: deque[Write] = deque(maxlen=32_768)
+        #: Only with a torch that will not show a saved tensor once it has been written to.
+        self.used: deque[Used] = deque(maxlen=65_536)
         self.spoiled: deque[Spoiled] = deque(maxlen=1024)
         self.losses: deque[float] = deque(maxlen=8)
         #: The number of nodes made before each of the last backward calls.
@@ -77,7 +91,7 @@ class History:
         self.clear()
 
     def clear(self) -> None:
-        for log in (self.tape, self.writes, self.spoiled, self.losses, self.calls):
+        for log in (self.tape, self.writes, self.used, self.spoiled, self.losses, self.calls):
             log.clear()
         #: The id of a leaf of the graphs that `losses` came from.
         self.losses_of: int | None = None
@@ -98,6 +112,7 @@ class History:
         now = frames.store.passes
         _drop_before(self.tape, now - _TAPE_PASSES)
         _drop_before(self.writes, now - _WRITE_PASSES)
+        _drop_before(self.used, now - _TAPE_PASSES)
         _drop_before(self.spoiled, now - _SPOILED_PASSES)
 
     def note_unusual(self) -> None:
@@ -142,7 +157,9 @@ class History:
         return list(islice(earlier, _LATELY))
 
 
-def _drop_before(log: deque[TapeEntry] | deque[Write] | deque[Spoiled], passes: int) -> None:
+def _drop_before(
+    log: deque[TapeEntry] | deque[Write] | deque[Used] | deque[Spoiled], passes: int
+) -> None:
     try:
         while log[0].passes < passes:
             log.popleft()
