@@ -92,3 +92,10 @@ def assert_blames(diagnosis, kind, **variables):
     assert "# culprit" in line_at(diagnosis.culprit), diagnosis
     seen = {name: diagnosis.culprit.locals.get(name) for name in variables}
     assert seen == {name: repr(value) for name, value in variables.items()}, diagnosis
+
+
+def on_device(tensor):
+    """For data that starts on the CPU, in a test that also runs with another default device."""
+    import torch
+
+    return tensor.to(torch.get_default_device())

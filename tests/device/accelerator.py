@@ -23,5 +23,5 @@ def pytest_collection_modifyitems(items):
     ]
 
 
-def pytest_runtest_setup():
+def pytest_configure():
     torch.set_default_device(NAME)

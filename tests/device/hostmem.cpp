@@ -1,5 +1,6 @@
 // An accelerator whose memory is the host's. Torch treats it as it does a GPU: tensors do not mix
 // with the CPU's, and each of its two indices gets a backward thread of its own. hostmem.py loads it.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
@@ -69,7 +70,8 @@ struct Allocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     void* block = size ? ::operator new(size, std::align_val_t(64)) : nullptr;
     if (block != nullptr) {
-      std::memset(block, hostmem_meters.fills_with_nan ? 0xff : 0, size);
+      bool is_nan = hostmem_meters.fills_with_nan || at::globalContext().deterministicAlgorithms();
+      std::memset(block, is_nan ? 0xff : 0, size);
       std::lock_guard<std::mutex> held(blocks.lock);
       c10::StreamId stream = current_stream[current_index];
       blocks.all[block] = {size, stream, blocks.waits[stream]};
@@ -261,6 +263,11 @@ void computed_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     ~Restore() { in_kernel = before; }
   } restore;
   Below below;
+  if (name == "aten::native_batch_norm") {  // it writes its running statistics without saying so
+    for (auto statistic = stack->end() - 5; statistic != stack->end() - 3; ++statistic) {
+      if (statistic->isTensor() && statistic->toTensor().defined()) *statistic = on_host(statistic->toTensor());
+    }
+  }
   at::native::cpu_fallback(op, stack);
 }
 

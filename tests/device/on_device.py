@@ -8,7 +8,7 @@ import hostmem
 import numpy as np
 import pytest
 import torch
-from support import assert_blames, diagnosis_of, line_at
+from support import assert_blames, diagnosis_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -202,7 +202,7 @@ def test_a_step_that_a_scaler_skips_is_not_followed():
 
     def step():
         optimizer.zero_grad()
-        scaler.scale(model(torch.ones(64, 8, device=DEVICE)).sum()).backward()
+        scaler.scale(model(torch.ones(64, 8, device=DEVICE)).sum().sin()).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
@@ -220,8 +220,7 @@ def test_a_mask_does_not_hide_an_overflow_in_the_same_op():
         scores.softmax(-1).mean().backward()
 
     assert_blames(diagnosis_of(program), FORWARD)
-    found = diagnosis_of(program, budget=0)
-    assert found.culprit is None or "# culprit" in line_at(found.culprit)
+    assert_blames(diagnosis_of(program, budget=0), FORWARD)
 
 
 @pytest.mark.parametrize("budget", [0, "1MB"])

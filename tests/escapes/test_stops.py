@@ -245,17 +245,17 @@ def python_cannot_make_an_integer_of_it():
 
 @caused
 def scipy_refuses_it():
-    scipy.linalg.solve(spoiled(2, 2).numpy() + np.eye(2), np.ones(2))
+    scipy.linalg.solve(spoiled(2, 2).cpu().numpy() + np.eye(2), np.ones(2))
 
 
 @caused
 def scipy_refuses_a_temporary():
-    scipy.optimize.linear_sum_assignment(spoiled(2, 2).numpy())
+    scipy.optimize.linear_sum_assignment(spoiled(2, 2).cpu().numpy())
 
 
 @caused
 def numpy_refuses_it():
-    p = spoiled().numpy()
+    p = spoiled().cpu().numpy()
     np.random.default_rng(0).choice(3, p=p / p.sum())
 
 
@@ -357,7 +357,7 @@ def the_same_test_saw_it_earlier():
 
 @unrelated
 def the_test_leaves_nans_out():
-    scores = spoiled().numpy()
+    scores = spoiled().cpu().numpy()
     assert np.nanmean(scores) > 5, "no good"
 
 
@@ -382,7 +382,7 @@ def a_mask_is_tested():
 
 @unrelated
 def numpy_refuses_the_shapes():
-    np.concatenate([spoiled().numpy(), np.ones((2, 2))])
+    np.concatenate([spoiled().cpu().numpy(), np.ones((2, 2))])
 
 
 @unrelated
@@ -459,7 +459,7 @@ def test_a_backward_function_that_refuses_its_own_inner_gradient(both_paths):
         @staticmethod
         def backward(ctx, g):
             with torch.enable_grad():
-                y = torch.zeros(2, requires_grad=True)
+                y = torch.zeros_like(g, requires_grad=True)
                 root = y.sqrt()  # culprit
             state = 0.5 * torch.autograd.grad(root, y, g)[0]
             assert torch.isfinite(state).all(), "no good"

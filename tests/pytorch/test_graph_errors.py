@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_blames, diagnosis_of, failure_of, line_at
+from support import assert_blames, diagnosis_of, failure_of, line_at, on_device
 from torch import nn
 
 import gradpdb
@@ -128,6 +128,7 @@ def test_the_error_keeps_its_type_and_message_and_gains_a_note():
     assert "h += 1" in recorded.__notes__[0]
 
 
+@pytest.mark.cpu_only("the device in host memory has no GRU")
 def test_a_hidden_state_that_is_carried_over():
     def program():
         cell, hidden = nn.GRUCell(2, 3), torch.zeros(1, 3)
@@ -205,9 +206,9 @@ def cut_item_and_arithmetic(h):
 
 
 def cut_numpy(h):
-    array = h.detach().numpy()  # culprit
+    array = h.detach().cpu().numpy()  # culprit
     smooth = np.tanh(array)
-    return torch.from_numpy(smooth)
+    return on_device(torch.from_numpy(smooth))
 
 
 def cut_integer(h):

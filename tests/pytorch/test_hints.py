@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import diagnosis_of
+from support import diagnosis_of, on_device
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -216,7 +216,7 @@ def learning_rate(fix):
 @case("bad-data")
 def data(fix):
     rows = np.array([1.0, np.nan])
-    x = torch.from_numpy(rows)
+    x = on_device(torch.from_numpy(rows))
     (leaf(1.0) * (torch.nan_to_num(x) if fix else x)).sum().backward()
 
 

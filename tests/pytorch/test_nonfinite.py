@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_blames, diagnosis_of, failure_of, line_at
+from support import assert_blames, diagnosis_of, failure_of, line_at, on_device
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -138,7 +138,7 @@ def test_overflow_under_a_mask_is_not_the_masks_fault():
         lambda: torch.full((2, 2), -math.inf).triu(),
         lambda: torch.ones(2, 2).triu().masked_fill(torch.ones(2, 2).triu() > 0, -math.inf),
         lambda: torch.tensor([[-math.inf, -math.inf], [0.0, -math.inf]]),
-        lambda: torch.from_numpy(np.triu(np.full((2, 2), -np.inf, np.float32))),
+        lambda: on_device(torch.from_numpy(np.triu(np.full((2, 2), -np.inf, np.float32)))),
         lambda: (torch.ones(2, 2) * -math.inf).triu(),
         lambda: torch.where(torch.ones(2, 2).triu() > 0, -math.inf, 0.0),
     ],
@@ -183,7 +183,8 @@ def test_a_write_in_place_under_no_grad_many_steps_earlier(size):
     failure = failure_of(program)
     assert_blames(failure.diagnosis, FORWARD, step=2)
     if size == 4:  # evidence does not age
-        assert failure.culprit.stack[-1].locals["counts"].tolist() == [0, 0]
+        *_, frame = (each for each in failure.culprit.stack if each.owner == "user")
+        assert frame.locals["counts"].tolist() == [0, 0]
 
 
 def test_a_buffer_that_was_repaired_is_not_blamed_later():
@@ -288,7 +289,7 @@ def test_data_from_numpy():
         model, rows = nn.Linear(2, 1), bad_rows()
         for start in range(0, 6, 2):
             batch = torch.from_numpy(rows[start : start + 2])  # culprit
-            model(batch * 2).sum().backward()
+            model(on_device(batch) * 2).sum().backward()
 
     found = diagnosis_of(program)
     assert_blames(found, FORWARD, start=4)
@@ -317,13 +318,14 @@ def test_data_from_a_loader(workers):
     def program():
         model = nn.Linear(2, 1)
         for (batch,) in DataLoader(dataset, batch_size=2, num_workers=workers):  # culprit
-            model(batch).sum().backward()
+            model(on_device(batch)).sum().backward()
 
     found = diagnosis_of(program)
     assert_blames(found, FORWARD)
     assert "data that came in bad" in found.summary
 
 
+@pytest.mark.cpu_only("numpy shares the memory")
 def test_data_spoiled_behind_torchs_back_is_reported_where_it_is_first_used():
     def program():
         rows = np.ones(5000, np.float32)
@@ -415,6 +417,7 @@ class ThroughNumpy(torch.autograd.Function):
         return grad
 
 
+@pytest.mark.cpu_only("numpy shares the memory")
 def test_a_kernel_that_cannot_be_seen_into(both_paths):
     def program():
         h = ThroughNumpy.apply(leaf(1.0, 2.0))  # culprit
@@ -508,7 +511,7 @@ def test_a_comment_about_nan_does_not_make_bad_data_deliberate():
     def program():
         rows = np.array([1.0, np.nan], "float32")
         x = torch.from_numpy(rows)  # culprit: is there a nan or an inf in "nan"?
-        (leaf(1.0, 1.0) * x).sum().backward()
+        (leaf(1.0, 1.0) * on_device(x)).sum().backward()
 
     found = diagnosis_of(program)
     assert_blames(found, FORWARD)

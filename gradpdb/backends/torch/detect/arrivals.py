@@ -115,13 +115,13 @@ def _is_mask(run: Pass, root: Tensor, link: Link) -> bool:
 
 
 def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[float]) -> None:
-    if run.flow.unread and not run.bad_roots:
+    if run.flow.unread:
         is_finite = math.isfinite(sum(norms))
         if not is_finite and scaler.is_excused(run.scale, 0, True):
             _skipped(run, pairs, norms)
             return
         is_taken = any(tensor is None for _, tensor in pairs) and run.accumulates
-        if is_taken or not is_finite:
+        if (is_taken or not is_finite) and not run.bad_roots:
             run.flow.catch_up()
     if math.isfinite(sum(norms)) and not (run.flow.shares or recording.storages.any_tainted()):
         return

@@ -251,7 +251,13 @@ class OpCall:
         tensor = result.get_bad()
         parts: list[Part] = []
         left = None
-        if sources and not self._uses_up(sources, tensor):
+        of_masks = self._kinds_from_masks(sources, tensor) if sources else None
+        if of_masks and self.op.carries_masks and kinds & INF & ~of_masks:
+            # An infinity of the other sign, unless another operand has turned the mask's over.
+            is_sure = len(self.operands) == 1 or self.op.name in ("add", "sub")
+            link = self._link(v.Made if is_sure else v.MaybeMade, kinds & ~of_masks)
+            return [Part(self._detailed(link, result, None))]
+        if sources and of_masks != 0:
             rerun = (lambda replaced: self._rerun(replaced, number)) if self.op.can_rerun else None
             passage = Passage(self.op.is_pointwise, self.op.name in ops.SELECTS, rerun, HARMLESS)
             parts, left = taint.follow(tensor, sources, passage)
@@ -272,24 +278,24 @@ class OpCall:
             parts.append(Part(self._detailed(link, result, mask) if fresh else link, mask))
         return parts
 
-    def _uses_up(self, sources: list[BadOperand], result: Tensor | None) -> bool:
-        """With the values gone: whether this op gives finite numbers for the masks among them.
+    def _kinds_from_masks(self, sources: list[BadOperand], result: Tensor | None) -> int | None:
+        """With the values gone: what this op makes of the masks among them. None if unknown.
 
-        `exp` does, so an inf in its result is its own. One element of each operand tells.
+        `exp` makes them finite, so an inf in its result is its own. One element of each tells.
         """
         links = {each.position: [part.link for part in each.parts] for each in sources}
         is_blind = result is None or any(each.tensor is None for each in sources)
         are_masks = all(link.innocent for each in links.values() for link in each)
         if not (is_blind and are_masks and self.op.is_pointwise and self.op.can_rerun):
-            return False
+            return None
         probes = {}
         for position, operand in enumerate(self.operands):
             value = bad_number(links[position][0].kinds) if position in links else HARMLESS
             probes[position] = torch.full((1,), value, dtype=operand.geometry.dtype, device="cpu")
         try:
-            return not kinds_of(self._rerun(probes, 0))
+            return kinds_of(self._rerun(probes, 0))
         except Exception:  # it has an operand that is no float, and is gone or on a device
-            return False
+            return None
 
     def _births(self, tensor: Tensor, bad: Tensor, make: Any) -> list[Part]:
         masks = [mask for mask in taint.split_nans(tensor, bad) if mask is not None]

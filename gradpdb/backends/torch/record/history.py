@@ -1,7 +1,7 @@
 """Short logs of what the program did lately. They hold numbers and snapshots, never a graph."""
 
 from collections import deque
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Literal, NamedTuple
 
 from .... import frames
@@ -144,7 +144,9 @@ class History:
 
     def makers(self, serial: int, op: str) -> list[str]:
         """The ops that, just before, made this op's operands."""
-        entries = self._lately(serial)
+        # By the time a device's checks are read, more ops that made no node may have run.
+        later = self._lately(serial)
+        entries = list(dropwhile(lambda entry: entry.op != op and entry.serial == serial, later))
         if not entries or entries[0].op != op:
             return []
         last, *before = entries
