@@ -46,14 +46,14 @@ def seconds_per_step(scope, step, count, warm_up, clock=time.process_time):
         return (clock() - start) / count
 
 
-def interleaved_ratios(modes, rounds, clock=time.process_time):
+def interleaved_ratios(modes, rounds, clock=time.process_time, seconds=0.1, warm_up=True):
     """The seconds of a plain step, and each mode's ratio to that."""
     once = seconds_per_step(*modes["plain"], 1, 2, clock)
-    count = max(1, round(0.1 / once))
+    count = max(1, round(seconds / once))
     taken, order = {mode: [] for mode in modes}, deque(modes)
     for _ in range(rounds if once < 1 else max(3, rounds // 3)):
         for mode in order:
-            taken[mode].append(seconds_per_step(*modes[mode], count, once < 1, clock))
+            taken[mode].append(seconds_per_step(*modes[mode], count, warm_up and once < 1, clock))
         order.rotate(-1)
     ratios = {
         mode: statistics.median(a / b for a, b in zip(taken[mode], taken["plain"], strict=True))

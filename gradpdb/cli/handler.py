@@ -80,9 +80,9 @@ class Handler:
         with suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()  # in a shared log, the program's last words come before ours
         with ExitStack() as stack:
-            # A pause holds for all threads, and after a thread's failure the program runs on.
-            if threading.current_thread() is threading.main_thread():
-                stack.enter_context(session.paused())
+            # After the failure of any other thread, the program runs on.
+            is_main = threading.current_thread() is threading.main_thread()
+            stack.enter_context(session.paused(everywhere=is_main))
             with contained("setting the program's modules aside"):
                 stack.enter_context(self._shadowed_modules.hidden())
             yield

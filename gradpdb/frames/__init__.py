@@ -1,5 +1,6 @@
 """Snapshots of stacks and their locals, within a memory budget."""
 
+from . import texts  # noqa: F401 - importing it registers its holders
 from .budget import SMALL, Budget, Kept
 from .code import (
     add_framework,

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
+from itertools import repeat
 from operator import is_
 from typing import Any
 
@@ -13,13 +14,16 @@ from .held import (
     Held,
     Holder,
     are_atoms,
+    hold,
     hold_all,
+    is_attached,
     large_in,
     note_of,
     register_holder,
     thawed,
     weak,
 )
+from .objects import attributes_of, has_finalizer, restore
 
 #: A borrowed container is copied when the program lets go of it, if it has no more than this.
 _SETTLED_ITEMS = 1024
@@ -30,29 +34,61 @@ _COPIED_AT = (COPIED_ITEMS, 8, 4, 0, 8)
 class _Items(Held):
     """A copy of a container."""
 
-    __slots__ = ("cls", "items", "keys", "original")
+    __slots__ = ("attributes", "cls", "items", "keys", "original", "setting")
 
     def __init__(self, value: Any, keys: list[Any] | None, items: list[Any]) -> None:
-        self.cls = type(value)
+        self.cls = cls = type(value)
         self.keys = keys
         self.items = items
+        self.original = None
+        self.attributes: dict[str, Any] = {}
+        #: A deque's `maxlen`, or a defaultdict's factory.
+        self.setting = None
+        if cls in _PLAIN:
+            return
         # A subclass, such as a model's output class, is better shown as itself while it lives.
-        self.original = weak(value) if self.cls not in _PLAIN else None
+        self.original = weak(value)
+        found = attributes_of(value, COPIED_ITEMS)
+        self.attributes = dict(
+            zip(found, hold_all(found.values(), _NOTHING, DEPTH - 1), strict=False)
+        )
+        if issubclass(cls, deque):
+            self.setting = deque.maxlen.__get__(value)  # type: ignore[attr-defined]
+        elif issubclass(cls, defaultdict):
+            self.setting = hold(defaultdict.default_factory.__get__(value))  # type: ignore[misc, union-attr]
 
     def thaw(self) -> Any:
-        cls, items = self.cls, [thawed(item) for item in self.items]
-        if self.keys is not None:
-            content = dict(zip(map(thawed, self.keys), items, strict=True))
-            original = self.original() if self.original else None
-            if original is not None and _same(list(dict.values(original)), items):
-                return original
-            return OrderedDict(content) if issubclass(cls, OrderedDict) else content
-        if issubclass(cls, tuple):
-            try:
-                return tuple.__new__(cls, items)
-            except TypeError:  # a struct sequence, such as the result of torch.max
-                return cls(items)
-        return next(base for base in (list, deque, set, frozenset) if issubclass(cls, base))(items)
+        items = [thawed(item) for item in self.items]
+        original = self.original() if self.original else None
+        if self.keys and original is not None and _same(list(dict.values(original)), items):
+            return original
+        base: Any = next(each for each in _BASES if issubclass(self.cls, each))
+        content = (
+            items if self.keys is None else list(zip(map(thawed, self.keys), items, strict=True))
+        )
+        if has_finalizer(self.cls):
+            return (dict if base is defaultdict else base)(content)
+        try:
+            copy = self._rebuilt(base, content)
+        except TypeError:  # a native subclass: a struct sequence, such as the result of torch.max
+            return self.cls(content) if base is tuple else base(content)
+        for name, value in self.attributes.items():
+            restore(copy, name, thawed(value))
+        return copy
+
+    def _rebuilt(self, base: Any, content: list[Any]) -> Any:
+        """Through the base class: a subclass's own methods are the user's code."""
+        if base in (tuple, frozenset):
+            return base.__new__(self.cls, content)
+        copy = base.__new__(self.cls)
+        if self.keys is None:
+            base.__init__(copy, content, *[self.setting] * (base is deque))
+            return copy
+        for key, item in content:
+            base.__setitem__(copy, key, item)
+        if base is defaultdict and callable(factory := thawed(self.setting)):
+            defaultdict.default_factory.__set__(copy, factory)  # type: ignore[misc, union-attr]
+        return copy
 
     def note(self) -> str | None:
         inner = next(filter(None, map(note_of, self.items)), None)
@@ -61,8 +97,13 @@ class _Items(Held):
     def large(self) -> list[Any]:
         return large_in(self.items)
 
+    @property
+    def attached(self) -> bool:  # type: ignore[override]
+        return any(map(is_attached, self.items))
 
-_PLAIN = (list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict)
+
+_PLAIN = (list, tuple, dict, set, frozenset)
+_BASES = (OrderedDict, defaultdict, deque, *_PLAIN)
 _NOTHING = [None] * _SETTLED_ITEMS
 
 
@@ -73,7 +114,7 @@ def _same(first: list[Any], second: list[Any]) -> bool:
 def _copy(value: Any, base: Any, previous: Any, depth: int) -> _Items:
     # Through the base class: a subclass's own `__iter__` is the user's code.
     before = previous if type(previous) is _Items and previous.cls is type(value) else None
-    old = before.items + _NOTHING[:COPIED_ITEMS] if before else _NOTHING
+    old = before.items + _NOTHING[:COPIED_ITEMS] if before else repeat(None)
     keys = None
     if base is dict:
         pairs = list(value.items() if type(value) is OrderedDict else dict.items(value))
@@ -100,9 +141,70 @@ def _container_holder(base: Any) -> Holder:
             return Absent.of_freed(f"{base.__name__} of {length}")
         if type(previous) is _Lent and previous.loan.value is value and previous.length == length:
             return previous
+        if length and _has_graph(value, base):
+            return _copy_once(value, base, length)
         return _Lent(_lend(value, base), length)
 
     return holder
+
+
+class _Copied(Held):
+    """A large container that holds part of a graph, which lending it would keep alive."""
+
+    __slots__ = ("__weakref__", "copy", "length")
+
+    def __init__(self, copy: _Items, length: int) -> None:
+        #: That of a list is shared with later snapshots, which add to it as the list grows.
+        self.copy = copy
+        self.length = length
+
+    def thaw(self) -> Any:
+        whole = self.copy.thaw()
+        if issubclass(type(whole), list):
+            list.__delitem__(whole, slice(self.length, None))
+        return whole
+
+    def note(self) -> str | None:
+        return "too large to copy each time: each item is as it was when first seen"
+
+    def large(self) -> list[Any]:
+        return self.copy.large()
+
+
+_copies: "weakref.WeakValueDictionary[int, _Copied]" = weakref.WeakValueDictionary()
+
+
+def _ends(value: Any, base: Any) -> list[Any]:
+    """The first item and the last, as far as it has an order."""
+    if base is dict:
+        return [next(iter(dict.values(value))), next(reversed(dict.values(value)))]
+    if base in (set, frozenset):
+        return [next(base.__iter__(value))]
+    return [base.__getitem__(value, 0), base.__getitem__(value, -1)]
+
+
+def _has_graph(value: Any, base: Any) -> bool:
+    ends = _ends(value, base)
+    return not are_atoms(ends) and any(is_attached(hold(end, None, DEPTH - 1)) for end in ends)
+
+
+def _copy_once(value: Any, base: Any, length: int) -> Any:
+    known = _copies.get(id(value))
+    items = known.copy.items if known is not None and known.copy.cls is type(value) else []
+    first, *_, last = _ends(value, base) * 2
+    is_known = bool(items) and hold(first, items[0], DEPTH - 1) is items[0]
+    is_as_long = known is not None and len(items) == length == known.length
+    if is_known and is_as_long and hold(last, items[-1], DEPTH - 1) is items[-1]:
+        return known
+    if known is not None and is_known and base is list and len(items) < length:
+        items += hold_all(list.__getitem__(value, slice(len(items), None)), repeat(None), DEPTH - 1)
+        copy = known.copy
+    elif base is list or length <= _SETTLED_ITEMS:
+        copy = _copy(value, base, None, DEPTH - 2)
+    else:
+        return Absent.of_freed(f"{base.__name__} of {length}")
+    copied = _copies[id(value)] = _Copied(copy, length)
+    return copied
 
 
 class _Loan:

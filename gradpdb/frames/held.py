@@ -8,7 +8,7 @@ import enum
 import pathlib
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..model import Absent, Holder
@@ -26,6 +26,8 @@ class Held:
     """A variable's value as a snapshot keeps it."""
 
     __slots__ = ()
+    #: Whether the value was part of a graph.
+    attached = False
 
     def thaw(self) -> Any:
         """The value, or an `Absent`."""
@@ -38,6 +40,25 @@ class Held:
     def large(self) -> list[Any]:
         """What the budget may let go of. Whoever holds these keeps the value whole."""
         return []
+
+    def found_among(self, at_hand: Callable[[], dict[int, Any]]) -> "Held":
+        """For one whose value is gone: it may be among the program's objects, given by id."""
+        return self
+
+
+class Now(Held):
+    """A value that could not be kept, and that the program still has."""
+
+    __slots__ = ("remark", "value")
+
+    def __init__(self, value: Any, remark: str | None) -> None:
+        self.value, self.remark = value, remark
+
+    def thaw(self) -> Any:
+        return self.value
+
+    def note(self) -> str | None:
+        return self.remark
 
 
 #: By exact type; None for a value that is kept as it is.
@@ -76,6 +97,10 @@ def thawed(held: Any) -> Any:
     return held.thaw() if issubclass(type(held), Held) else held
 
 
+def is_attached(held: Any) -> bool:
+    return issubclass(type(held), Held) and held.attached
+
+
 def note_of(held: Any) -> str | None:
     return held.note() if issubclass(type(held), Held) else None
 
@@ -101,7 +126,7 @@ def weak(value: Any) -> "weakref.ref[Any] | None":
 
 
 for _cls in (
-    *(type(None), bool, int, float, complex, str, bytes, range, slice, type, type(...)),
+    *(type(None), bool, int, float, complex, range, slice, type, type(...)),
     *(types.ModuleType, enum.Enum, pathlib.PurePath, Absent),
 ):
     register_holder(_cls, None)

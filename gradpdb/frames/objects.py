@@ -6,7 +6,17 @@ from itertools import islice, repeat
 from typing import Any
 
 from ..model import Absent, brief
-from .held import COPIED_ITEMS, DEPTH, Held, hold_all, large_in, register_holder, thawed, weak
+from .held import (
+    COPIED_ITEMS,
+    DEPTH,
+    Held,
+    hold_all,
+    is_attached,
+    large_in,
+    register_holder,
+    thawed,
+    weak,
+)
 
 
 class _Object(Held):
@@ -30,11 +40,11 @@ class _Object(Held):
         if self.attributes is None:
             return Absent(f"{brief(self.cls)[7:-1]}, not kept")
         attributes = {name: thawed(value) for name, value in self.attributes.items()}
-        if not any("__del__" in vars(base) for base in self.cls.__mro__):
+        if not has_finalizer(self.cls):
             try:
                 copy: Any = object.__new__(self.cls)
                 for name, value in attributes.items():
-                    _restore(copy, name, value)
+                    restore(copy, name, value)
                 return copy
             except (TypeError, AttributeError):
                 pass  # it has a native base, which attributes alone do not rebuild
@@ -47,6 +57,15 @@ class _Object(Held):
     def large(self) -> list[Any]:
         return large_in((self.attributes or {}).values())
 
+    @property
+    def attached(self) -> bool:  # type: ignore[override]
+        return any(map(is_attached, (self.attributes or {}).values()))
+
+
+def has_finalizer(cls: type) -> bool:
+    """A copy of such an object would run the program's code when it is dropped."""
+    return any("__del__" in vars(base) for base in cls.__mro__)
+
 
 def _slots(cls: type) -> dict[str, Any]:
     return {
@@ -58,7 +77,7 @@ def _slots(cls: type) -> dict[str, Any]:
     }
 
 
-def _restore(copy: Any, name: str, value: Any) -> None:
+def restore(copy: Any, name: str, value: Any) -> None:
     if member := _slots(type(copy)).get(name):
         member.__set__(copy, value)
     else:

@@ -1,11 +1,12 @@
 """Turn snapshots, real frames and tracebacks into the model's stacks."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from types import FrameType, TracebackType
 from typing import Any
 
 from ..model import Frame, Stack
-from . import held
+from . import held, marks
 from .code import info_of
 from .snapshot import Call, Snapshot, read_locals
 
@@ -19,10 +20,11 @@ def thaw(snapshot: Snapshot | None) -> Stack:
     chain = list(snapshot or ())[::-1]
     # What lies outside the user's outermost frame only launched it: pytest, a kernel, a thread.
     start = next((n for n, each in enumerate(chain) if each.info.owner == "user"), 0)
+    at_hand = cache(partial(_variables_of, chain))
     for each in chain[start:]:
         frame = each.info.frame(each.lasti)
         if (call := each.call) is not None:
-            _fill(frame, each.names, each.values)
+            _fill(frame, each.names, each.values, at_hand)
             frame.live = partial(_live, call)
             key = id(call.globals)
             if not each.info.is_function:
@@ -79,8 +81,23 @@ def _real(real: FrameType, lasti: int) -> Frame:
     return frame
 
 
-def _fill(frame: Frame, names: tuple[str, ...], values: list[Any]) -> None:
+def _variables_of(chain: list[Snapshot]) -> dict[int, Any]:
+    """What the calls of a stack, and their modules, still have. By id."""
+    found: dict[int, Any] = {}
+    for call in filter(None, (each.call for each in chain)):
+        real = marks.any_frame(call.identity)
+        variables = {**call.globals, **(read_locals(real, call.info) if real else {})}
+        found |= {id(value): value for value in variables.values()}
+    return found
+
+
+def _fill(
+    frame: Frame, names: tuple[str, ...], values: list[Any], at_hand: Callable[[], dict[int, Any]]
+) -> None:
     kept = _visible(dict(zip(names, values, strict=True)))
+    for name, value in kept.items():
+        if issubclass(type(value), held.Held):
+            kept[name] = value.found_among(at_hand)
     frame.locals = {name: held.thawed(value) for name, value in kept.items()}
     frame.notes = {name: note for name, value in kept.items() if (note := held.note_of(value))}
 
@@ -90,12 +107,12 @@ def _visible(variables: dict[str, Any]) -> dict[str, Any]:
 
 
 def _live(call: Call) -> Frame | None:
-    if (real := call.frame) is not None:
+    if (real := marks.any_frame(call.identity)) is not None:
         return _real(real, real.f_lasti)
     if call.lasti < 0:
         return None
     frame = call.info.frame(call.lasti)
-    _fill(frame, call.names, call.values)
+    _fill(frame, call.names, call.values, dict)
     frame.globals = call.globals
     return frame
 

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any
 
 from ..model import Frame
-from . import held
+from . import held, marks
 from .code import CodeInfo
 
 # Before 3.13 a read of `f_locals` leaves a dict on the frame, which keeps deleted variables alive.
@@ -79,16 +79,21 @@ class Snapshot:
 class Call:
     """One call of a function, which its snapshots share."""
 
-    __slots__ = ("__weakref__", "frame", "globals", "info", "lasti", "names", "values")
+    __slots__ = ("__weakref__", "globals", "identity", "info", "lasti", "names", "values")
 
-    def __init__(self, frame: FrameType, info: CodeInfo) -> None:
-        #: The real frame, until the store sees that the call has ended.
-        self.frame: FrameType | None = frame
+    def __init__(self, frame: FrameType, info: CodeInfo, identity: marks.Identity) -> None:
+        #: Leads to the real frame, for as long as that exists.
+        self.identity: marks.Identity | None = identity
         self.info = info
         self.globals = frame.f_globals
         self.lasti = -1
         self.names: tuple[str, ...] = ()
         self.values: list[Any] = []
+
+    @property
+    def frame(self) -> FrameType | None:
+        """The real frame, if the call is running."""
+        return marks.running_frame(self.identity)
 
     def forget(self) -> None:
         self.names, self.values, self.lasti = (), [], -1
@@ -118,7 +123,7 @@ def read_locals(frame: FrameType, info: CodeInfo) -> dict[str, Any]:
         return {name: value for name, value in dict(variables).items() if name in names}
     copy = dict(variables)
     # Three references: the frame's, ours, the argument. A fourth is the user's `locals()`.
-    if READ_LEAVES_A_DICT and sys.getrefcount(variables) == 3 and frame.f_trace is None:
+    if READ_LEAVES_A_DICT and sys.getrefcount(variables) == 3 and not marks.is_traced(frame):
         if info.names.issuperset(copy):
             variables.clear()
         else:

@@ -9,9 +9,10 @@ from types import FrameType
 from typing import Any
 
 from ..model import Absent
-from . import held
+from . import held, marks
 from .code import CodeInfo, info_of, known
 from .containers import settle_loans
+from .marks import Mark
 from .snapshot import Call, Snapshot
 
 #: Snapshots keep their arrays and objects through this many backward passes.
@@ -31,7 +32,7 @@ class _Thread:
     """
 
     def __init__(self) -> None:
-        self.frames: list[FrameType] = []
+        self.frames: list[marks.Identity] = []
         self.snapshots: list[Snapshot] = []
         self.busy = False
         #: What its outermost frame counts as having been called from.
@@ -43,18 +44,25 @@ class _Thread:
         # The thread is gone. A frame that a node can reach would keep that node alive for ever.
         for snapshot in self.snapshots:
             if snapshot.call is not None:
-                snapshot.call.frame = None
+                snapshot.call.identity = None
 
     def cut(self, depth: int) -> None:
         """Forget the frames from `depth` on, which have returned or yielded."""
         for snapshot in self.snapshots[depth:]:
-            if (call := snapshot.call) is not None and call.frame is not None:
-                frame, call.frame = call.frame, None
-                if call.info.owner == "user":
-                    call.read(frame)  # for `live`: the call as it ended
-                else:
-                    call.forget()
+            if (call := snapshot.call) is None:
+                continue
+            if type(frame := call.identity) is FrameType:
+                call.identity = None
+                call.read(frame)  # for `live`: the call as it ended
+            if call.info.owner != "user":
+                call.forget()
         del self.frames[depth:], self.snapshots[depth:]
+
+    def is_at(self, frame: FrameType | None) -> bool:
+        """Whether the last snapshot was taken at the instruction that this frame is at."""
+        if frame is None or not self.frames or self.snapshots[-1].lasti != frame.f_lasti:
+            return False
+        return self.frames[-1] is frame.f_trace or self.frames[-1] is frame
 
     def shared(self, frame: FrameType | None) -> tuple[int, list[tuple[FrameType, CodeInfo]]]:
         """How many known frames still run below `frame`, and the new ones, innermost first."""
@@ -64,8 +72,9 @@ class _Thread:
             info = known.get(id(frame.f_code)) or info_of(frame.f_code, frame.f_globals)
             if info.is_root:
                 break
-            if frame in frames and not info.resumable:
-                return frames.index(frame) + 1, fresh
+            identity = frame.f_trace if type(frame.f_trace) is Mark else frame
+            if identity in frames and not info.resumable:
+                return frames.index(identity) + 1, fresh
             fresh.append((frame, info))
             frame = frame.f_back
         return 0, fresh
@@ -88,10 +97,10 @@ class Store:
         thread = getattr(self._local, "thread", None) or self._new_thread()
         if thread.busy:
             return None  # a finalizer or a signal handler ran inside a capture
-        if thread.frames and thread.frames[-1] is frame:
+        if thread.is_at(frame):
             # One call of the framework's often makes several nodes, and the program stands still.
             last = thread.snapshots[-1]
-            if last.info.hidden and last.lasti == frame.f_lasti and not last.info.resumable:
+            if last.info.hidden and not last.info.resumable:
                 return last
         thread.busy = True
         try:
@@ -102,10 +111,22 @@ class Store:
     def latest_at(self, frame: FrameType | None) -> Snapshot | None:
         """This thread's last snapshot, if it was taken at the instruction that `frame` is at."""
         thread = getattr(self._local, "thread", None)
-        if frame is None or thread is None or not thread.frames or thread.frames[-1] is not frame:
-            return None
-        last: Snapshot = thread.snapshots[-1]
-        return last if last.lasti == frame.f_lasti and not thread.busy else None
+        is_current = thread is not None and not thread.busy and thread.is_at(frame)
+        return thread.snapshots[-1] if thread is not None and is_current else None
+
+    def pin(self, frame: FrameType | None) -> None:
+        """Hold this thread's running frames until they are seen to have ended.
+
+        Then `live` has them as they ended, and a debugger may take their marks for its own use.
+        """
+        thread = getattr(self._local, "thread", None)
+        while thread is not None and frame is not None and not thread.busy:
+            if type(mark := frame.f_trace) is Mark and mark in thread.frames:
+                depth = thread.frames.index(mark)
+                thread.frames[depth], frame.f_trace = frame, None
+                if (call := thread.snapshots[depth].call) is not None:
+                    call.identity = frame
+            frame = frame.f_back
 
     def _capture(self, thread: _Thread, frame: FrameType | None) -> Snapshot | None:
         depth, fresh = thread.shared(frame)
@@ -118,25 +139,32 @@ class Store:
         if thread.volatile:
             start = next((n for n in range(start) if snapshots[n].info.volatile), start)
         caller = snapshots[start - 1] if start else thread.base
+        moved: list[Any] = [fresh[-1][0].f_back if fresh else frame]
+        while len(moved) < depth - start:
+            moved.append(moved[-1].f_back)
         for index in range(start, depth):
             last = snapshots[index]
-            caller = snapshots[index] = self._take(frames[index], last.info, caller, last.call)
+            caller = snapshots[index] = self._take(moved.pop(), last.info, caller, last.call)
         for frame, info in reversed(fresh):
-            caller = self._take(frame, info, caller, None)
-            thread.volatile |= info.volatile
-            frames.append(frame)
+            identity = marks.identify(frame)
+            if info.hidden and not info.is_module_call:
+                caller = Snapshot(info, frame.f_lasti, caller)
+            else:
+                call = None if info.hidden else Call(frame, info, identity)
+                caller = self._take(frame, info, caller, call)
+                thread.volatile |= info.volatile
+            frames.append(identity)
             snapshots.append(caller)
         return caller
 
     def _take(
         self, frame: FrameType, info: CodeInfo, caller: Snapshot | None, call: Call | None
     ) -> Snapshot:
-        if info.hidden:
+        if call is None:  # a frame of the framework's
             if not info.is_module_call:
                 return Snapshot(info, frame.f_lasti, caller)
             module = weakref.ref(frame.f_locals["self"])
             return Snapshot(info, frame.f_lasti, caller, None, (), (module,))
-        call = call or Call(frame, info)
         call.read(frame)
         snapshot = Snapshot(info, call.lasti, caller, call, call.names, call.values)
         self._young.append(weakref.ref(snapshot))
@@ -177,7 +205,7 @@ class Store:
             self._local.thread = usual
 
     def release(self, frame: FrameType | None) -> None:
-        """Let go of this thread's frames that are not running below `frame`."""
+        """Let go of the snapshots of this thread's frames that are not running below `frame`."""
         thread = getattr(self._local, "thread", None)
         if thread is not None and not thread.busy:
             thread.busy = True
@@ -193,7 +221,9 @@ class Store:
         self._local = threading.local()
         try:
             if thread is not None:
+                self._read_running(thread)
                 thread.cut(0)
+            marks.remove_all()
             settle_loans(everything=not keep_locals)
         finally:
             for generation in () if keep_locals else (*self._old, self._young):
@@ -201,6 +231,12 @@ class Store:
             self._old.clear()
             self._young = []
             self.budget.forget()
+
+    def _read_running(self, thread: _Thread) -> None:
+        """Their marks are about to go, and with them the way to their variables."""
+        for snapshot in thread.snapshots:
+            if snapshot.call is not None and (frame := snapshot.call.frame) is not None:
+                snapshot.call.read(frame)
 
     def _new_thread(self) -> _Thread:
         thread = self._local.thread = _Thread()
@@ -218,9 +254,8 @@ def _age(generation: list["weakref.ref[Any]"], spared: list[Snapshot]) -> list["
             left.append(reference)
             continue
         snapshot.values = [_AGED if issubclass(type(v), held.Held) else v for v in snapshot.values]
-        call = snapshot.call
-        if call.frame is None:
-            call.forget()
+        if not any(snapshot.call is each.call for each in spared):
+            snapshot.call.forget()
     return left
 
 

@@ -68,7 +68,7 @@ class Prompt(RunningLayer):
 
     @contextmanager
     def _stopped(self) -> Iterator[None]:
-        with _turn, session.paused():
+        with _turn, session.paused(everywhere=True):
             self.depth += 1
             try:
                 yield

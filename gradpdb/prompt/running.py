@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
+from ..frames import store
 from ..model import Graph, Node, short_path
 from ..runtime import backends, session
 from ..runtime.device_threads import outwards
@@ -80,6 +81,7 @@ class RunningLayer(GraphLayer):
 
     def _start(self, frame: FrameType) -> None:
         stop_tracing()
+        store.pin(frame)
         self.__dict__.pop("stop_here", None)  # a kernel's debugger leaves one after an interrupt
         self._launched = any(map(is_root, outwards(frame)))
 

@@ -249,7 +249,7 @@ class StackLayer(_AnyPdb):
         """live
         Switch the current frame between its snapshot and the live frame.
         A snapshot has each name as it was bound when the node was made. The live frame is
-        the same call as it is now, or as it ended. In both, attributes such as self.step are
+        the same call as it is now, or at its last op. In both, attributes such as self.step are
         as they are now, and a tensor that was written to since is marked when it is shown.
         """
         frame = self.curframe
@@ -265,7 +265,7 @@ class StackLayer(_AnyPdb):
         else:
             other = self._running(now.code, now.lasti) or Duck(now)
             self.snapshots[other] = frame
-            self.say("-- the live frame: as it is now, or as it ended; `live` switches back")
+            self.say("-- the live frame: as it is now, or at its last op; `live` switches back")
         self.tour.place.entries[self.curindex] = (other, other.f_lineno)
         self.select(self.curindex)
 

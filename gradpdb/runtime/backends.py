@@ -9,6 +9,7 @@ from typing import cast
 
 from .. import frames
 from ..model import Backend, BackendPackage, Framework, ValueHistory, register_array
+from . import signals
 from .faults import UnsupportedError, contained, say_once
 from .patching import when_imported
 
@@ -68,7 +69,7 @@ def _install(lasting: ExitStack, framework: str) -> None:
     if framework not in imported():
         return
     # A backend that fails half way is undone at once.
-    with contained(f"starting to record {framework}"), ExitStack() as undo:
+    with signals.held_back(), contained(f"starting to record {framework}"), ExitStack() as undo:
         try:
             backend = load(framework)
             backend.install(undo)

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from . import signals
+
 
 @contextmanager
 def atomic(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
@@ -17,12 +19,17 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield device
         return
     scratch = target.with_name(f".gradpdb-{uuid.uuid4().hex}.tmp")
-    try:
-        with open(scratch, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(scratch, target)
-    finally:
+
+    def remove_scratch() -> None:
         with suppress(OSError):
             scratch.unlink()
+
+    with signals.before_ending(remove_scratch):
+        try:
+            with open(scratch, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(scratch, target)
+        finally:
+            remove_scratch()

@@ -26,6 +26,20 @@ def patch(undo: ExitStack, owner: Any, name: str, replacement: Any) -> None:
     undo.callback(restore)
 
 
+def for_each_subclass(undo: ExitStack, base: Any, then: Callable[[Any], None]) -> None:
+    """Call `then` for every subclass that there is, and for each new one until `undo` closes."""
+
+    def on_new(cls: Any, **settings: Any) -> None:
+        super(base, cls).__init_subclass__(**settings)
+        then(cls)
+
+    classes = list(base.__subclasses__())
+    for cls in classes:  # it grows meanwhile
+        classes += [child for child in type.__subclasses__(cls) if child not in classes]
+        then(cls)
+    patch(undo, base, "__init_subclass__", classmethod(on_new))
+
+
 def when_imported(undo: ExitStack, name: str, then: Callable[[], None]) -> None:
     """Call `then` now if the module is loaded, or else as soon as its import has finished."""
     if sys.modules.get(name) is not None:

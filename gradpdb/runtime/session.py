@@ -24,7 +24,7 @@ from ..model import (
 )
 from ..model.findings.doubts import Gap, MissingEvidence
 from ..model.findings.values import Arrival, Number
-from . import backends, swallowing
+from . import backends, signals, swallowing
 from .collector import release_frames_on_collect
 from .escapes import numpy_births, plain_values, stops
 from .escapes.departures import departures
@@ -36,15 +36,16 @@ _ATTRIBUTE = "_gradpdb_failure"
 
 #: Called after each node has run, with its gradients in the graph. `break_node` sets it.
 node_listener: Callable[[Graph, Node], None] | None = None
-#: Above zero while a prompt is open. Backends then record nothing and raise nothing.
-pauses = 0
+#: True in a thread that is paused. Backends then record nothing there, and raise nothing.
+#: It is plain `False` while no thread is, since every op asks.
+pauses: "bool | _Pauses" = False
 #: The scopes that `disable()` ends: those of `enable()`, and one that a breakpoint opened.
 enabled: list["Scope"] = []
 
 #: Asked about an exception that nothing recorded explains. `--watch` runs its step again.
 explain_unrecorded: Callable[[BaseException], Finding | None] | None = None
 
-_lock = threading.RLock()
+_lock, _pause_lock = threading.RLock(), threading.RLock()
 _scopes: list["Scope"] = []
 _undo = ExitStack()
 _ignoring: ContextVar[bool] = ContextVar("gradpdb_ignoring", default=False)
@@ -57,27 +58,44 @@ class Scope:
         self.options = options
         self.thread = threading.get_ident()
         self.reported: set[object] = set()
-        with _lock:
-            _scopes.append(self)
-            frames.store.budget.resize(options.budget)
-            if len(_scopes) == 1:
-                release_frames_on_collect(_undo)
-                numpy_births.listen(_undo, lambda: pauses)
-                _undo.callback(departures.clear)
-                _undo.callback(swallowing.flush)
-                backends.install_when_imported(_undo)
-            for backend in backends.installed():
-                with contained("switching recording on in a thread"):
-                    backend.enter_thread()
+        try:
+            with signals.held_back(), _lock:
+                self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> None:
+        _scopes.append(self)
+        frames.store.budget.resize(self.options.budget)
+        if len(_scopes) == 1:
+            release_frames_on_collect(_undo)
+            numpy_births.listen(_undo, lambda: bool(pauses))
+            _undo.callback(departures.clear)
+            _undo.callback(swallowing.flush)
+            backends.install_when_imported(_undo)
+        for backend in backends.installed():
+            with contained("switching recording on in a thread"):
+                backend.enter_thread()
 
     def close(self, error: BaseException | None = None) -> None:
         """Leave the scope. If `error` is a failure, its graph keeps its locals for the prompt."""
+        try:
+            self._close(error)
+        except BaseException:  # a signal's, which may have come before they were held back
+            self._close(None)
+            raise
+
+    def _close(self, error: BaseException | None) -> None:
         global node_listener
         with _lock:
             if self not in _scopes:
                 return
             # First, while the evidence is there: an exception may be due to a bad value.
             failed = error is not None and failure_of(error) is not None
+        with signals.held_back(), _lock:
+            if self not in _scopes:
+                return
             _scopes.remove(self)
             if _scopes:
                 frames.store.budget.resize(_scopes[-1].options.budget)
@@ -135,14 +153,30 @@ def ignored() -> Iterator[None]:
         _ignoring.reset(token)
 
 
+class _Pauses(list[int | None]):
+    """The threads that are paused, once for each reason. None stands for all threads."""
+
+    def __bool__(self) -> bool:
+        return None in self or threading.get_ident() in self
+
+
+_pauses = _Pauses()
+
+
 @contextmanager
-def paused() -> Iterator[None]:
+def paused(everywhere: bool = False) -> Iterator[None]:
+    """In this thread. A prompt pauses `everywhere`, so that what it shows stays as it is."""
     global pauses
-    pauses += 1
+    who = None if everywhere else threading.get_ident()
+    with _pause_lock:
+        _pauses.append(who)
+        pauses = _pauses
     try:
         yield
     finally:
-        pauses -= 1
+        with _pause_lock:
+            _pauses.remove(who)
+            pauses = _pauses if len(_pauses) else False
 
 
 def arrived(finding: Finding) -> None:
@@ -287,7 +321,7 @@ def locate(value: object) -> tuple[Graph, Node] | None:
 def _forget_in_child() -> None:
     """A forked worker is not being debugged: nobody there would show a diagnosis."""
     global _lock
-    _lock = threading.RLock()
+    _lock, _pause_lock = threading.RLock(), threading.RLock()
     for scope in _scopes[::-1]:
         scope.close()
 

@@ -78,17 +78,15 @@ def test_a_tensor_written_to_since_is_marked(write):
     assert set(culprit_frame(program).notes) == {"changed", "inside"}
 
 
-def test_live_gives_the_call_as_it_ended():
+def test_live_gives_an_ended_call_as_it_was_at_its_last_op():
     def forward():
         total = 0
         for t in range(5):
             total = total + (zero() + t).sqrt().sum()
-        done = True
-        return total, done
+        return total
 
-    frame = culprit_frame(lambda: forward()[0].backward())
-    assert (frame.locals["t"], "done" in frame.locals) == (0, False)
-    assert (frame.live().locals["t"], frame.live().locals["done"]) == (4, True)
+    frame = culprit_frame(lambda: forward().backward())
+    assert (frame.locals["t"], frame.live().locals["t"]) == (0, 4)
 
 
 def test_module_level_variables_and_rebound_globals():

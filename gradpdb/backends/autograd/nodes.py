@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import frames
-from ...frames import SMALL, Snapshot, store
+from ...frames import SMALL, Snapshot, ndarrays, store
 from ...frames.code import info_of, known
 from ...runtime import session
 from ...runtime.escapes import numpy_births
@@ -210,7 +209,7 @@ def hold_box(box: Any, previous: Any, depth: int) -> Any:
     value = unbox(box)
     if type(value) is np.ndarray and value.nbytes <= SMALL and value.base is None:
         return value  # nothing can write to an array inside a box, so it needs no copy
-    return frames.hold(value, previous, depth)
+    return ndarrays.hold_constant(value, previous, depth)
 
 
 def start(undo: ExitStack) -> None:

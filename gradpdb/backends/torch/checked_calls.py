@@ -15,7 +15,7 @@ from ...model import Finding
 from ...runtime import session
 from ...runtime.escapes import stops
 from ...runtime.faults import contained, own_frames_hidden, say_once
-from ...runtime.patching import patch
+from ...runtime.patching import for_each_subclass
 from . import compiled, escapes, origins
 from .backward import engine
 from .backward.passes import Pass
@@ -133,7 +133,7 @@ def _finished(run: Pass, results: Any) -> Finding | None:
             arrivals.check_gradients(run, results)
     if run.outer is not None:
         reading.when_read([], lambda _: escapes.note_inner_gradients(run))
-        run.outer.add_nested(run)
+        run.outer.nested.append(run)
         run.outer = None
         return None
     recording.checks.flush()
@@ -191,15 +191,9 @@ def _mark_scaled_losses(undo: ExitStack) -> None:
     def watch(cls: Any) -> None:
         if "scale" in vars(cls):
             patch_eager(undo, cls, "scale", _marking(cls.scale))
-        for child in cls.__subclasses__():
-            watch(child)
-
-    def watch_new(cls: Any, **settings: Any) -> None:
-        super(torch.amp.GradScaler, cls).__init_subclass__(**settings)
-        watch(cls)
 
     watch(torch.amp.GradScaler)
-    patch(undo, torch.amp.GradScaler, "__init_subclass__", classmethod(watch_new))
+    for_each_subclass(undo, torch.amp.GradScaler, watch)
 
 
 def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:

@@ -159,6 +159,8 @@ def _noting_saves(save: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_finite_answer(value: Tensor, result: object) -> bool:
     """Whether the value is known to be finite itself, though it may tell of one that is not."""
+    if type(result) is bool:
+        return False  # the program may be about to stop because of it
     return value.dtype not in FLOATS or (type(result) is float and math.isfinite(result))
 
 

@@ -62,6 +62,8 @@ class Departures:
         self, history: ValueHistory, value: Number, way: str, place: Place | None = None
     ) -> None:
         position, snapshot = place or (position_now(), frames.store.capture(sys._getframe(1)))
+        if place is None:  # for `sys.exit(main())`, the line at which `main` ended will matter
+            frames.store.pin(sys._getframe(1))
         earlier = self.by_position.pop(position, None)
         first = history
         if earlier is not None and earlier.first.line() == history.line():

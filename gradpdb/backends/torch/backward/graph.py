@@ -102,7 +102,7 @@ class TorchGraph:
         if (node := self._find_own(link)) is not None:
             return node
         for inner in self.nested:
-            if (node := inner.find(link)) is not None:
+            if (node := inner._find_own(link)) is not None:
                 self._adopt(inner)
                 return node
         return None

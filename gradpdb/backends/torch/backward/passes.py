@@ -94,8 +94,6 @@ class Pass:
         self._hooks_before = -1
         self._bare = self._is_unobserved = False
         self._graph: TorchGraph | None = None
-        #: The nested passes that the graph does not know of yet. A healthy pass builds no graph.
-        self._unjoined: list[Pass] = []
 
     def _walk(self) -> None:
         nodes = self.nodes
@@ -129,16 +127,25 @@ class Pass:
             return None if node is None else (node, value.output_nr)
 
     def graph(self) -> TorchGraph:
+        """It knows those of all the passes inside this one, however deep."""
+        graph = self._own_graph()
+        known = set(graph.nested)
+        graph.nested += [g for each in self.all_nested() if (g := each._own_graph()) not in known]
+        return graph
+
+    def _own_graph(self) -> TorchGraph:
         if self._graph is None:
             roots = [edge[0] for edge in map(self.edge_of, self.roots) if edge]
             self._graph = TorchGraph(roots, self.call, self.flow)
-        self._graph.nested += [each.graph() for each in self._unjoined]
-        self._unjoined.clear()
         return self._graph
 
-    def add_nested(self, inner: "Pass") -> None:
-        self.nested.append(inner)
-        self._unjoined.append(inner)
+    def all_nested(self) -> list["Pass"]:
+        """Each before those inside it. They may be thousands deep, so this does not recurse."""
+        found, waiting = [], self.nested[::-1]
+        while waiting:
+            found.append(waiting.pop())
+            waiting += found[-1].nested[::-1]
+        return found
 
     def start(self, caller: FrameType) -> None:
         """`caller` is a frame of this thread that will be running until the pass has ended."""
@@ -227,7 +234,12 @@ class Pass:
                 dispatch.add_mode(recorder)
 
     def _after_python(self, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
-        """A device's thread lives on, and would keep the last frames that made a node in it."""
+        if self.makes_graph and not autodiff.HAS_OWNING_PYTHON_NODES:
+            with contained("keeping a node's parent"), quiet():
+                for node in filter(None, (each.grad_fn for each in grad_in if each is not None)):
+                    if node_stacks.parent_of(node) is autodiff.current_node():
+                        node.metadata["gradpdb_parents_graph"] = self.roots
+        # A device's thread lives on, and would keep the last snapshots that were taken in it.
         if threading.get_ident() != self.thread:
             with contained("releasing frames"):
                 frames.store.release(sys._getframe())
@@ -283,16 +295,14 @@ class Pass:
         """Something has gone wrong: look at the gradients that are still on an accelerator."""
         recording.checks.flush()
         with quiet():
-            for inner in self.nested:
-                inner.catch_up()
-            self.flow.catch_up()
+            for each in reversed([self, *self.all_nested()]):
+                each.flow.catch_up()
 
     def forget_unread(self) -> None:
-        for inner in self.nested:
-            inner.forget_unread()
-        self.flow.unread = []
-        if self.flow.window is not None:
-            self.flow.window.close()
+        for each in (self, *self.all_nested()):
+            each.flow.unread = []
+            if each.flow.window is not None:
+                each.flow.window.close()
 
     def has_node_of(self, token: Token) -> bool:
         return any(each is token for each in self._tokens)
@@ -312,7 +322,7 @@ class Pass:
 
     def first_fired(self) -> "Pass | None":
         """This pass or a nested one, if the predicate fired in it."""
-        return self if self.fired else next(filter(None, map(Pass.first_fired, self.nested)), None)
+        return next((each for each in (self, *self.all_nested()) if each.fired), None)
 
     def mark_freed(self) -> None:
         mark = Freeing(self.call, self.serial)

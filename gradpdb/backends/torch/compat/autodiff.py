@@ -15,6 +15,8 @@ UNPACK_DUAL = patch_point("autograd.forward_ad", "unpack_dual")
 HAS_JVP_HOOK = exists("_functorch.eager_transforms._jvp_with_argnums")
 JVP = (optional("_functorch.eager_transforms"), "_jvp_with_argnums")
 
+#: Before, a custom Function's node dies with its graph even while Python refers to it.
+HAS_OWNING_PYTHON_NODES = torch.__version__ >= "2.13"
 ENGINE_CODE: CodeType = need("autograd.graph._engine_run_backward").__code__
 GRAD_CODE: CodeType = need("autograd.grad").__code__
 AccumulateGrad = need("_C._functions.AccumulateGrad")

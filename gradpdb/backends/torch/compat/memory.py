@@ -83,6 +83,11 @@ def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
+def sparse_indices(tensor: torch.Tensor) -> torch.Tensor:
+    """Those of `sparse_values`, which may repeat."""
+    return tensor._indices()
+
+
 def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
     """The data of a DTensor, a jagged tensor or another wrapper around one real tensor."""
     names = ("_local_tensor", "_values", "elem")

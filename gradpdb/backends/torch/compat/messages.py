@@ -5,6 +5,7 @@ import re
 import torch
 
 MODIFIED_IN_PLACE = "modified by an inplace operation"
+EXPECTED_A_TENSOR = "Expected a value of type 'Tensor'"
 FREED = "backward through the graph a second time"
 ANOMALY = "returned nan values in its"
 REQUIRES_NO_GRAD = "does not require grad"

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from ....frames import Snapshot
-from .lookup import need
+from .lookup import exists, need
 
 MODULE_CALL_CODES: tuple[CodeType] = (torch.nn.Module.__call__.__code__,)
+HAS_PROFILER_START = exists("autograd.profiler.profile._start_trace")
+PROFILER_START = (torch.autograd.profiler.profile, "_start_trace")
 _group_tensors = need("_C._group_tensors_by_device_and_dtype")
 #: `(tensors, flag, one)`: sets the flag if any is not finite. Versions stay as they are.
 flag_nonfinite = need("_amp_foreach_non_finite_check_and_unscale_")

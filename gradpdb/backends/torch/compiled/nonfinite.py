@@ -155,7 +155,7 @@ class _Splice:
                     raise CannotRerunError(Obstacle.RAISED, type(inner.error).__name__)
                 better = self._in_gradients(again.region, inner)
                 if self._run is not None:
-                    self._run.add_nested(inner.run)
+                    self._run.nested.append(inner.run)
         if link in better.chain():
             raise CannotRerunError(Obstacle.READS_WHAT_IT_OVERWROTE)
         vars(link).update(vars(better), order=before[0])

@@ -176,12 +176,13 @@ def _taken_away(run: Pass, leaf: Any, shares: list[Any]) -> None:
 
 def all_gradients(run: Pass) -> list[BadTensor]:
     """Those of a finished pass and of the passes nested in it."""
-    found = list(run.bad_gradients)
-    for inner in run.nested:
-        # Reentrant checkpointing makes leaves of its inputs, and hands their gradients on.
-        for arrival in all_gradients(inner):
-            tensor = arrival.tensor
-            handed_on = tensor is not None and id(tensor.untyped_storage()) in run.flow.handed_on
-            if not handed_on and (tensor is None or all_kinds_of(tensor)):
-                found.append(arrival)
+    found, nested = list(run.bad_gradients), run.all_nested()
+    # Reentrant checkpointing makes leaves of its inputs, and hands their gradients on.
+    handed_on = run.flow.handed_on.union(*(inner.flow.handed_on for inner in nested))
+    for arrival in (each for inner in nested for each in inner.bad_gradients):
+        tensor = arrival.tensor
+        if tensor is None or (
+            id(tensor.untyped_storage()) not in handed_on and all_kinds_of(tensor)
+        ):
+            found.append(arrival)
     return found

@@ -14,7 +14,7 @@ from ....model.findings.graphs import HowCut
 from ....runtime import session
 from ....runtime.escapes import numpy_births
 from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, report_fault
-from ..compat import autodiff, dispatch, dynamo, memory, saved
+from ..compat import autodiff, dispatch, dynamo, memory, messages, saved
 from ..provenance import births, derived, late_ops, receipts, refusals
 from ..provenance.births import OpCall
 from ..provenance.reading import is_surely_finite
@@ -33,6 +33,7 @@ _new_tuple = tuple.__new__
 _ops = ops.table
 _mode_count = dispatch.mode_count
 _is_grad_enabled = torch.is_grad_enabled
+_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -75,6 +76,8 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             else:
                 result = run(op, args, kwargs)
         except BaseException as error:
+            if (wrapped := _with_numbers_wrapped(op, args, error)) is not None:
+                return self.__torch_dispatch__(func, types, wrapped, kwargs)
             if is_watched and isinstance(error, Exception):
                 with contained("looking at an op that raised"):
                     refusals.note(op, args, kwargs, error)
@@ -151,6 +154,9 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             _check_later(op, args, kwargs, results, before, serials, attached and not grad_off)
         elif op.may_download and _is_download(op, args, kwargs):
             late_ops.note_download(args[op.writes_self], results[0])
+        elif before is not None and before.part is not None:
+            if not writes.spoils_nothing_new(before, args):
+                _look_into(op, args, kwargs, results, before, serials)
         elif before is not None and (before.tainted or before.stays_finite):
             if before.tainted:
                 _look_into(op, args, kwargs, results, before, serials)
@@ -159,6 +165,23 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
                 if not is_surely_finite(each):
                     _look_into(op, args, kwargs, results, before, serials)
                     return
+
+
+def _with_numbers_wrapped(op: ops.Op, args: Any, error: BaseException) -> tuple[Any, ...] | None:
+    """The arguments to try again with, if the op was refused before it ran.
+
+    A mode is handed a Python number for a tensor that stood for one, as a traced constant does,
+    and most ops will not take that back.
+    """
+    numbers = [n for n in op.tensor_positions if n < len(args) and type(args[n]) in _WRAPPED]
+    if not numbers or messages.EXPECTED_A_TENSOR not in messages.text_of(error):
+        return None
+    other = next((each for each in args if isinstance(each, Tensor)), None)
+    wrapped = list(args)
+    for n in numbers:
+        dtype = _WRAPPED[type(args[n])] if other is None else torch.result_type(other, args[n])
+        wrapped[n] = torch.scalar_tensor(args[n], dtype=dtype, device="cpu")
+    return tuple(wrapped)
 
 
 def _is_filled_unseen(op: ops.Op, inputs: list[Any], blank: Tensor) -> bool:
@@ -253,7 +276,8 @@ def _check_later(
     call = (before and before.late) or late_ops.start(op, args, kwargs, tensors[0])
     if call is not None:
         snapshot = before.snapshot if before else node_stacks.capture(3, in_graph and bool(serials))
-        call.finish(tensors, snapshot, serials, in_graph)
+        part = before.part[0] if before and before.part else None
+        call.finish(tensors, snapshot, serials, in_graph, part)
 
 
 def _look_into(

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from ....runtime.faults import contained, own_frames_hidden
 from ..compat import dispatch
 from ..provenance import reading, receipts, taint
 from ..provenance.reading import Operand
-from ..record import node_stacks
+from ..record import node_stacks, touched
 from ..record.history import HUGE
 from ..record.holding import evidence
 from ..record.links import Link, either
@@ -77,7 +78,9 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
                 recording.checks.before_write(weights)
                 writes.log(STEP, weights, snapshot)
             if weights and id(weights[0]) not in recording.history.weight_norms:
-                reading.when_read(weights, partial(_note_norms, id(weights[0])))
+                reading.when_read(
+                    list(starmap(_updated, pairs)), partial(_note_norms, id(weights[0]))
+                )
         with own_frames_hidden, dispatch.without_mode(recorder):
             update(*args, **settings)
         with contained("checking an optimizer's step"), quiet():
@@ -88,10 +91,16 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
                 )
                 operands = [(param, _seen(grad) if is_late else grad) for param, grad in pairs]
                 then = partial(_settle, operands, settings.get("eps"), snapshot)
-                reading.when_read([param for param, _ in pairs], then)
+                reading.when_read(list(starmap(_updated, pairs)), then)
         return None
 
     return recorded_update
+
+
+def _updated(param: Tensor, grad: Tensor | None) -> Tensor:
+    """The elements that are checked. A sparse gradient updates only a few rows of a table."""
+    part = touched.by_sparse(grad)
+    return param if part is None else part.read(param)
 
 
 def _seen(grad: Tensor | None) -> Sighting | None:

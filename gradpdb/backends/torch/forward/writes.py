@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .... import frames
 from ..compat import memory
-from ..provenance import derived, late_ops, reading
-from ..record import node_stacks, ops
+from ..provenance import derived, late_ops, reading, taint
+from ..record import node_stacks, ops, touched
 from ..record.history import Used, Write
 from ..record.recording import recording
 from ..tensors import FLOATS, PLAIN_TYPES, dtype_name, quiet
@@ -21,7 +21,7 @@ _UNSURE = ops.UNINITIALISED | {"detach", "backward", "grad", "lift_fresh", "set_
 class Before:
     """What will be gone once a write has happened."""
 
-    __slots__ = ("bases", "late", "old", "snapshot", "stays_finite", "tainted")
+    __slots__ = ("bases", "late", "old", "part", "snapshot", "stays_finite", "tainted")
 
     def __init__(self) -> None:
         #: The tensors that the targets are views of.
@@ -31,6 +31,8 @@ class Before:
         self.snapshot: frames.Snapshot | None = None
         #: Each target whose values matter, with a copy; None for one that is large and finite.
         self.old: list[tuple[Tensor, Tensor | None]] = []
+        #: For a write to a few elements of a large tensor: which, and what they were.
+        self.part: tuple[touched.Touched, Tensor] | None = None
         self.stays_finite = False
         self.tainted = False
 
@@ -51,6 +53,8 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
         _copy_history(written[0], args[1])
     noted = Before()
     deferred = op.is_checked and recording.checks.is_deferred(written[0])
+    if op.may_write_part and written[0].dtype in FLOATS:
+        noted.part = _part_of(op, args, written[0])
     last = recording.history.tape[-1] if recording.history.tape else None
     just_checked = () if last is None or last.op in _UNSURE else last.outputs
     if deferred and op.name == "relu" and id(written[0]) in just_checked:
@@ -58,7 +62,7 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
     if deferred and not noted.stays_finite and any(each.dtype in FLOATS for each in written):
         noted.late = late_ops.start(op, args, kwargs, written[0])
     if noted.late is not None:
-        noted.late.before_write(written)
+        noted.late.before_write(written, noted.part and noted.part[1])
     elif not noted.stays_finite:
         recording.checks.before_write(written)
     for tensor in written:
@@ -66,7 +70,7 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
             noted.bases.append(base)
         tainted = op.is_checked and recording.storages.taint_of(tensor) is not None
         noted.tainted |= tainted
-        if deferred or not op.updates or tensor.dtype not in FLOATS:
+        if deferred or noted.part or not op.updates or tensor.dtype not in FLOATS:
             continue
         # The old values are gone afterwards. Bad ones show that the op made nothing, and small
         # ones explain what it made. What the last op gave has just been checked.
@@ -81,6 +85,35 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
     noted.snapshot = node_stacks.capture(3, has_made_node and written[0].requires_grad)
     log(op.label, written, noted.snapshot)
     return noted
+
+
+def _part_of(op: ops.Op, args: Any, target: Tensor) -> tuple[touched.Touched, Tensor] | None:
+    if op.name in ("add", "sub") and not getattr(args[1], "is_sparse", False):
+        return None
+    with quiet():
+        try:
+            part = touched.by_write(op, args)
+            return None if part is None else (part, part.read(target))
+        except (IndexError, RuntimeError):  # the op itself is about to refuse those indices
+            return None
+
+
+def spoils_nothing_new(noted: Before, args: Any) -> bool:
+    """After a write to a few elements on the CPU. If it may have, `old` is made ready."""
+    assert noted.part is not None
+    (part, old), target = noted.part, args[0]
+    with quiet():
+        new = part.read(target)
+        if not new.numel() or reading.is_surely_finite(new):
+            return True
+        known = recording.storages.taint_of(target)
+        given = [link for each in derived.tensors_among(args[1:]) for link in taint.links_of(each)]
+        if known is not None and len(known.links) == 1 and set(given) == set(known.links):
+            return True
+        whole = target.clone()
+        part.write(whole, old)
+    noted.old = [(target, whole)]
+    return False
 
 
 def note_used(values: Sequence[Any], written: list[Tensor], serials: range) -> None:

@@ -11,12 +11,12 @@ from ....frames import Snapshot
 from ....model import Frame
 from ....model.findings import values as v
 from ..compat import memory, training
-from ..record import node_stacks, ops
+from ..record import node_stacks, ops, touched
 from ..record.history import Escape, Spoiled
-from ..record.links import Anchor, Link
+from ..record.links import Anchor, Link, either
 from ..record.recording import recording
 from ..record.sightings import Maker, Sighting
-from ..record.taints import Part
+from ..record.taints import Part, labels_fit
 from ..tensors import (
     FLOATS,
     INF,
@@ -100,6 +100,8 @@ class OpCall:
         stains = []
         for number, (result, found) in enumerate(zip(self.results, kinds, strict=True)):
             parts = self._obvious(found) if found else []
+            if parts is None and self.op.name in touched.GATHERS:
+                parts = self._gathered(result)
             if parts is None:
                 sources = list(self._sources()) if sources is None else sources
                 own = self._own_sources(sources, number)
@@ -121,6 +123,30 @@ class OpCall:
                     )
             elif whole and result.record.taint is not None and self.op.name != "set":
                 recording.storages.set_taint(result.record, None)
+
+    def _gathered(self, result: Operand) -> list[Part] | None:
+        """The histories of a few elements of a large table, without reading the rest of it."""
+        table = self.operands[0] if len(self.operands) == 1 else None
+        known = None if table is None else table.record.taint
+        if table is None or known is None:
+            return None
+        if not touched.is_small_part(result.geometry.shape.numel(), table.geometry.shape):
+            return None
+        if len(known.links) == 1:
+            return [Part(known.links[0])]
+        tensor = result.get_bad()
+        if (
+            tensor is None
+            or known.labels is None
+            or not labels_fit(known.labels, table.geometry, table.size)
+        ):
+            return [Part(either(known.links))]
+        try:
+            (labels,) = self._run_with({id(table): table.geometry.over(known.labels)}, copy=False)
+        except LookupError:  # the indices are gone
+            return [Part(either(known.links))]
+        bad = bad_mask(tensor)
+        return [Part(known.links[n], bad & (labels == n)) for n in labels[bad].unique().tolist()]
 
     def _signed(self, result: Operand, kinds: int) -> int:
         """A check in a batch sees that there is an infinity, but not its sign."""
@@ -408,24 +434,28 @@ class OpCall:
 
     def _rerun(self, replaced: dict[int, Tensor], number: int) -> Tensor:
         stand_ins = {id(self.operands[position]): tensor for position, tensor in replaced.items()}
+        # Copies, since some ops write to arguments without declaring it.
+        outputs = self._run_with(stand_ins, copy=True)
+        return [each for each in map(floats, outputs) if each is not None][number]
+
+    def _run_with(self, stand_ins: dict[int, Tensor], copy: bool) -> list[Any]:
+        """`stand_ins` is by the id of each operand that it replaces."""
 
         def build(value: Any) -> Any:
             if type(value) is list:
                 return [build(each) for each in value]
             if type(value) is not Operand:
                 return value
-            # A copy, since some ops write to arguments without declaring it.
             tensor = stand_ins.get(id(value), value.get())
             if tensor is None:
                 raise LookupError(f"{value.name} was not kept")
-            return tensor.clone()
+            return tensor.clone() if copy else tensor
 
         values = {name: build(value) for name, value in self._arguments.items()}
         names = list(values)
         args = [values.pop(name) for name in names[: self._positional]]
         returned = self.op.call(*args, **values)
-        outputs = ops.results_of(self.op, args, values, returned)
-        return [each for each in map(floats, outputs) if each is not None][number]
+        return ops.results_of(self.op, args, values, returned)
 
 
 def maker_of(tensor: Tensor) -> Maker | None:

@@ -16,6 +16,7 @@ from ..record.pending import is_captured
 from ..record.recording import recording
 from ..record.sightings import Content, Sighting
 from ..record.taints import Part
+from ..record.touched import Touched
 from ..tensors import FLOATS, NAN, dense, kinds_of, quiet
 from . import taint
 from .births import OpCall, maker_of
@@ -82,24 +83,36 @@ class LateOp:
             seen.append(value)
         return seen
 
-    def before_write(self, targets: list[Tensor]) -> None:
-        """End the targets' contents. Of one that is not copied, learn whether it was finite."""
+    def before_write(self, targets: list[Tensor], old_part: Tensor | None) -> None:
+        """End the targets' contents. Of one that is not copied, learn whether it was finite.
+
+        `old_part` has the elements that will be written, if those are only a few.
+        """
         read = [_sight(each).content for each in targets] if self.op.updates else []
-        _checks.before_write(targets)
+        _checks.before_write(targets, copy=old_part is None)
         for target, content in zip(targets, read, strict=False):
             is_known = content.is_measured or content.memory() is not None
-            if not is_known and target.dtype in FLOATS and target.numel():
-                self.before[content] = _measure(target, self.stream)
-        if self.before:
+            old = target if old_part is None else old_part
+            if (old_part is not None or not is_known) and old.dtype in FLOATS and old.numel():
+                self.before[content] = _measure(old, self.stream)
+        if self.before and old_part is None:
             _checks.gauges.launch()
 
     def finish(
-        self, results: list[Tensor], snapshot: Snapshot | None, serials: range, in_graph: bool
+        self,
+        results: list[Tensor],
+        snapshot: Snapshot | None,
+        serials: range,
+        in_graph: bool,
+        part: Touched | None,
     ) -> None:
         """After the op, with those of its results that are dense and can hold a bad value."""
         op = self.op
         self.snapshot, self.serials = snapshot, serials
         carries = self.expects_mask and op.carries_masks
+        if part is not None:
+            self._finish_part(results[0], part, carries)
+            return
         # Memory that was never written must be checked before something unseen fills it.
         exactly = carries or op.is_entry or op.is_uninitialised
         checked = ops.worth_checking(op, results) if op.checks_first_only else results
@@ -114,6 +127,15 @@ class LateOp:
             is_checked = checked is results or result is checked[0] or result is checked[-1]
             self.extents.append(_measure(result, self.stream, exactly) if is_checked else None)
         _checks.later((), self._settle)
+
+    def _finish_part(self, target: Tensor, part: Touched, exactly: bool) -> None:
+        with quiet():
+            written = part.read(target)
+        if not written.numel():
+            return
+        extent = _measure(written, self.stream, exactly)
+        self.results, self.extents = [_sight(target, keep=False)], [extent]
+        _checks.later((), lambda _: self._look_into() if extent.kinds() else None)
 
     def _settle(self, _: list[float]) -> None:
         is_bad = False

@@ -136,17 +136,10 @@ def evidence(value: object) -> Any:
     return HeldTensor(value.detach().clone())
 
 
-def letting_go(swap_tensors: Callable[..., None]) -> Callable[..., None]:
-    """`swap_tensors` refuses a tensor that has weak references: give ours up first."""
-
-    def let_go(references: list[Any]) -> None:
-        for holder in gc.get_referrers(*references) if references else ():
-            if type(holder) in (HeldTensor, _Odd):
-                holder.original = type(None)
-
-    def swap(t1: Tensor, t2: Tensor) -> None:
-        recording.checks.flush()
-        let_go(weakref.getweakrefs(t1) + weakref.getweakrefs(t2))
-        swap_tensors(t1, t2)
-
-    return swap
+def let_go_of(tensor: object) -> None:
+    """Give up every weak reference of gradpdb's to it."""
+    recording.checks.flush()
+    references = weakref.getweakrefs(tensor)
+    for holder in gc.get_referrers(*references) if references else ():
+        if type(holder) in (HeldTensor, _Odd):
+            holder.original = type(None)

@@ -79,6 +79,9 @@ class Op:
         tags = func.tags if self.known else ()
         arguments = schema.arguments if schema else ()
         self.argument_names = [argument.name for argument in arguments]
+        self.tensor_positions = [
+            n for n, each in enumerate(arguments) if str(each.type) == "Tensor"
+        ]
         self.writes = [
             (position, argument.name)
             for position, argument in enumerate(arguments)
@@ -103,6 +106,9 @@ class Op:
         self.is_blank = self.name in SHAPE_ONLY | BLANKS
         self.carries_masks = self.name in CARRY_MASKS | FILLS
         self.is_cast = self.name == "to_copy"
+        self.may_write_part = self.writes_self and self.name.startswith(
+            ("index", "scatter", "add", "sub")
+        )
         self.may_download = self.name in ("to_copy", "copy")
         self.reads_values = self.name not in SHAPE_ONLY
         is_view = self.known and (func.is_view or self.name == "unsafe_view")

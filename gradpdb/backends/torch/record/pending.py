@@ -50,11 +50,11 @@ class PendingChecks:
         if len(self.waiting) > _MOST_WAITING and autodiff.current_task() == -1:
             self.flush()
 
-    def before_write(self, targets: list[Tensor]) -> None:
+    def before_write(self, targets: list[Tensor], copy: bool = True) -> None:
         """What waiting checks need of these tensors must be taken now."""
         if not self.sightings.contents or devices.is_capturing(devices.stream_of(targets[0])):
             return
-        if any(each.is_measured for each in self.sightings.before_write(targets)):
+        if any(each.is_measured for each in self.sightings.before_write(targets, copy)):
             self.gauges.launch()
 
     def flush(self) -> None:

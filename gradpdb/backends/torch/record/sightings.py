@@ -115,8 +115,8 @@ class Sightings:
         # `Sighting(...)` would run a Python function for each operand of each op.
         return _new_tuple(Sighting, (content, *layout, tensor.requires_grad))
 
-    def before_write(self, targets: list[Tensor]) -> list[Content]:
-        """End their contents, and give those. A single target's is copied, if that is cheap."""
+    def before_write(self, targets: list[Tensor], copy: bool) -> list[Content]:
+        """End their contents, and give those. With `copy`, keep a lone target's if it is cheap."""
         ended = []
         for target in targets:
             storage = target.untyped_storage()
@@ -126,12 +126,12 @@ class Sightings:
             ended.append(content)
             content.pin, content.memory = None, _overwritten
             affordable = max(frames.SMALL, min(2 * target.nbytes, _budget.limit))
-            if len(targets) == 1 and storage.nbytes() <= affordable:
+            if copy and len(targets) == 1 and storage.nbytes() <= affordable:
                 with quiet():
-                    copy = memory.copy_of_storage(target)
+                    old = memory.copy_of_storage(target)
                 is_small = content.size <= frames.SMALL
-                content.pin = copy if is_small else _budget.keep(copy, content.size)
-                content.memory = weakref.ref(copy)
+                content.pin = old if is_small else _budget.keep(old, content.size)
+                content.memory = weakref.ref(old)
         return ended
 
     def clear(self) -> None:
