@@ -6,6 +6,7 @@ counted on the tests' device in host memory. `--device cuda` takes time and memo
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import os
 import subprocess
@@ -27,6 +28,14 @@ def step_on(device, build):
     torch.manual_seed(0)
     with torch.device(device):
         return build()[2]
+
+
+def keep_freed_memory():
+    """As a GPU's allocator does. glibc would hand it back, and fault it in again at each step."""
+    if sys.platform == "linux":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def wall_time():
@@ -131,6 +140,7 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     if args.only != "counts":
+        keep_freed_memory()
         os.environ["GRADPDB_DEFER"] = "1"
         print_times(names, args.device, args.rounds)
         del os.environ["GRADPDB_DEFER"]

@@ -1,6 +1,7 @@
 """An op on a few rows of a large table reads no more than those, and is still blamed rightly."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -32,13 +33,17 @@ def train_on(batch):
 
 
 def reads_of_a_whole_table(step):
-    with gradpdb.record():
+    """Those that recording adds to a step."""
+
+    def count():
         step()
         with torch.profiler.profile(record_shapes=True) as profile:
             step()
-    reading = ("aten::sum", "aten::aminmax", "aten::clone", "aten::isfinite", "aten::linalg_vector")
-    events = (each for each in profile.events() if each.name.startswith(reading))
-    return [each.name for each in events if [1000, 64] in each.input_shapes]
+        reading = ("aten::sum", "aten::aminmax", "aten::clone", "aten::isfinite", "aten::linalg")
+        events = (each for each in profile.events() if each.name.startswith(reading))
+        return Counter(each.name for each in events if [1000, 64] in each.input_shapes)
+
+    return list(gradpdb.record()(count)() - count())
 
 
 @pytest.mark.parametrize("fill", [0.0, math.nan])

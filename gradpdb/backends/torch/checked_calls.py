@@ -13,6 +13,7 @@ import torch
 from ... import frames
 from ...model import Finding
 from ...runtime import session
+from ...runtime.collector import put_off_collections
 from ...runtime.escapes import stops
 from ...runtime.faults import contained, own_frames_hidden, say_once
 from ...runtime.patching import for_each_subclass
@@ -44,12 +45,17 @@ def install(undo: ExitStack) -> None:
 
 
 def _recorded(call: autodiff.BackwardCall, proceed: Callable[[], Any]) -> Any:
+    with ExitStack() as undo:
+        return _checked(call, proceed, undo)
+
+
+def _checked(call: autodiff.BackwardCall, proceed: Callable[[], Any], undo: ExitStack) -> Any:
     if dynamo.has_compiled_autograd():
         say_once("compiled autograd runs its backward passes unrecorded and unchecked.")
     run = None
     if session.recording() and not session.pauses and not dynamo.is_compiling():
         with contained("preparing a backward pass"):
-            run = _prepare(call)
+            run = _prepare(call, undo)
     if run is None:
         return _unrecorded(proceed)
     try:
@@ -78,8 +84,11 @@ def _unrecorded(proceed: Callable[[], Any]) -> Any:
         raise
 
 
-def _prepare(call: autodiff.BackwardCall) -> Pass:
+def _prepare(call: autodiff.BackwardCall, undo: ExitStack) -> Pass:
+    put_off_collections(undo)
     run = Pass(call)
+    if run.runs_python:  # that may make garbage of the program's own, and large garbage too
+        undo.close()
     with quiet():
         roots = (each for each in map(floats, run.roots) if each is not None)
         run.follows = run.follows and not any(is_captured(devices.stream_of(r)) for r in roots)

@@ -30,10 +30,14 @@ class _HookCount:
         self.seen = -1
 
 
+def has_no_new_hooks() -> bool:
+    return autodiff.hooks_registered() == recording.feature(_HookCount).seen
+
+
 def all_is_ordinary() -> bool:
     """No bad or huge value lately, no float16, and no new hook that might spoil a gradient."""
     return (
-        autodiff.hooks_registered() == recording.feature(_HookCount).seen
+        has_no_new_hooks()
         and recording.history.unusual_at < frames.store.passes - 1
         and not (recording.history.saw_half or recording.storages.any_tainted())
     )

@@ -24,6 +24,8 @@ from ..tensors import floats, quiet
 _SHARE_OF_BUDGET = 0.75
 #: With a smaller window, nearly every node would need a kernel of its own.
 _LEAST_WINDOW = 256 << 10
+_LENT_AT_ONCE = 512 << 10
+_NOTHING: dict[str, Any] = {}
 _sightings, _budget = recording.checks.sightings, frames.store.budget
 _AccumulateGrad = autodiff.AccumulateGrad
 
@@ -55,7 +57,7 @@ class Window:
         self._gauges = Gauges()
         self._lock = threading.Lock()
         self._runs: deque[LateNode] = deque()
-        self._size = 0
+        self._size = self._lent = 0
         #: The addresses of the tensors that `_size` has counted.
         self._counted: set[int] = set()
         self._limit = max(int(_budget.limit * _SHARE_OF_BUDGET), _LEAST_WINDOW)
@@ -63,9 +65,13 @@ class Window:
     def add(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> LateNode:
         """After a node has run. Every node of a pass comes through here."""
         read_saved = _readers.get(type(node)) or _reader_for(node)
-        run = LateNode(node, grad_in, grad_out, read_saved(node))
-        counted = self._counted
-        for value in (*grad_in, *grad_out, *run.saved.values()):
+        if read_saved is _nothing:
+            run, values = LateNode(node, grad_in, grad_out, _NOTHING), grad_in
+        else:
+            run = LateNode(node, grad_in, grad_out, read_saved(node))
+            values = (*grad_in, *grad_out, *run.saved.values())
+        counted, on_device = self._counted, None
+        for value in values:
             if type(value) is Tensor:  # a parameter lives on in any case
                 try:
                     if (address := value.data_ptr()) not in counted:
@@ -73,23 +79,24 @@ class Window:
                         run.size += value.nbytes
                 except RuntimeError:  # it is sparse, nested or batched
                     run.size += frames.SMALL
-        for grad in grad_in:
-            if grad is not None and not grad.is_cpu:
-                _note_device(run, grad)
-                break
+                if not value.is_cpu:
+                    on_device = value
+        if on_device is not None:
+            _note_device(run, on_device)
         self._runs.append(run)
-        if run.size:
-            self._size += run.size
+        self._size += run.size
+        if self._size > self._lent:
             if self._size > self._limit:
                 self._let_go()
-            _budget.lend(self._size)
+            self._lent = min(self._size + _LENT_AT_ONCE, self._limit)
+            _budget.lend(self._lent)
         return run
 
     def _let_go(self) -> None:
         """Of all: a later run may be holding a tensor that an earlier one was charged for."""
         with self._lock, quiet():
             runs = [self._runs.popleft() for _ in range(len(self._runs))]
-            self._size = 0
+            self._size = self._lent = 0
             self._counted.clear()
             _budget.lend(0)
             self._measure(runs)
@@ -140,7 +147,7 @@ def _reader_for(node: Any) -> Callable[[Any], dict[str, Any]]:
 
 
 def _nothing(node: Any) -> dict[str, Any]:
-    return {}
+    return _NOTHING
 
 
 def _note_device(run: LateNode, grad: Tensor) -> None:

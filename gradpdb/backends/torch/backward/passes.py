@@ -72,6 +72,8 @@ class Pass:
         self._tokens: list[Any] = []
         self._python_nodes: list[Any] = []
         self._walk()
+        #: Whether the program has code that will run in it, other than hooks that it always has.
+        self.runs_python = bool(self._python_nodes) or not hook_sampling.has_no_new_hooks()
         self.flow = GradientFlow(self.call, set(filter(None, map(self.edge_of, call.inputs))))
         self.follows = self.options.checks_anything or all(recording.user_anomaly_mode)
         self._predicate = self.options.predicate

@@ -10,6 +10,7 @@ from ....frames import Snapshot
 from .lookup import exists, need
 
 MODULE_CALL_CODES: tuple[CodeType] = (torch.nn.Module.__call__.__code__,)
+BATCH_NORM_CODE: CodeType = torch.nn.BatchNorm2d.forward.__code__
 HAS_PROFILER_START = exists("autograd.profiler.profile._start_trace")
 PROFILER_START = (torch.autograd.profiler.profile, "_start_trace")
 _group_tensors = need("_C._group_tensors_by_device_and_dtype")

@@ -4,6 +4,7 @@ The mode is off during backward passes, where it would change which formulas tor
 """
 
 import sys
+from types import FrameType
 from typing import Any, Literal
 
 import torch
@@ -14,7 +15,7 @@ from ....model.findings.graphs import HowCut
 from ....runtime import session
 from ....runtime.escapes import numpy_births
 from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, report_fault
-from ..compat import autodiff, dispatch, dynamo, memory, messages, saved
+from ..compat import autodiff, dispatch, dynamo, memory, messages, saved, training
 from ..provenance import births, derived, late_ops, receipts, refusals
 from ..provenance.births import OpCall
 from ..provenance.reading import is_surely_finite
@@ -55,6 +56,9 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
     ) -> Any:
         op = _ops.get(id(func)) or ops.describe(func)
         kwargs = kwargs or _NO_KEYWORDS
+        if op.writes_self and not types and _is_counting_batches(sys._getframe().f_back):
+            with own_frames_hidden:
+                return op.call(*args, **kwargs)
         # Under torch's fake mode, a FakeTensor would hand the op back.
         if types and op.known and not _mode_count():
             for cls in types:
@@ -117,6 +121,9 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
                 is_usual = not grad_off and result.dtype in FLOATS
             else:
                 is_usual = grad_off or not _may_bring_item_back(inputs)
+        elif op.writes_self and result is args[0] and before is not None and not before.bases:
+            results, outputs = [result], (id(result),)
+            is_usual = not op.is_collective and not (attached and grad_off)
         else:
             returned = ops.results_of(op, args, kwargs, result)
             results = [each for each in returned if isinstance(each, Tensor)]
@@ -165,6 +172,11 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
                 if not is_surely_finite(each):
                     _look_into(op, args, kwargs, results, before, serials)
                     return
+
+
+def _is_counting_batches(caller: FrameType | None) -> bool:
+    """Batch norm adds 1 to an integer at each call: a third of a ResNet's writes, and no fault."""
+    return caller is not None and caller.f_code is training.BATCH_NORM_CODE
 
 
 def _with_numbers_wrapped(op: ops.Op, args: Any, error: BaseException) -> tuple[Any, ...] | None:

@@ -63,7 +63,7 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
         noted.late = late_ops.start(op, args, kwargs, written[0])
     if noted.late is not None:
         noted.late.before_write(written, noted.part and noted.part[1])
-    elif not noted.stays_finite:
+    elif not noted.stays_finite and recording.checks.waiting:
         recording.checks.before_write(written)
     for tensor in written:
         if (base := memory.base_of(tensor)) is not tensor:

@@ -2,6 +2,7 @@
 
 import cmath
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ..record.sightings import Sighting
 from ..record.taints import Geometry
 from ..tensors import FLOAT8, FLOATS, PLAIN_TYPES, dtype_name, kinds_of, widened
 
+_is_cpu = attrgetter("is_cpu")
 _NARROW = FLOAT8 | {torch.float16}
 _history, _checks = recording.history, recording.checks
 
@@ -49,7 +51,7 @@ def when_read(
 
     With `signed`, a tensor of one real element gives that element.
     """
-    is_late = _checks.waiting or _checks.forced or not all(tensor.is_cpu for tensor in tensors)
+    is_late = _checks.waiting or _checks.forced or not all(map(_is_cpu, tensors))
     if is_late and tensors and is_captured(devices.stream_of(tensors[0])):
         return
     if signed and all(each.numel() == 1 and not each.is_complex() for each in tensors):
@@ -59,7 +61,7 @@ def when_read(
     if is_late:
         _checks.later(norms, then)
     else:
-        then([norm.item() for norm in norms])
+        then(torch.stack(norms).tolist() if len(norms) > 2 else [each.item() for each in norms])
 
 
 class Operand:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .... import frames
 from ..compat import devices, memory
 from ..compat.devices import Stream
-from ..tensors import extremes, kinds_between, quiet, widened
+from ..tensors import FLOAT8, extremes, kinds_between, quiet, widened
 
 #: Tensors wait for their kernel until there are this many, or until they have this many bytes.
 _MOST_TENSORS, _MOST_BYTES = 256, 8 << 20
@@ -114,10 +114,12 @@ class Gauges:
 
 def norms_of(tensors: list[Tensor]) -> list[Tensor]:
     """Euclidean, on the device. Those of float16 tensors would overflow in float16."""
-    tensors = list(map(widened, tensors))
     if not tensors:
         return []
-    if all(each.dtype is torch.float16 for each in tensors):
+    dtypes = {each.dtype for each in tensors}
+    if not dtypes.isdisjoint(FLOAT8):
+        tensors = list(map(widened, tensors))
+    if dtypes == {torch.float16}:
         return list(memory.foreach_norm(tensors, 2, dtype=torch.float32))
     return list(memory.foreach_norm(tensors))
 

@@ -99,7 +99,7 @@ def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.
     if type(tensor) not in PLAIN_TYPES:
         with dispatch.no_torch_function():
             return previous if _is_current(tensor, previous) else _hold_odd(tensor, previous)  # type: ignore[no-any-return]
-    if previous is not None and _is_current(tensor, previous):
+    if type(previous) is HeldTensor and _is_current(tensor, previous):
         return previous  # type: ignore[no-any-return]
     if memory.is_surely_dense(tensor) and not (
         tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
