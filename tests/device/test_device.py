@@ -85,10 +85,10 @@ def test_the_prompt_follows_the_program_onto_the_devices_thread(tmp_path):
     at_a_line = ["break 10", "continue", "p 'got %s' % (gradient.shape,)", "where", "clear 1", "c"]
     at_a_node = ["break_node sqrt", "continue", "break_node clear", "next", "continue"]
     in_a_hook = ["next", "next", "next", "p 'now in', gradient.shape", "continue"]
-    after_death = ["p 'step is %d' % step", "saved", "quit"]
-    commands = "\n".join([*at_a_line, *at_a_node, *in_a_hook, *after_death]) + "\n"
+    after_death = ["-c", "p 'step is %d' % step", "-c", "saved"]
+    commands = "\n".join([*at_a_line, *at_a_node, *in_a_hook]) + "\n"
     script = write(tmp_path, PROGRAM)
-    run = python("-m", "gradpdb", "--debugger", "pdb", script, stdin=commands)
+    run = python("-m", "gradpdb", "--debugger", "pdb", *after_death, script, stdin=commands)
     first, second, third, last = run.stdout.split("traced")
     assert "got torch.Size([2])" in first and "script.py(22)train()" in first, first
     assert 'script.py(23)train()\n-> print("trained", step)' in second, second

@@ -3,6 +3,7 @@
 A seeded part runs by default. `make test-ops` runs them all.
 """
 
+import itertools
 import os
 import random
 import warnings
@@ -14,7 +15,10 @@ from torch.utils._pytree import tree_flatten, tree_map
 import gradpdb
 
 EVERYTHING = os.environ.get("GRADPDB_ALL_OPS") == "1"
-DTYPES = [torch.float32, torch.bfloat16, torch.complex64]
+SETTINGS = [
+    *((dtype, torch.enable_grad) for dtype in (torch.float32, torch.bfloat16, torch.complex64)),
+    *((torch.float32, mode) for mode in (torch.inference_mode, torch.no_grad)),
+]
 PARTS = 8 if EVERYTHING else 1
 # A dispatch mode is known to change these unless it takes care.
 DELICATE = {
@@ -59,15 +63,24 @@ def copy(value):
     return (same.conj() if value.is_conj() else same).requires_grad_(value.requires_grad)
 
 
-def outcome(op, sample):
-    """Everything that a program could see: results, gradients, versions, errors, RNG state."""
+def standing(result, given):
+    """Which argument it is a view of, and its version."""
+    if not isinstance(result, torch.Tensor):
+        return None
+    bases = [n for n, each in enumerate(given) if result._base is each]
+    return result._is_view(), bases, None if result.is_inference() else result._version
+
+
+def outcome(op, sample, mode):
+    """All that a program could see: results, views, gradients, versions, errors, RNG state."""
     first, args, kwargs = tree_map(copy, (sample.input, sample.args, sample.kwargs))
     given = [t for t in tree_flatten((first, args, kwargs))[0] if isinstance(t, torch.Tensor)]
     seen = []
     torch.default_generator.manual_seed(0)
     try:
-        results = tree_flatten(op(first, *args, **kwargs))[0]
-        seen += map(bits, results)
+        with mode():
+            results = tree_flatten(op(first, *args, **kwargs))[0]
+        seen += [(bits(each), standing(each, given)) for each in results]
         roots = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
         leaves = [t for t in given if t.requires_grad]
         if roots and leaves:
@@ -94,18 +107,20 @@ def samples_of(op, dtype):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_same_bits_and_errors(op_db, dtype, part):
+@pytest.mark.parametrize(("dtype", "mode"), SETTINGS, ids=lambda x: getattr(x, "__name__", str(x)))
+def test_same_bits_and_errors(op_db, dtype, mode, part):
     ops = [op for op in op_db if op.supports_dtype(dtype, "cpu")][part::PARTS]
     if not EVERYTHING:
-        chosen = random.Random(str(dtype)).sample(ops, 60)
+        chosen = random.Random(f"{dtype} {mode.__name__}").sample(ops, 40)
         ops = [op for op in ops if op in chosen or op.name in DELICATE]
     differing, compared = [], 0
     for op in ops:
         samples = samples_of(op, dtype)
-        plain = [outcome(op, sample) for sample in samples]
+        forms = [op] if mode is torch.enable_grad else filter(None, (op, op.inplace_variant))
+        calls = list(itertools.product(forms, samples))
+        plain = [outcome(form, sample, mode) for form, sample in calls]
         with gradpdb.record(check="none"):
-            recorded = [outcome(op, sample) for sample in samples]
+            recorded = [outcome(form, sample, mode) for form, sample in calls]
         compared += len(samples)
         differing += [
             f"{op.name} {op.variant_test_name} sample {number}"

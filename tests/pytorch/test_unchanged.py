@@ -236,3 +236,15 @@ def test_a_profiler_is_told_once_that_its_counts_are_off(capsys, monkeypatch):
             with torch.profiler.profile():
                 zero().exp()
     assert capsys.readouterr().err.count("profile without gradpdb") == 1
+
+
+def test_views_on_a_functionalized_device(tmp_path):
+    source = """
+        import torch, torch._lazy.ts_backend
+        torch._lazy.ts_backend.init()
+        for table in (torch.ones(2, 2, device="lazy"), torch.ones(2, 2).to("lazy")):
+            table.t()[0, 1] = 5
+            print(table.cpu().tolist())
+    """
+    run = python("-m", "gradpdb", write(tmp_path, source))
+    assert run.stdout == "[[1.0, 1.0], [5.0, 1.0]]\n" * 2, run.stderr

@@ -55,7 +55,10 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         op = _ops.get(id(func)) or ops.describe(func)
-        kwargs = kwargs or _NO_KEYWORDS
+        if not kwargs:
+            kwargs = _NO_KEYWORDS
+        elif (device := kwargs.get("device")) is not None and _enters_lazy_device(device, args):
+            dispatch.set_key_excluded(dispatch.Key.Functionalize, False)
         if op.writes_self and not types and _is_counting_batches(sys._getframe().f_back):
             with own_frames_hidden:
                 return op.call(*args, **kwargs)
@@ -172,6 +175,15 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
                 if not is_surely_finite(each):
                     _look_into(op, args, kwargs, results, before, serials)
                     return
+
+
+def _enters_lazy_device(device: object, args: Any) -> bool:
+    """Such a device has no views of its own. It wraps each new tensor to make up for that, unless
+    it finds functionalization switched off, as it is inside any mode.
+    """
+    if type(device) is not torch.device or device.type not in ("lazy", "xla"):
+        return False
+    return not (args and isinstance(args[0], Tensor) and args[0].device.type == device.type)
 
 
 def _is_counting_batches(caller: FrameType | None) -> bool:
