@@ -29,6 +29,9 @@ from .objects import attributes_of, has_finalizer, restore
 _SETTLED_ITEMS = 1024
 #: The most items that are copied, by depth. Deeper than `DEPTH` lies only what is being settled.
 _COPIED_AT = (COPIED_ITEMS, 8, 4, 0, 8)
+#: The ids of the large containers that are being searched for a graph, one inside the other.
+#: One may contain itself, and a chain of them may have no end in sight.
+_searched: set[int] = set()
 
 
 class _Items(Held):
@@ -141,8 +144,13 @@ def _container_holder(base: Any) -> Holder:
             return Absent.of_freed(f"{base.__name__} of {length}")
         if type(previous) is _Lent and previous.loan.value is value and previous.length == length:
             return previous
-        if length and _has_graph(value, base):
-            return _copy_once(value, base, length)
+        if length and id(value) not in _searched and len(_searched) < DEPTH:
+            _searched.add(id(value))
+            try:
+                if _has_graph(value, base):
+                    return _copy_once(value, base, length)
+            finally:
+                _searched.discard(id(value))
         return _Lent(_lend(value, base), length)
 
     return holder

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -25,6 +25,8 @@ class _Caller:
     state: dict[str, Any]
     #: Whether one of the framework's threads has acted for it.
     was_stood_in_for: bool = False
+    #: The threads that it has handed its tracing to.
+    lent_to: set[int] = field(default_factory=set)
 
 
 _callers: list[_Caller] = []
@@ -77,8 +79,14 @@ def _prompts_tracer() -> Any:
 def calling(frame: FrameType, in_each_thread: InEachThread) -> Iterator[None]:
     """Around a backward call: hand tracing to the framework's threads, and take it back."""
     caller = _Caller(threading.get_ident(), frame, vars(_own))
-    if (lent := _prompts_tracer()) is not None:
-        in_each_thread(lambda: sys.settrace(lent))
+    lent = _prompts_tracer()
+
+    def lend() -> None:
+        caller.lent_to.add(threading.get_ident())
+        sys.settrace(lent)
+
+    if lent is not None:
+        in_each_thread(lend)
     _callers.append(caller)
     try:
         yield
@@ -92,12 +100,15 @@ def _take_back(caller: _Caller, in_each_thread: InEachThread) -> None:
     tracers = []
 
     def give_up() -> None:
-        if threading.get_ident() != caller.thread and (tracer := _prompts_tracer()) is not None:
+        thread, tracer = threading.get_ident(), _prompts_tracer()
+        if thread != caller.thread and (tracer is not None or thread in caller.lent_to):
             tracers.append(tracer)
             sys.settrace(None)
 
     in_each_thread(give_up)
-    if tracers and caller.was_stood_in_for:  # a step that began there ends here
+    if None in tracers or (tracers and caller.was_stood_in_for):
+        # A step that began there ends here, and a `continue` there ends the tracing here too.
+        tracer = None if None in tracers else tracers[0]
         for frame in _chain(caller.frame):
-            frame.f_trace = tracers[0]
-        sys.settrace(tracers[0])
+            frame.f_trace = tracer
+        sys.settrace(tracer)

@@ -339,6 +339,17 @@ def test_the_work_on_nested_containers_is_bounded():
     assert held([[[0.0] * 4 for _ in range(8)] for _ in range(32)]) == 1024
 
 
+@pytest.mark.parametrize("item", [lambda: 0.0, lambda: zero().exp()])
+def test_large_containers_that_contain_themselves_or_form_a_chain(item):
+    ring = [item() for _ in range(100)]
+    ring += [ring] * 100
+    chain = {}
+    for _ in range(3000):
+        chain = {0: item(), **dict.fromkeys(range(1, 40)), "next": chain}
+    assert len(frames.thawed(frames.hold(ring))) == 200
+    assert len(frames.thawed(frames.hold(chain))) == 41
+
+
 def test_del_frees_at_once():
     with gradpdb.record(budget=0):
         large = torch.ones(10**5)

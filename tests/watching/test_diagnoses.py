@@ -118,7 +118,10 @@ def test_huge_finite_gradients_are_healthy():
     assert weight.grad.isfinite().all() and weight.grad.norm().isinf()
 
 
-@pytest.mark.parametrize("sort", ["sparse", "complex", "half"])
+SPARSE = pytest.param("sparse", marks=pytest.mark.cpu_only("the test device has no sparse tensors"))
+
+
+@pytest.mark.parametrize("sort", [SPARSE, "complex", "half"])
 def test_unusual_gradients(sort):
     table = nn.Embedding(3, 2, sparse=sort == "sparse")
     dtype = {"complex": torch.complex64, "half": torch.bfloat16}.get(sort, torch.float32)

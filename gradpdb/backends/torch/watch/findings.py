@@ -16,6 +16,7 @@ from ..detect.symptoms import BadValues
 from ..provenance import taint
 from ..record import node_stacks
 from ..record.links import Anchor, Link
+from ..record.recording import recording
 from ..record.taints import BadTensor, Part
 from ..tensors import NEGATIVE, bad_mask, bad_number, first_index, floats, quiet
 from .check import Alarm, kinds_in
@@ -45,6 +46,7 @@ def weight_behind(finding: Finding) -> str | None:
 
 def spoiled_after_backward(state: StepState) -> Finding | None:
     """Under recording: backward gave finite gradients, and a later line made them bad."""
+    recording.checks.flush()
     with quiet():
         bad = [
             BadTensor(each, None, gradient, kinds, taint.parts_of(gradient))
