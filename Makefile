@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
 BIN = $(VENV)/bin
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
 FAST = tests/test_frameworks_agree.py tests/test_source.py tests/test_backend_protocol.py \
@@ -7,7 +8,7 @@ FAST = tests/test_frameworks_agree.py tests/test_source.py tests/test_backend_pr
 	$(addprefix tests/pytorch/test_,nonfinite.py graph_errors.py hints.py private_names.py) \
 	tests/watching/test_diagnoses.py
 
-.PHONY: demo test test-fast lint test-ops test-torch-2.14 bench
+.PHONY: demo test test-fast lint test-ops test-versions test-torch-2.14 test-gpu test-outside bench
 
 demo: $(VENV)/.demo
 	@echo "At the prompt, try: saved, up, p t, help, quit"
@@ -33,8 +34,26 @@ test-ops: $(VENV)/.dev
 test-torch-2.14: .venv-torch-2.14/.dev-2.14
 	$(subst $(BIN),.venv-torch-2.14/bin,$(PYTEST))
 
+# The core of the tests on each supported version, or on some: VERSIONS="torch-2.6 jax-0.12".
+test-versions:
+	$(PYTHON) tools/versions.py $(VERSIONS)
+
+# With the torch and pytest that $(PYTHON) has. Nothing is installed, so it needs no network.
+test-gpu: export PYTHONPATH := $(CURDIR)
+test-gpu:
+	GRADPDB_TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest -q tests/device/test_device.py
+	$(PYTHON) benchmarks/device.py --device $(DEVICE)
+
+# Another project's tests, plain and recorded: FOLDER=pytorch/test FILES="test_nn.py".
+test-outside: $(VENV)/.dev
+	$(BIN)/python tools/compare_suite.py $(or $(FOLDER),$(error give FOLDER=)) $(FILES)
+
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/steps.py
+	@echo
+	$(BIN)/python benchmarks/device.py
+	@echo
+	$(BIN)/python benchmarks/op_costs.py
 	@echo
 	$(BIN)/python benchmarks/scaling.py
 	@echo

@@ -177,7 +177,10 @@ def environment(name, version, *packages):
     return python
 
 
-@pytest.fixture(scope="session", params=["3.11", "3.12", "3.13"])
+PYTHONS = os.environ.get("GRADPDB_TEST_PYTHONS", "3.11 3.12 3.13").split()
+
+
+@pytest.fixture(scope="session", params=PYTHONS)
 def each_python(request):
     version = request.param
     return sys.executable if version == THIS_PYTHON else environment(version, version)

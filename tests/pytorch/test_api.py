@@ -277,7 +277,28 @@ def test_a_torch_that_lacks_a_private_name_runs_unrecorded(tmp_path):
     assert (run.returncode, run.stdout) == (0, "tensor([inf]) False\n")
     (message,) = run.stderr.splitlines()
     assert "_current_autograd_node" in message
-    assert "supports torch 2.13 and 2.14" in message
+    assert "supports torch 2.6 to 2.14" in message
+
+
+def test_other_missing_names_cost_no_diagnosis(tmp_path):
+    source = """
+        import torch, gradpdb
+        for name in ("_foreach_clone", "_amp_foreach_non_finite_check_and_unscale_"):
+            vars(torch).pop(name, None)
+        del torch._C._group_tensors_by_device_and_dtype
+        w = torch.zeros(1, requires_grad=True)
+
+        def step():
+            w.sqrt().backward()
+
+        for run in (gradpdb.watch([w])(step), gradpdb.record()(step)):
+            try:
+                run()
+            except gradpdb.NonFiniteGradientError as error:
+                print(gradpdb.diagnose(error).culprit.line)
+    """
+    run = python(write(tmp_path, source))
+    assert run.stdout == "8\n8\n", run.stderr
 
 
 def test_a_very_deep_graph_is_freed_without_a_crash(tmp_path):

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 
@@ -5,7 +7,7 @@ import pytest
 def nothing_is_left_patched():
     import torch
 
-    from gradpdb.backends.torch.compat import autodiff, training
+    from gradpdb.backends.torch.compat import autodiff
 
     def patchable():
         scaler = torch.amp.GradScaler
@@ -13,7 +15,7 @@ def nothing_is_left_patched():
             getattr(*autodiff.RUN_BACKWARD),
             scaler.scale,
             scaler.step,
-            {**training.BEFORE_UPDATE},
+            {**sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks},
         )
 
     before = patchable()

@@ -7,19 +7,41 @@ from typing import Any
 import torch
 
 from ....frames import Snapshot
-from .lookup import exists, need
+from .lookup import exists, optional, or_else, say_lost
 
 MODULE_CALL_CODES: tuple[CodeType] = (torch.nn.Module.__call__.__code__,)
 BATCH_NORM_CODE: CodeType = torch.nn.BatchNorm2d.forward.__code__
 HAS_PROFILER_START = exists("autograd.profiler.profile._start_trace")
 PROFILER_START = (torch.autograd.profiler.profile, "_start_trace")
-_group_tensors = need("_C._group_tensors_by_device_and_dtype")
-#: `(tensors, flag, one)`: sets the flag if any is not finite. Versions stay as they are.
-flag_nonfinite = need("_amp_foreach_non_finite_check_and_unscale_")
+_group_tensors = optional("_C._group_tensors_by_device_and_dtype")
 _optim = sys.modules[torch.optim.Optimizer.__module__]
-#: Not through `register_…`: each new key would make a compiled step compile again.
-BEFORE_UPDATE: dict[Any, Any] = need("_global_optimizer_pre_hooks", _optim)
-AFTER_UPDATE: dict[Any, Any] = need("_global_optimizer_post_hooks", _optim)
+_UPDATE_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+
+
+def _flag_one_by_one(tensors: list[torch.Tensor], flag: torch.Tensor, one: torch.Tensor) -> None:
+    for each in tensors:
+        flag += ~each.isfinite().all()
+
+
+#: `(tensors, flag, one)`: sets the flag if any is not finite. Versions stay as they are.
+flag_nonfinite = or_else("_amp_foreach_non_finite_check_and_unscale_", _flag_one_by_one)
+
+
+def _update_hooks(name: str) -> dict[Any, Any]:
+    if (table := optional(name, _optim)) is None:
+        say_lost(f"optim.optimizer.{name}", "watch mode does not see an optimizer's update")
+    return {} if table is None else table
+
+
+def hook_updates(key: object, before: Any, after: Any) -> None:
+    """Not through `register_…`: each new key would make a compiled step compile again."""
+    for name, hook in zip(_UPDATE_HOOKS, (before, after), strict=True):
+        _update_hooks(name)[key] = hook
+
+
+def unhook_updates(key: object) -> None:
+    for name in _UPDATE_HOOKS:
+        _update_hooks(name).pop(key, None)
 
 
 def scale_of(scaler: Any) -> torch.Tensor | None:
@@ -27,6 +49,8 @@ def scale_of(scaler: Any) -> torch.Tensor | None:
 
 
 def by_device_and_dtype(tensors: list[torch.Tensor]) -> list[tuple[Any, list[torch.Tensor]]]:
+    if _group_tensors is None:
+        return [((each.device, each.dtype), [each]) for each in tensors]
     return [(key, lists[0]) for key, (lists, _) in _group_tensors([tensors], False).items()]
 
 

@@ -56,15 +56,14 @@ class _Hooks:
         )
         for name, _, replacement in self.patches:
             setattr(GradScaler, name, replacement)
-        training.BEFORE_UPDATE[_KEY], training.AFTER_UPDATE[_KEY] = before, after
+        training.hook_updates(_KEY, before, after)
 
     def uninstall(self) -> None:
         engine.detach(engine.Layer.WATCH)
         for name, original, replacement in self.patches:
             if getattr(GradScaler, name) is replacement:  # a later patch by someone else stays
                 setattr(GradScaler, name, original)
-        training.BEFORE_UPDATE.pop(_KEY, None)
-        training.AFTER_UPDATE.pop(_KEY, None)
+        training.unhook_updates(_KEY)
 
 
 _local, _hooks = _ThreadListener(), _Hooks()
