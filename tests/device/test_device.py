@@ -27,7 +27,9 @@ def test_what_only_a_device_shows():
 
 def test_every_kind_of_failure():
     files = [f"tests/pytorch/test_{name}.py" for name in ("nonfinite", "graph_errors", "hints")]
-    passes("-p", "accelerator", *files, "tests/escapes/test_stops.py")
+    passes(
+        "-p", "accelerator", "-k", "not jax and not scipy", *files, "tests/escapes/test_stops.py"
+    )
 
 
 def test_watch_mode():

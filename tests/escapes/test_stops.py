@@ -1,6 +1,7 @@
 """A NaN or an inf that stops the program outside backward, and stops that it has no part in.
 
-PYTEST_DONT_REWRITE: the programs assert as scripts do.
+PYTEST_DONT_REWRITE: the programs assert as scripts do. Those that need JAX or SciPy say so in
+their names and import it themselves, so that the others run on a machine with torch alone.
 """
 
 import json
@@ -8,12 +9,8 @@ import math
 import sys
 import traceback
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.linalg
-import scipy.optimize
 import torch
 import torch.nn.functional as F
 from support import PACKAGE, assert_blames, line_at
@@ -45,6 +42,8 @@ def overflowed():
 
 
 def spoiled_in_jax():
+    import jax.numpy as jnp
+
     return jnp.log(jnp.array([1.0, -1.0]))  # culprit
 
 
@@ -226,6 +225,8 @@ def it_is_cast_to_the_index_of_a_list():
 
 @caused
 def a_product_overflows_in_jax():
+    import jax.numpy as jnp
+
     large = jnp.array([1e30])
     square = large * large  # culprit
     assert jnp.isfinite(square).all(), "no good"
@@ -233,6 +234,8 @@ def a_product_overflows_in_jax():
 
 @caused
 def a_cast_overflows_in_jax():
+    import jax.numpy as jnp
+
     narrow = jnp.array([1e5]).astype(jnp.float16)  # culprit
     np.random.default_rng(0).choice(1, p=np.array(narrow / narrow))
 
@@ -245,11 +248,15 @@ def python_cannot_make_an_integer_of_it():
 
 @caused
 def scipy_refuses_it():
+    import scipy.linalg
+
     scipy.linalg.solve(spoiled(2, 2).cpu().numpy() + np.eye(2), np.ones(2))
 
 
 @caused
 def scipy_refuses_a_temporary():
+    import scipy.optimize
+
     scipy.optimize.linear_sum_assignment(spoiled(2, 2).cpu().numpy())
 
 
@@ -282,6 +289,8 @@ def a_running_variance_overflows():
 
 @caused
 def eager_jax_is_tested():
+    import jax.numpy as jnp
+
     if jnp.isnan(spoiled_in_jax() * 2).any():
         raise FloatingPointError("no good")
 
@@ -294,6 +303,8 @@ def eager_jax_gives_a_number():
 
 @caused
 def eager_jax_goes_to_scipy():
+    import scipy.linalg
+
     shifted = spoiled_in_jax() + 1
     doubled = np.array(shifted) * 2
     scipy.linalg.norm(doubled)
@@ -394,11 +405,16 @@ def an_exit_for_another_reason():
 
 @unrelated
 def jax_refuses_the_shapes():
+    import jax.numpy as jnp
+
     spoiled_in_jax() + jnp.ones(3)
 
 
 @unrelated
-def a_jitted_function_raises():
+def a_function_that_jax_compiles_raises():
+    import jax
+    import jax.numpy as jnp
+
     jax.jit(lambda x: x.reshape(5))(jnp.ones(3))
 
 
