@@ -39,6 +39,13 @@ RUNNER_EXAMPLES = {
 }
 
 
+def since_torch(version):
+    """Marks a test of what gradpdb cannot do on an older torch."""
+    import torch
+
+    return pytest.mark.xfail(torch.__version__ < version, reason=f"it needs torch {version}")
+
+
 def write(folder, source, name="script.py"):
     path = Path(folder, name)
     path.parent.mkdir(parents=True, exist_ok=True)

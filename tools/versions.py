@@ -38,7 +38,7 @@ class Environment(NamedTuple):
 
 
 def with_torch(version: str, python: str, *more_tests: str) -> Environment:
-    return Environment(python, (*TORCH_CORE, *more_tests), (f"pytorch={version}=cpu_generic*",))
+    return Environment(python, (*TORCH_CORE, *more_tests), (f"pytorch={version}=cpu_*",))
 
 
 ENVIRONMENTS = {
@@ -46,11 +46,11 @@ ENVIRONMENTS = {
     "torch-2.7": with_torch("2.7.1", "3.12"),
     "torch-2.8": with_torch("2.8.0", "3.13"),
     "torch-2.9": with_torch("2.9.1", "3.13"),
-    "torch-2.10": with_torch("2.10.0", "3.12", "tests/stacks/test_compile.py"),
+    "torch-2.10": with_torch("2.10.0", "3.14", "tests/stacks/test_compile.py", *PYTHON_CORE),
     # conda-forge has no build of this one.
     "torch-2.11": Environment("3.12", TORCH_CORE, from_pypi=("torch==2.11.0",)),
     "torch-2.12": with_torch("2.12.1", "3.11"),
-    "torch-2.14": with_torch("2.14.1", "3.14", *PYTHON_CORE),
+    "torch-2.14": with_torch("2.14.1", "3.13"),
     "jax-0.7": Environment("3.11", JAX_BASICS, from_pypi=("jax==0.7.2",)),
     "jax-0.8": Environment("3.12", JAX_BASICS, from_pypi=("jax==0.8.3",)),
     "jax-0.9": Environment("3.12", JAX_BASICS, from_pypi=("jax==0.9.2",)),
@@ -83,7 +83,18 @@ def passes(name: str, workers: str) -> bool:
     except subprocess.CalledProcessError as error:
         print(f"{name} could not be built: {error}", file=sys.stderr)
         return False
-    command = [python, "-m", "pytest", "-q", "--tb=short", "-n", workers, "--dist", "loadfile"]
+    command = [
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--show-capture=no",
+        "-n",
+        workers,
+        "--dist",
+        "loadfile",
+    ]
     variables = {**os.environ, "GRADPDB_TEST_PYTHONS": environment.python}
     return subprocess.run([*command, *environment.tests], cwd=ROOT, env=variables).returncode == 0
 

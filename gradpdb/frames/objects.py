@@ -90,7 +90,9 @@ def attributes_of(value: Any, most: int) -> dict[str, Any]:
     for base in type(value).__mro__:
         descriptor = vars(base).get("__dict__")
         if type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType):
-            found = dict(islice(dict.items(descriptor.__get__(value)), most))  # type: ignore[union-attr]
+            own = descriptor.__get__(value)  # type: ignore[union-attr]
+            if issubclass(type(own), dict):  # that of a class is not
+                found = dict(islice(dict.items(own), most))
             break
     else:
         for name, member in _slots(type(value)).items():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_blames, diagnosis_of, failure_of, line_at, on_device
+from support import assert_blames, diagnosis_of, failure_of, line_at, on_device, since_torch
 from torch import nn
 
 import gradpdb
@@ -97,6 +97,7 @@ def test_an_op_in_place_that_saves_its_own_result():
     assert_blames(diagnosis_of(program), "inplace")
 
 
+@since_torch("2.10")
 @pytest.mark.parametrize("settings", [{}, {"foreach": True}])
 def test_an_optimizer_step_many_passes_before(settings):
     def program():

@@ -284,8 +284,9 @@ def checkpoints_that_mask_a_nan():
     for reentrant in (True, False):
         w = torch.tensor([0.0, 4.0], requires_grad=True)
         kept = w.masked_fill(w == 0, 0.0)
-        loss = checkpoint(lambda x: F.dropout(x.sqrt(), 0.1), kept, use_reentrant=reentrant).sum()
-        found += grad_of(loss, w)
+        root = checkpoint(torch.sqrt, kept, use_reentrant=reentrant)
+        loss = root + checkpoint(lambda x: F.dropout(x.sqrt(), 0.1), kept, use_reentrant=reentrant)
+        found += grad_of(loss.sum(), w)
     return found
 
 

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import since_torch
 
 from gradpdb.backends.torch.compat import autodiff, lookup, memory
 from gradpdb.backends.torch.compat.saved import SavedValues
 from gradpdb.backends.torch.forward import optimizers
 
+#: An older torch lacks some names, and has stand-ins for them.
+IS_NEW = torch.__version__ >= "2.13"
 COMPAT = Path(lookup.__file__).parent
 
 
@@ -20,7 +23,7 @@ def needed_paths():
     return sorted(
         call.args[0].value
         for call in calls
-        if getattr(call.func, "id", "") in ("need", "exists")
+        if getattr(call.func, "id", "") in (("need", "exists") if IS_NEW else ("need",))
         and len(call.args) == 1
         and type(call.args[0]) is ast.Constant
     )
@@ -55,6 +58,7 @@ def test_anomaly_mode_asks_format_stack_once_for_each_node(monkeypatch):
     assert slope.grad_fn.metadata["parent_"] is y.grad_fn
 
 
+@since_torch("2.10")
 def test_saved_tensors_can_be_read_after_a_write_and_are_known_to_be_freed():
     x = torch.ones(2, requires_grad=True)
     written, freed = x.exp(), x.exp()
@@ -68,6 +72,7 @@ def test_saved_tensors_can_be_read_after_a_write_and_are_known_to_be_freed():
     ]
 
 
+@since_torch("2.7")
 def test_a_storage_knows_whether_a_tensor_uses_it():
     tensor = torch.ones(2)
     storage = tensor.untyped_storage()

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support import assert_blames
+from support import assert_blames, since_torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from watch_support import assert_same, batches, diagnosis_from, loss_of, network, state_of
@@ -356,6 +356,7 @@ def test_inside_a_recording(model, optimizer, keep_going):
         assert skipping(GOOD) > 0
 
 
+@since_torch("2.7")
 def test_a_compiled_step_is_not_compiled_again(model, optimizer):
     graphs = []
 

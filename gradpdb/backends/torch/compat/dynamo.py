@@ -13,6 +13,8 @@ _Strategy = optional("_C._dynamo.eval_frame._FrameExecStrategy")
 _set_strategy = optional("_C._dynamo.eval_frame.set_code_exec_strategy")
 #: What torch 2.6 has in place of those three.
 _skip_code = or_else("_C._dynamo.eval_frame.skip_code", answer(None))
+#: Whether `hide` can keep dynamo out of what a function calls, and not only out of its own code.
+CAN_HIDE_CALLEES = None not in (_Action, _Strategy, _set_strategy)
 MODULE = "torch._dynamo.eval_frame"
 #: A compiled function calls the first on entry, and the second to switch dynamo on and then off.
 REGION_HOOKS = ("_is_skip_guard_eval_unsafe_stance", "_maybe_set_eval_frame")
@@ -24,7 +26,7 @@ _GENERATED = ("<eval_with_key>", "torchinductor_", "/torch/_inductor/", "/torch/
 
 def hide(function: Callable[..., Any], and_callees: bool = True) -> None:
     """`torch.compiler.disable` without its import of dynamo, and with no cost per call."""
-    if None in (_Action, _Strategy, _set_strategy):
+    if not CAN_HIDE_CALLEES:
         _skip_code(function.__code__)
         return
     callees = _Action.SKIP if and_callees else _Action.DEFAULT

@@ -1,5 +1,7 @@
 """Private names for reading a tensor's memory, through whatever wraps it."""
 
+from typing import TypeVar
+
 import torch
 
 from .dispatch import key_named
@@ -37,6 +39,8 @@ _ODD = [
 ]
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _is_dense: dict[int, bool] = {}
+_Weak = TypeVar("_Weak")
+_NEEDS_REVIVING = exists("Tensor._fix_weakref") and exists("UntypedStorage._fix_weakref")
 HAS_FOREACH_CLONE = exists("_foreach_clone")
 _set_versions = or_else(
     "_C._autograd._unsafe_set_version_counter",
@@ -60,6 +64,15 @@ def is_surely_dense(tensor: torch.Tensor) -> bool:
         return _has_storage(tensor) and not tensor.is_nested and tensor.data_ptr() > 0
     except RuntimeError:  # a transform's wrapper
         return False
+
+
+def revived(found: _Weak) -> _Weak:
+    """Pass on what a weak reference gave. Up to torch 2.9, a tensor or storage that only C++ was
+    holding is emptied when C++ lets go, unless it is told that Python holds it again.
+    """
+    if found is not None and _NEEDS_REVIVING:
+        found._fix_weakref()  # type: ignore[attr-defined]
+    return found
 
 
 def version(tensor: torch.Tensor) -> int:

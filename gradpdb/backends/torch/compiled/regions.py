@@ -164,8 +164,12 @@ def _attach(undo: ExitStack) -> None:
 
     def entering() -> Any:
         if threading.get_ident() not in _regions.open and recording.active and not session.pauses:
-            with contained("entering compiled code"):
-                _enter(sys._getframe(1))
+            compiler = dynamo.set_compiler(None)  # older versions leave an outer one on
+            try:
+                with contained("entering compiled code"):
+                    _enter(sys._getframe(1))
+            finally:
+                dynamo.set_compiler(compiler)
         return on_entry()
 
     def switching(callback: Any) -> Any:

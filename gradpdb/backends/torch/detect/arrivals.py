@@ -121,7 +121,10 @@ def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[fl
             _skipped(run, pairs, norms)
             return
         is_taken = any(tensor is None for _, tensor in pairs) and run.accumulates
-        if (is_taken or not is_finite) and not run.bad_roots:
+        # Only this pass's nodes can tell whether those were handed on to it, and then masked.
+        is_bad_inside = any(inner.bad_gradients for inner in run.all_nested())
+        is_bad_inside = is_bad_inside and not scaler.is_excused(run.scale, 0, True)
+        if (is_taken or is_bad_inside or not is_finite) and not run.bad_roots:
             run.flow.catch_up()
     if math.isfinite(sum(norms)) and not (run.flow.shares or recording.storages.any_tainted()):
         return

@@ -50,7 +50,7 @@ class HeldTensor(frames.Held):
         self.clock = _storages.clock
 
     def memory(self) -> UntypedStorage | None:
-        return self.kept.get() if self.kept else self.storage
+        return memory.revived(self.kept.get()) if self.kept else self.storage
 
     def tensor(self) -> Tensor | None:
         """A tensor over the held memory, outside any graph. Call it under `quiet`."""
@@ -64,7 +64,7 @@ class HeldTensor(frames.Held):
             copy = self.tensor()
             if copy is None:
                 return frames.freed(describe(dtype_name(self.dtype), self.shape))
-            original = self.original()
+            original = memory.revived(self.original())
             return original if original is not None and original.is_set_to(copy) else copy
 
     def is_stale(self) -> bool:
@@ -78,7 +78,7 @@ class HeldTensor(frames.Held):
             return "written to since" if self.is_stale() else None
 
     def large(self) -> list[Any]:
-        return [self.kept.get()] if self.kept else []
+        return [self.memory()] if self.kept else []
 
 
 class _Odd(frames.Held):
@@ -91,7 +91,7 @@ class _Odd(frames.Held):
         self.label = type(tensor).__name__ if type(tensor) not in PLAIN_TYPES else brief(tensor)
 
     def thaw(self) -> Any:
-        original = self.original()
+        original = memory.revived(self.original())
         return Absent.of_freed(self.label) if original is None else original
 
 

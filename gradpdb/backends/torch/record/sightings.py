@@ -72,7 +72,7 @@ class Sighting(NamedTuple):
 
     def tensor(self) -> Tensor | None:
         """With the values of that moment, if they are still there. Call it under `quiet`."""
-        storage = self.content.memory()
+        storage = memory.revived(self.content.memory())
         if storage is None or not memory.is_readable(storage, self.dtype):
             return None
         return over_memory(storage, *self[1:5])

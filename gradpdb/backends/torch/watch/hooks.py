@@ -115,7 +115,9 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo must not trace a listener. Asking for that would load it, which takes seconds."""
     if not dynamo.is_loaded():
         return function
-    disabled = torch.compiler.disable(function)
+    disabled: Callable[..., Any] = torch.compiler.disable(function)
+    if not dynamo.CAN_HIDE_CALLEES:
+        return disabled
 
     def either(*args: Any) -> Any:
         return disabled(*args) if torch.compiler.is_dynamo_compiling() else function(*args)
