@@ -1,7 +1,7 @@
 """The words for "don't know": what follows the headline when no line is blamed."""
 
 from ..model.findings import doubts as d
-from ..model.findings.doubts import Gap, Obstacle
+from ..model.findings.doubts import Gap, Mismatch, Obstacle
 from ..model.findings.finding import Finding
 from ..model.findings.graphs import Disconnected
 from .words import exception, line
@@ -49,6 +49,12 @@ _OBSTACLES = {
     Obstacle.UNREDUCED: "it has unreduced shardings",
     Obstacle.TOO_MANY_OPS: "it has more than {} ops",
     Obstacle.TOO_MANY_GIGABYTES: "its values take more than {} GB",
+}
+_MISMATCHES = {
+    Mismatch.LOSS: "it had another loss",
+    Mismatch.GRADIENTS: "other gradients were bad",
+    Mismatch.INPUT: "{} had other values",
+    Mismatch.STATE: "{} moved on, so it may have had another batch",
 }
 
 
@@ -123,6 +129,10 @@ def _of_replay(doubt: object) -> str:
         case d.ReplayDiffered(error_type, message):
             raised = f", which raised {exception(error_type, message)}" if error_type else ""
             return f"it did not come back when the step was run again{raised}"
+        case d.ReplayWasAnotherStep(what, name):
+            return f"when the step was run again, {_MISMATCHES[what].format(name)}"
+        case d.SpoiledOutsideStep():
+            return "that came after backward, in code that --watch cannot run again"
         case d.UnforeseenBackward():
             return (
                 "--watch had not seen this backward call before, and could not run its step again"

@@ -43,11 +43,8 @@ def _sentence(remark: Remark) -> str:
             return f"It may come from {line(place)}, where numpy said: {message}."
         case r.ChangedWithoutCopy(names):
             return f"The step changed {', '.join(names)}, of which no copy was kept."
-        case r.IteratorsNotRewound(names):
-            return (
-                f"A replay cannot wind back the iterator {', '.join(names)}. If the step takes its "
-                "batch from it, pass the batch as an argument."
-            )
+        case r.RecordsNextSteps(count):
+            return f"If the program goes on, the next {count} steps are recorded in full."
         case r.AlsoBadBefore(names):
             return f"Not finite before this step either: {listed(names)}."
         case r.MayDependOnHiddenState():

@@ -23,17 +23,18 @@ def attach(trainer: Any, watcher: Watcher) -> None:
     except AttributeError as error:
         say_once(f"this Lightning cannot be watched, so training goes on unwatched: {error}")
         return
-    watcher.during_replay = partial(_silence_logging, trainer)
     # Objects, not closures: Lightning pickles the trainer to spawn its ranks.
     automatic._make_closure = partial(_watched_closure, watcher, make_closure, automatic)
     manual.advance = partial(_watched_advance, watcher, advance, manual, progress)
 
 
-def _step(trainer: Any, function: Any, batch: Any, state: list[Any]) -> TrainingStep:
+def _step(loop: Any, function: Any, batch: Any, state: list[Any]) -> TrainingStep:
+    trainer = loop.trainer
     # The strategy's model is the LightningModule, or its wrapper for several ranks.
-    return TrainingStep(
-        function, (batch,), {}, [trainer.strategy.model], trainer.optimizers, state=state
-    )
+    step = TrainingStep(function, (batch,), {}, [trainer.strategy.model], trainer.optimizers)
+    step.state, step.machinery = state, (trainer, loop)
+    step.around_replay = partial(_silence_logging, trainer)
+    return step
 
 
 def _watched_closure(
@@ -47,7 +48,7 @@ def _watched_closure(
     def watched() -> Any:
         # To Lightning, a skipped batch is one whose `training_step` returned None.
         skipped = loop.output_result_cls.from_training_step_output(None)
-        return watcher.call(_step(loop.trainer, lambda batch: run(), batch, []), skipped)
+        return watcher.call(_step(loop, lambda batch: run(), batch, []), skipped)
 
     # A second closure object, so that neither is in a cycle that would hold the batch.
     outer = make_closure(loop, kwargs, *args, **named)
@@ -59,7 +60,7 @@ def _watched_advance(watcher: Watcher, advance: Any, loop: Any, progress: Any, k
     """Under manual optimization, `training_step` does everything itself."""
     batch = next(iter(kwargs.values()), None)
     counters = [progress.total, progress.current]
-    watcher.call(_step(loop.trainer, lambda batch: advance(loop, kwargs), batch, counters))
+    watcher.call(_step(loop, lambda batch: advance(loop, kwargs), batch, counters))
 
 
 def _silence_logging(trainer: Any, undo: ExitStack) -> None:

@@ -17,7 +17,7 @@ from .calls import (
 from .flow import Flow, flow_into
 from .literals import writes_out_nonfinite
 from .names import loop_variables, names_on_line
-from .steps import StepStatements, step_between
+from .steps import StepStatements, is_in_inner_loop, step_between
 from .stops import (
     Decision,
     Path,
@@ -42,6 +42,7 @@ __all__ = [
     "handlers_around",
     "is_at_return",
     "is_explicit_stop",
+    "is_in_inner_loop",
     "is_readable",
     "is_subscript_store",
     "keywords",

@@ -1,140 +1,158 @@
-"""Find the statements of a script that make a training step, and compile them on their own."""
+"""Find the statements of a script that make a training step."""
 
 import ast
 import copy
-import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import CodeType
 
-from .tree import last_name, parse
+from . import blocks
+from .blocks import Loop, Scope, blocks_of, index_at, lines_of
+from .tree import parse
 
-_LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await)
-#: A call of such a name takes something from outside, which a second call would not give again.
-_TAKES = re.compile(
-    r"_*(next|recv|read|pop|input|fetch)\w*|get|get_nowait|step|reset|grad|backward"
-)
+#: Given a statement's lines and the variables that it names: whether it may be run again.
+CanRepeat = Callable[[range, set[str]], bool]
 
 
 @dataclass(eq=False)
 class StepStatements:
-    """Neighbouring statements of one block, from the forward pass to a backward call."""
+    """Neighbouring statements of one block: a batch's preparation, a forward pass, and on."""
 
     code: CodeType
-    statements: list[ast.stmt]
+    tree: ast.Module
+    #: The compound statements around the block, outermost first.
+    around: tuple[ast.stmt, ...]
+    block: list[ast.stmt]
+    #: Indices into the block: the first statement, that of the forward pass, and the last.
+    start: int
+    forward: int
+    end: int
+
+    @property
+    def statements(self) -> list[ast.stmt]:
+        return self.block[self.start : self.end + 1]
 
     @cached_property
     def lines(self) -> range:
-        return range(self.statements[0].lineno, _lines(self.statements[-1]).stop)
+        return range(self.opening.start, self.closing.stop)
 
     @cached_property
     def opening(self) -> range:
-        return _lines(self.statements[0])
+        return lines_of(self.block[self.start])
 
     @cached_property
     def closing(self) -> range:
-        return _lines(self.statements[-1])
+        return lines_of(self.block[self.end])
+
+    @property
+    def forward_line(self) -> int:
+        return self.block[self.forward].lineno
 
     @cached_property
     def names(self) -> list[str]:
-        return sorted({each.id for each in _walk(self.statements) if isinstance(each, ast.Name)})
+        return sorted(_names_in(self.statements))
 
-    def as_module(self) -> CodeType:
-        """Code that runs the statements once, at module level."""
-        code = self._compiled(self._once())
-        # A module-level frame shows the variables that its code names.
-        return code.replace(co_names=tuple(dict.fromkeys(code.co_names + self.code.co_names)))
+    @property
+    def loop(self) -> Loop | None:
+        """The innermost loop around it, in its own function."""
+        return next((each for each in reversed(self.around) if isinstance(each, Loop)), None)
 
-    def as_function(self, parameters: Collection[str]) -> CodeType:
-        """The code of a function that takes these variables and runs the statements once."""
-        code = self.code
-        local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        shared = [name for name in self.names if name not in local and name not in parameters]
-        declared = f"global {', '.join(shared)}" if shared else "pass"
-        function = ast.parse(f"def step({', '.join(parameters)}): {declared}").body[0]
-        assert isinstance(function, ast.FunctionDef)
-        ast.increment_lineno(function, code.co_firstlineno - 1)
-        function.body.append(self._once())
-        made = next(c for c in self._compiled(function).co_consts if isinstance(c, CodeType))
-        return made.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+    @cached_property
+    def given(self) -> set[str]:
+        """The variables that each round is handed: the loop's, or the function's parameters."""
+        if isinstance(self.loop, ast.For):
+            return blocks.bound_by([self.loop.target])
+        return set() if self.loop else set(self.code.co_varnames[: self.code.co_argcount])
 
-    def _once(self) -> ast.For:
-        """The statements in a loop of one turn, for `break` and `continue`. It binds no name."""
-        loop = ast.parse("for () in [()]: pass").body[0]
-        assert isinstance(loop, ast.For)
-        ast.increment_lineno(loop, self.lines.start - 1)
-        loop.body = copy.deepcopy(self.statements)
-        return loop
+    @cached_property
+    def compiled(self) -> CodeType:
+        """Code that runs the statements once, as `blocks.compile_apart` makes it."""
+        definition = blocks.definition_of(self.code, self.tree)
+        first = lines_of(definition).start if isinstance(definition, ast.stmt) else 1
+        return blocks.compile_apart(self.code, self.statements, first)
 
-    def _compiled(self, statement: ast.stmt) -> CodeType:
-        return compile(
-            ast.Module([statement], []), self.code.co_filename, "exec", dont_inherit=True
-        )
+    def shorter(self) -> Iterator[tuple["StepStatements", set[str]]]:
+        """With ever less of the preparation. Each comes with the variables that the rest bound."""
+        for start in range(self.start + 1, self.forward + 1):
+            left_out = self.block[self.start : start]
+            yield replace(self, start=start), blocks.bound_by(left_out)
+
+    def announcing(self, hook: Callable[[int], object]) -> CodeType | None:
+        """The function's code, with a call of `hook` where the step begins."""
+        if self.code not in blocks.nested_in(blocks.compiled(self.tree, self.code.co_filename)):
+            return None
+        copies: dict[int, object] = {}
+        tree = copy.deepcopy(self.tree, copies)
+        block = copies[id(self.block)]
+        assert isinstance(block, list)
+        block.insert(self.start, blocks.hook_call(self.block[self.start]))
+        place = (self.code.co_qualname, self.code.co_firstlineno)
+        codes = blocks.nested_in(blocks.compiled(tree, self.code.co_filename))
+        made = next(each for each in codes if (each.co_qualname, each.co_firstlineno) == place)
+        # Its inner functions keep their identity: a step may be in one of them.
+        own = {each: each for each in self.code.co_consts if isinstance(each, CodeType)}
+        constants = (own.get(c, c) if isinstance(c, CodeType) else c for c in made.co_consts)
+        return blocks.with_hook(made.replace(co_consts=tuple(constants)), hook)
 
 
 def step_between(
-    code: CodeType, source: Sequence[str], first: int, last: int
+    code: CodeType, source: Sequence[str], first: int, last: int, can_repeat: CanRepeat
 ) -> StepStatements | None:
-    """From the line that made a graph's first node to that of its backward call.
+    """From the line that made a graph's first node to that of its backward call, or its update.
 
     None if there is no source, or if those statements cannot be run apart from the rest.
     """
     tree = parse(source)
-    block = None if tree is None else _body_of(code, tree)
-    while block is not None and first <= last:
-        start, end = _index_at(block, first), _index_at(block, last)
+    definition = None if tree is None else blocks.definition_of(code, tree)
+    if tree is None or definition is None or first > last:
+        return None
+    block, around = definition.body, []
+    while True:
+        start, end = index_at(block, first), index_at(block, last)
         if start is None or end is None:
             return None
-        inner = (each for each in _blocks(block[start]) if start == end)
-        both = (b for b in inner if None not in (_index_at(b, first), _index_at(b, last)))
+        inner = blocks_of(block[start]) if start == end else ()
+        both = (b for b in inner if None not in (index_at(b, first), index_at(b, last)))
         if (deeper := next(both, None)) is None:
-            statements = block[_with_preparations(block, start, end) : end + 1]
-            stands_alone = _stands_alone(statements, source, last)
-            return StepStatements(code, statements) if stands_alone else None
+            break
+        around.append(block[start])
         block = deeper
-    return None
+    prepared = _with_preparations(block, start, end, can_repeat)
+    step = StepStatements(code, tree, tuple(around), block, prepared, start, end)
+    return step if _stands_alone(step.statements, source, last) else None
 
 
-def _body_of(code: CodeType, tree: ast.Module) -> list[ast.stmt] | None:
-    if code.co_name == "<module>":
-        return tree.body
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            if first == code.co_firstlineno:
-                return node.body
-    return None
+def is_in_inner_loop(step: StepStatements, line: int) -> bool:
+    nodes = blocks.in_scope(step.statements)
+    return any(isinstance(each, Loop) and line in lines_of(each) for each in nodes)
 
 
-def _with_preparations(block: list[ast.stmt], start: int, end: int) -> int:
+def _with_preparations(block: list[ast.stmt], start: int, end: int, can_repeat: CanRepeat) -> int:
     """Go back over the statements that prepare the step's data, since a NaN may be born there."""
     for index in range(start - 1, -1, -1):
         statement = block[index]
         nodes = list(ast.walk(statement))
-        called = (last_name(each.func) or "" for each in nodes if isinstance(each, ast.Call))
-        if any(
-            isinstance(each, (*_SCOPES, *_SUSPENDS, ast.Nonlocal, ast.Global)) for each in nodes
-        ):
+        if any(isinstance(each, (Scope, *_SUSPENDS, ast.Nonlocal, ast.Global)) for each in nodes):
             break
-        if any(map(_TAKES.fullmatch, called)):
+        if not can_repeat(lines_of(statement), _names_in([statement])):
             break
-        used = {each.id for each in _walk(block[start : end + 1]) if isinstance(each, ast.Name)}
-        if not used.isdisjoint(map(_written_name, nodes)):
+        if not _names_in(block[start : end + 1]).isdisjoint(map(_written_name, nodes)):
             start = index
     return start
 
 
 def _written_name(node: ast.AST) -> str | None:
-    """The variable behind `x = `, `x[i] = `, `x.a = ` or `x.mul_()`."""
-    if isinstance(node, ast.Call) and (last_name(node.func) or "").endswith("_"):
-        node = node.func
+    """The variable behind `x = `, `x[i] = `, `x.a = `, or a method whose result is dropped."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        node = node.value.func
+        if not isinstance(node, ast.Attribute):
+            return None
     elif not isinstance(getattr(node, "ctx", None), ast.Store):
         return None
-    while isinstance(node, (ast.Attribute, ast.Subscript)):
-        node = node.value
+    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
+        node = node.func if isinstance(node, ast.Call) else node.value
     return node.id if isinstance(node, ast.Name) else None
 
 
@@ -143,27 +161,11 @@ def _stands_alone(statements: list[ast.stmt], source: Sequence[str], last: int) 
     if source[first.lineno - 1].encode()[: first.col_offset].strip():
         return False  # it shares its line, and only lines can be told apart
     return not any(
-        isinstance(each, (*_SUSPENDS, ast.Nonlocal))
-        or (isinstance(each, _LOOPS) and last in _lines(each))
-        for each in _walk(statements)
+        isinstance(each, _SUSPENDS) or (isinstance(each, Loop) and last in lines_of(each))
+        for each in blocks.in_scope(statements)
     )
 
 
-def _blocks(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
-    if not isinstance(statement, _SCOPES):
-        parts = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
-        for part in (statement, *parts):
-            yield from (getattr(part, name, []) for name in ("body", "orelse", "finalbody"))
-
-
-def _index_at(block: list[ast.stmt], line: int) -> int | None:
-    return next((index for index, each in enumerate(block) if line in _lines(each)), None)
-
-
-def _lines(statement: ast.stmt) -> range:
-    return range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
-
-
-def _walk(statements: list[ast.stmt]) -> Iterator[ast.AST]:
-    for statement in statements:
-        yield from ast.walk(statement)
+def _names_in(statements: Sequence[ast.stmt]) -> set[str]:
+    nodes = (node for each in statements for node in ast.walk(each))
+    return {each.id for each in nodes if isinstance(each, ast.Name)}

@@ -259,7 +259,7 @@ def test_skipping_takes_no_batch_from_an_iterator(model, optimizer, capsys):
         return number
 
     assert [step(), step(), step()] == [None, 2, 3]
-    assert "would take an item from data" in capsys.readouterr().err
+    assert "# culprit" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("on_failure", ["raise", "skip"])

@@ -137,14 +137,22 @@ def test_files_that_do_not_fit(path, tmp_path):
         gradpdb.watch(network())(lambda: None).retry(path)
     with pytest.raises(FileNotFoundError):
         job().retry(tmp_path / "absent")
-    newer = safetensors.torch.save({}, {"gradpdb.step": json.dumps({"format": 2})})
+    newer = safetensors.torch.save({}, {"gradpdb.step": json.dumps({"format": 3})})
     foreign = safetensors.torch.save({"w": torch.ones(1)})
     for content, message in [
         (path.read_bytes()[:-9], "damaged"),
         (b"", "damaged"),
         (foreign, "no step"),
-        (newer, "format 2"),
+        (newer, "format 3"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
             job().retry(path)
+
+
+def test_a_large_array_stays_out_of_the_header(path):
+    images = np.arange(2**18, dtype=">f4").reshape(4, -1).T
+    save_a_step(path, extra=images)
+    assert int.from_bytes(path.read_bytes()[:8], "little") < 2**16
+    back = job(fixed).retry(path)
+    assert back.dtype == images.dtype and (back == images).all()

@@ -1,33 +1,14 @@
 """`--watch` on unchanged scripts."""
 
-import importlib
-import runpy
-import sys
-import textwrap
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 import torch
 from support import EXAMPLES, assert_blames, line_at, python, report_of, write
-from watch_support import assert_same, state_of
+from watch_support import assert_same
 
 import gradpdb
-from gradpdb.backends.torch.watch import script as watching
-from gradpdb.cli.watching import watch
-from gradpdb.runtime import faults, session
-from gradpdb.runtime.options import Options
-
-START = """
-import torch
-from torch import nn
-from gradpdb.runtime.session import recording
-from watch_support import batches, loss_of, network
-
-model, other = network(), network()
-optimizer = torch.optim.Adam(model.parameters())
-data = batches(10, BAD)
-"""
+from gradpdb.runtime import session
 
 SCRIPTS = {
     "module level": """
@@ -117,33 +98,6 @@ SCRIPTS = {
             LOG.append(recording())
     """,
 }
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(watching, "RECORDED_CALLS", 3)
-    monkeypatch.setattr(faults, "_said", set())
-    for name in ("jax", "autograd"):  # other tests may have loaded them
-        monkeypatch.delitem(
-            sys.modules,
-            importlib.import_module(f"gradpdb.backends.{name}").MARKER_MODULE,
-            raising=False,
-        )
-    tracer = sys.gettrace()
-    sys.settrace(None)
-
-    def run(source, bad=(), watched=True, **options):
-        path = write(tmp_path, START + textwrap.dedent(source))
-        run.log = []
-        with ExitStack() as undo:
-            if watched:
-                watch(undo, Options(**options))
-            variables = runpy.run_path(str(path), {"BAD": bad, "LOG": run.log})
-        assert sys.gettrace() is None
-        return state_of(*(variables[name] for name in ("model", "other", "optimizer")))
-
-    yield run
-    sys.settrace(tracer)
 
 
 def diagnosis_from(run, *args, error=gradpdb.NonFiniteGradientError, **kwargs):

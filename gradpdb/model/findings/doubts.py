@@ -163,7 +163,7 @@ class ReplayFailed(Doubt):
 
 @dataclass(frozen=True)
 class ReplayWouldConsume(Doubt):
-    """The program goes on, and a replay would take an item from these iterators."""
+    """The replay was stopped before it took from these sources in a way that was not kept."""
 
     iterators: tuple[str, ...]
 
@@ -179,6 +179,29 @@ class ReplayDiffered(Doubt):
 
     error_type: str | None = None
     message: str = ""
+
+
+class Mismatch(Enum):
+    """How a replay differed from the run that failed."""
+
+    LOSS = auto()
+    GRADIENTS = auto()
+    INPUT = auto()
+    STATE = auto()
+
+
+@dataclass(frozen=True)
+class ReplayWasAnotherStep(Doubt):
+    """The replay failed too, but cannot be shown to be the same step."""
+
+    what: Mismatch
+    #: The variable, for an input or for state.
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class SpoiledOutsideStep(Doubt):
+    """`--watch` saw finite gradients after backward, and cannot run the lines since then again."""
 
 
 @dataclass(frozen=True)

@@ -51,10 +51,10 @@ class ChangedWithoutCopy(Remark):
 
 
 @dataclass(frozen=True)
-class IteratorsNotRewound(Remark):
-    """The step can reach these iterators."""
+class RecordsNextSteps(Remark):
+    """A replay has given no line, so recording is on for this many steps."""
 
-    names: tuple[str, ...]
+    count: int
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ HAS_STREAM_CAPTURE_QUERY = exists("Stream.is_capturing")
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradPrivateUse1")
 #: `torch.accelerator.current_stream` without its parsing of arguments, which would cost each op.
 _current_stream = optional("_C._accelerator_getStream")
+_accelerator = optional("_C._accelerator_getAccelerator")
 
 #: None for a device that has no streams, such as the CPU.
 Stream = torch.Stream | None
@@ -25,6 +27,15 @@ def stream_of(tensor: torch.Tensor) -> Stream:
     try:
         return _current_stream(tensor.get_device())  # type: ignore[no-any-return]
     except RuntimeError:  # its device is not torch's current sort of accelerator
+        return None
+
+
+def stream_on(device: torch.device) -> Stream:
+    if _current_stream is None or device.type != accelerator_type():
+        return None
+    try:
+        return _current_stream(device.index or 0)  # type: ignore[no-any-return]
+    except RuntimeError:  # a device with no streams
         return None
 
 
@@ -57,3 +68,23 @@ def running_on(stream: Stream) -> Iterator[None]:
     finally:
         torch.accelerator.set_stream(before)
         torch.accelerator.set_stream(selected)
+
+
+def accelerator_type() -> str | None:
+    """The sort of accelerator that this torch has, whether or not the machine has one."""
+    device = torch.device("cuda") if _accelerator is None else _accelerator()
+    return None if device is None or device.type == "cpu" else device.type
+
+
+def autocast_types() -> tuple[str, ...]:
+    kind = accelerator_type()
+    return ("cpu", kind) if kind and torch.amp.is_autocast_available(kind) else ("cpu",)
+
+
+def current() -> list[torch.device]:
+    """The accelerator's current device, once the program has begun to use it."""
+    kind = accelerator_type()
+    module: Any = getattr(torch, kind, None) if kind else None
+    if kind and hasattr(module, "is_initialized") and module.is_initialized():
+        return [torch.device(kind, module.current_device())]
+    return []

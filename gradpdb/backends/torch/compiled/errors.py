@@ -52,7 +52,7 @@ def trace_error(run: Pass, found: Finding) -> Finding:
         region, work = regions.of_node(run.failed), partial(_error_in_part, run=run)
     elif found.kind == "disconnected":
         region, work = called_at_culprit(found), partial(_cut_in, run=run)
-        if region and region.surroundings and not region.surroundings.grad:
+        if region and region.surroundings and not region.surroundings.modes.grad:
             return found  # the call itself is the cut
     if region is None or work is None:
         return found

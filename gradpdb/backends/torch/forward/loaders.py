@@ -30,14 +30,24 @@ from ..tensors import bad_mask, floats, quiet
 _DEEPEST = 4
 
 
-class _Drawn(weakref.WeakKeyDictionary[Any, deque[Any]]):
+class Drawn(weakref.WeakKeyDictionary[Any, deque[Any]]):
     """For each iterator, the indices of the batches that it has yet to give."""
 
 
 def install(undo: ExitStack) -> None:
+    follow(undo, recording.feature(Drawn), _given)
+
+
+def _given(iterator: Any, indices: Any, batch: object) -> None:
+    if recording.storages.any_tainted() or recording.checks.waiting:
+        note(iterator, indices, batch, loaders.has_workers(iterator), node_stacks.capture())
+
+
+def follow(undo: ExitStack, drawn: Drawn, given: Callable[[Any, Any, object], None]) -> None:
+    """Call `given` with each iterator's batches, and their indices."""
     if not loaders.HAS_LOADER_HOOKS:
         return
-    cls, drawn = loaders.Iterator, recording.feature(_Drawn)
+    cls = loaders.Iterator
     draw, reset, give = getattr(cls, loaders.NEXT_INDEX), getattr(cls, loaders.RESET), cls.__next__
 
     def noting_draw(iterator: Any) -> Any:
@@ -67,10 +77,9 @@ def install(undo: ExitStack) -> None:
         finally:
             queue = drawn.get(iterator)
             indices = queue.popleft() if queue else None
-        may_be_bad = recording.storages.any_tainted() or recording.checks.waiting
-        if may_be_bad and indices is not None and not session.pauses:
+        if indices is not None and not session.pauses:
             with contained("noting a batch"), quiet():
-                _note(iterator, indices, batch)
+                given(iterator, indices, batch)
         return batch
 
     patch(undo, cls, loaders.NEXT_INDEX, noting_draw)
@@ -78,18 +87,24 @@ def install(undo: ExitStack) -> None:
     patch(undo, cls, "__next__", noting_next)
 
 
-def _note(iterator: Any, indices: Any, batch: object) -> None:
+def note(
+    iterator: Any,
+    indices: Any,
+    batch: object,
+    is_unrecorded: bool,
+    snapshot: frames.Snapshot | None,
+) -> None:
     if not loaders.keeps_order(iterator):
         return
     samples = list(indices) if loaders.makes_batches(iterator) else [indices]
     if not all(hasattr(type(each), "__index__") for each in samples):
         return
-    fetch = loaders.fetcher_of(iterator, indices) if loaders.has_workers(iterator) else None
+    fetch = loaders.fetcher_of(iterator, indices) if is_unrecorded else None
     dataset = loaders.dataset_of(iterator)
-    is_stacked, snapshot = loaders.makes_batches(iterator), node_stacks.capture()
+    is_stacked = loaders.makes_batches(iterator)
 
     def stain(_: list[float]) -> None:
-        for number, tensor in enumerate(_tensors_in(batch)):
+        for number, tensor in enumerate(tensors_in(batch)):
             if taint.guilty_links_of(tensor):
                 again = fetch and functools.partial(_fetch_one, fetch, number)
                 whole = LoadedBatch(again, dataset, tuple(map(int, samples)), (), None)
@@ -130,14 +145,14 @@ def rows_of(tensor: Tensor, batch: LoadedBatch) -> Tensor:
 
 
 def _fetch_one(fetch: Callable[[], object], number: int) -> Tensor | None:
-    tensors = list(_tensors_in(fetch()))
+    tensors = list(tensors_in(fetch()))
     return tensors[number] if number < len(tensors) else None
 
 
 frames.mark_root(_fetch_one.__code__)
 
 
-def _tensors_in(value: object, depth: int = _DEEPEST) -> Iterator[Tensor]:
+def tensors_in(value: object, depth: int = _DEEPEST) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         if floats(value) is value:
             yield value
@@ -146,4 +161,4 @@ def _tensors_in(value: object, depth: int = _DEEPEST) -> Iterator[Tensor]:
         if not isinstance(value, Mapping | list | tuple):
             members = frames.attributes_of(value, 32).values()
         for member in members:  # type: ignore[attr-defined]
-            yield from _tensors_in(member, depth - 1)
+            yield from tensors_in(member, depth - 1)

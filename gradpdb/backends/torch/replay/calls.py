@@ -11,12 +11,12 @@ from torch.distributions import Distribution
 from .... import frames
 from ....model import Absent
 from ....model.findings.doubts import CannotRerunError, Obstacle
+from ..compat import devices
 from ..record.holding import HeldTensor, evidence, hold_tensor
 from ..tensors import quiet
-from .random_state import RandomStates, current_gpu, global_generators
+from .random_state import RandomStates, global_generators
 
 _DEEPEST = 4
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 class _KeptTensor(NamedTuple):
@@ -26,30 +26,43 @@ class _KeptTensor(NamedTuple):
     requires_grad: bool
 
 
-class Surroundings(NamedTuple):
-    """What a call depends on, besides its arguments and its modules."""
+class Modes(NamedTuple):
+    """This thread's switches for autograd and autocast."""
 
     grad: bool
     inference: bool
     autocast: dict[str, torch.dtype]
+
+    @classmethod
+    def now(cls) -> "Modes":
+        on = filter(torch.is_autocast_enabled, devices.autocast_types())
+        autocast = {device: torch.get_autocast_dtype(device) for device in on}
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    def enter(self, undo: ExitStack, caches_casts: bool | None = None) -> None:
+        """Set them until `undo` closes."""
+        undo.enter_context(torch.inference_mode(self.inference))
+        undo.enter_context(torch.set_grad_enabled(self.grad))
+        for device in devices.autocast_types():
+            on, dtype = device in self.autocast, self.autocast.get(device)
+            if on or torch.is_autocast_enabled(device):
+                undo.enter_context(torch.autocast(device, dtype, on, caches_casts))
+
+
+class Surroundings(NamedTuple):
+    """What a call depends on, besides its arguments and its modules."""
+
+    modes: Modes
     random: RandomStates
 
     @classmethod
     def now(cls) -> "Surroundings":
-        on = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-        autocast = {device: torch.get_autocast_dtype(device) for device in on}
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         # This runs at every call, and numpy's state is slow to read once it has changed.
-        return cls(*modes, autocast, RandomStates(global_generators(current_gpu(), numpy=False)))
+        return cls(Modes.now(), RandomStates(global_generators(numpy=False)))
 
     def enter(self, undo: ExitStack) -> None:
         """Set the modes until `undo` closes. The generators are wound back, and stay so."""
-        undo.enter_context(torch.inference_mode(self.inference))
-        undo.enter_context(torch.set_grad_enabled(self.grad))
-        for device in _AUTOCAST_DEVICES:
-            on, dtype = device in self.autocast, self.autocast.get(device)
-            if on or torch.is_autocast_enabled(device):
-                undo.enter_context(torch.autocast(device, dtype, on, cache_enabled=False))
+        self.modes.enter(undo, caches_casts=False)
         self.random.restore()
 
 

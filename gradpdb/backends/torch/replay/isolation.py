@@ -1,19 +1,24 @@
 """Run some of the program's code once more, and leave the program as it was."""
 
 import io
+import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 
+import numpy as np
 from torch import Tensor
 
-from ..compat import autodiff
+from ..compat import autodiff, memory
 from ..record.recording import recording
-from ..tensors import quiet
-from .object_state import ObjectStates, restore_collection, restore_dict, write_variable
-from .random_state import RandomStates, current_gpu, global_generators
-from .reach import Reach, read_variable
+from ..tensors import is_backed, quiet
+from .holders import read_variable, write_variable
+from .object_state import ObjectStates, can_save, restore_collection, restore_dict, restore_tensor
+from .random_state import RandomStates, global_generators
+from .reach import Reach, is_copyable
 from .write_journal import WriteJournal
+
+_MOST_COPIED = 4 * 2**30
 
 
 @contextmanager
@@ -23,18 +28,61 @@ def isolated(reach: Reach) -> Iterator[None]:
     Nothing is printed, and all that is changed within `reach` is put back at the end.
     """
     with ExitStack() as undo:
-        undo.callback(RandomStates(reach.generators + global_generators(current_gpu())).restore)
+        undo.callback(RandomStates(reach.generators + global_generators()).restore)
         undo.callback(ObjectStates(reach).restore)
         with quiet():
             _cut_old_graphs(reach)
             _clear_leaves(undo, reach)
         for log in (recording.history.tape, recording.history.writes, recording.history.losses):
             undo.callback(restore_collection, log, list(log))
-        undo.enter_context(redirect_stdout(io.StringIO()))
-        undo.enter_context(redirect_stderr(io.StringIO()))
-        undo.enter_context(warnings.catch_warnings(action="ignore"))
+        silence(undo)
         undo.enter_context(WriteJournal(undo.enter_context(ExitStack())))
         yield
+
+
+@contextmanager
+def traceless(reach: Reach, weights: Sequence[Tensor], together: bool) -> Iterator[ObjectStates]:
+    """Inside, no leaf has a gradient. At the end, all within `reach` is put back, versions too.
+
+    Tensors are copied to host memory beforehand. A `WriteJournal` can change a result's last bits,
+    so it is used only where there is too much to copy.
+    """
+    with ExitStack() as undo:
+        undo.callback(RandomStates(reach.generators).restore)
+        with quiet():
+            reach.leaves += [each for each in weights if each.is_leaf]
+            is_copied = _copy_arrays(undo, reach, weights)
+            states = ObjectStates(reach)
+            undo.callback(states.restore)
+            for leaf in reach.leaves:
+                leaf.grad = None
+        if not (is_copied and reach.is_whole):
+            undo.enter_context(WriteJournal(undo.enter_context(ExitStack()), together))
+        yield states
+
+
+def _copy_arrays(undo: ExitStack, reach: Reach, weights: Sequence[Tensor]) -> bool:
+    """The smallest first. False if there was no room for all."""
+    tensors = {id(each): each for each in (*weights, *(each for _, each in reach.tensors))}
+    room = _MOST_COPIED
+    for each in sorted(filter(is_copyable, tensors.values()), key=lambda each: each.nbytes):
+        if (version := memory.version(each)) >= 0:
+            undo.callback(memory.set_version, each, version)
+        if is_backed(each) and (room := room - each.nbytes) >= 0:
+            undo.callback(restore_tensor, each, each.to("cpu", copy=True))
+    for array in sorted(filter(can_save, reach.arrays), key=lambda each: each.nbytes):
+        if (room := room - array.nbytes) >= 0:
+            undo.callback(np.copyto, array, array.copy())
+    return room >= 0
+
+
+def silence(undo: ExitStack) -> None:
+    """Nothing is printed or logged until `undo` closes."""
+    undo.enter_context(redirect_stdout(io.StringIO()))
+    undo.enter_context(redirect_stderr(io.StringIO()))
+    undo.enter_context(warnings.catch_warnings(action="ignore"))
+    undo.callback(logging.disable, logging.root.manager.disable)
+    logging.disable()
 
 
 def _cut_old_graphs(reach: Reach) -> None:

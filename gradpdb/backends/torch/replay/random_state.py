@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compat import devices
 from ..tensors import quiet
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -30,22 +31,20 @@ _TWISTER_BYTES = 625 * 4
 _last_numpy: tuple[bytes, Mapping[str, Any]] | None = None
 
 
-def global_generators(devices: Iterable[torch.device], numpy: bool = True) -> NamedGenerators:
-    """Those of torch, Python, numpy and these devices. Saved steps hold the names."""
+def global_generators(in_use: Iterable[torch.device] = (), numpy: bool = True) -> NamedGenerators:
+    """Those of torch, Python, numpy, the accelerator and these devices. Saved steps hold the names.
+
+    A device that is capturing a graph is left out: its generator cannot be read.
+    """
     found: NamedGenerators = [("torch", torch.default_generator), ("random", random)]
     if numpy:
         found.append(("numpy", np.random))
-    for device in devices:
-        if device.type not in ("cpu", "meta"):
+    for device in {*in_use, *devices.current()}:
+        if device.type not in ("cpu", "meta") and not devices.is_capturing(
+            devices.stream_on(device)
+        ):
             found.append((str(device), device))
     return found
-
-
-def current_gpu() -> list[torch.device]:
-    """Empty if CUDA is not in use, or is capturing a graph: then its generator cannot be read."""
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        return [torch.device("cuda", torch.cuda.current_device())]
-    return []
 
 
 class RandomStates:
@@ -60,6 +59,14 @@ class RandomStates:
     def restore(self) -> None:
         for _, generator, state in self._saved:
             _set_state(generator, state)
+
+    def now(self) -> "RandomStates":
+        """The present states of the same generators."""
+        return RandomStates([(name, each) for name, each, _ in self._saved])
+
+    def equals(self, other: "RandomStates") -> bool:
+        with quiet():
+            return _are_equal(self.by_name(), other.by_name())
 
     def by_name(self) -> dict[str, object]:
         return {name: state for name, _, state in self._saved}
@@ -76,6 +83,14 @@ class RandomStates:
                 isinstance(state, Tensor) and not torch.equal(state, _state_of(generator))
                 for _, generator, state in self._saved
             )
+
+
+def _are_equal(left: Any, right: Any) -> bool:
+    if isinstance(left, dict):
+        return all(_are_equal(value, right[key]) for key, value in left.items())
+    if isinstance(left, Tensor):
+        return torch.equal(left, right)
+    return np.array_equal(left, right) if isinstance(left, np.ndarray) else bool(left == right)
 
 
 def _state_of(generator: Generator) -> Any:

@@ -1,69 +1,84 @@
 """Find what a call can get at: through its arguments, closure, globals and their attributes."""
 
 import dataclasses
+import dis
 import functools
+import io
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from itertools import pairwise
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, Literal, NamedTuple, TypeVar
+from weakref import ProxyTypes
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from .... import frames
 from ..compat import dispatch, memory
+from .holders import Attributes, Holder, read_variable
 from .random_state import GENERATORS, NamedGenerators
 
 T = TypeVar("T")
-#: What holds a variable: its cell, or the namespace that it has a name in.
-Holder = CellType | dict[str, Any]
 MutableCollection = list[Any] | set[Any] | deque[Any]
 Named = tuple[str, object]
 Sort = Literal[
-    "tensor", "module", "generator", "iterator", "array", "callable", "cell", "class",
+    "tensor", "module", "generator", "source", "array", "callable", "cell", "class",
     "dict", "lazy dict", "collection", "tuple", "attributes",
 ]  # fmt: skip
 
-#: The value of a variable that has none.
-UNBOUND = object()
 _PLAIN = frozenset((int, float, bool, str, bytes, complex, type(None)))
 _NO_STATE = _PLAIN | {ModuleType, FunctionType, type}
 _MOST_OBJECTS = 200_000
 #: Of the framework's own classes, a thorough walk looks into only these.
-_STATEFUL = (
-    nn.Module,
-    torch.optim.Optimizer,
-    torch.optim.lr_scheduler.LRScheduler,
-    torch.amp.GradScaler,
-)
+_STATEFUL = (nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
+#: Like iterators and files, these hand out each item once. By name: most are never imported.
+_CHANNELS = {
+    *("queue.Queue", "_queue.SimpleQueue", "_socket.socket"),
+    *("multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue"),
+    "multiprocessing.connection._ConnectionBase",
+}
 
 
 class Limits(NamedTuple):
     """How far a walk goes, and how much of what it finds is copied."""
 
-    #: Larger tensors and arrays are not copied. With None, none is.
-    nbytes: int | None
+    #: Larger tensors and arrays are not copied.
+    nbytes: int
     depth: int
     #: A longer container is taken for a data set or a log: its items are not looked into.
     items: int
-    #: A longer container is left out altogether.
+    #: Of a longer list or deque only the ends are saved. A longer dict or set is left out.
     length: int = 1024
-    #: Whether to look into modules, optimizers, classes, sets, deques, libraries' objects and
-    #: every function too. Otherwise only data and the user's own objects are looked into.
+    #: Whether to look into modules, optimizers, classes, libraries' objects and every function
+    #: too. Otherwise only data and the user's own objects are looked into.
     thorough: bool = False
+    #: Instances of these are left out.
+    without: tuple[type, ...] = ()
 
 
-#: For a walk that is made once, after a failure. A `WriteJournal` takes care of the tensors.
-THOROUGH = Limits(None, sys.maxsize, sys.maxsize, sys.maxsize, thorough=True)
+#: For a walk that is made once, after a failure. Whoever makes it takes care of the tensors.
+THOROUGH = Limits(-1, sys.maxsize, sys.maxsize, sys.maxsize, thorough=True)
 
 
 class Reach:
     """The objects that some values lead to, sorted by how their state is saved.
 
     Walks with different limits can go `beside` each other: an object then belongs to the first
-    that finds it, and they share their modules, generators and iterators.
+    that finds it, and they share their modules, generators and sources.
     """
 
     def __init__(self, limits: Limits, beside: "Reach | None" = None) -> None:
@@ -72,8 +87,10 @@ class Reach:
         #: Those that were not looked into, for the caller to deal with.
         self.modules: list[tuple[str, nn.Module]] = beside.modules if beside else []
         self.generators: NamedGenerators = beside.generators if beside else []
-        #: The names of iterators: nothing can wind one back.
-        self.iterators: list[str] = beside.iterators if beside else []
+        #: Iterators, queues, files and sockets: no copy can wind one back.
+        self.sources: list[Named] = beside.sources if beside else []
+        #: The variables and attributes on which the code that was walked calls `resize`.
+        self.resized: set[str] = set()
         self.objects: list[object] = []
         self.dicts: list[dict[Any, Any]] = []
         self.collections: list[MutableCollection] = []
@@ -89,12 +106,16 @@ class Reach:
         reach.add("", starts)
         return reach
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.seen) < _MOST_OBJECTS
+
     def of(self, cls: type[T]) -> list[T]:
         # Not `isinstance`, which would run a proxy's `__class__`.
         return [each for each in self.objects if issubclass(type(each), cls)]  # type: ignore[misc]
 
     def add(self, name: str, start: object) -> None:
-        """Walk from a value. What it holds is named `name.key`, unless the walk is thorough."""
+        """Walk from a value. What it holds is named `name.key`; in a thorough walk, `key`."""
         seen, thorough = self.seen, self.limits.thorough
         waiting, depth = deque[tuple[str, object, int]](), 0
         value = start
@@ -102,7 +123,11 @@ class Reach:
             if type(value) not in _PLAIN and id(value) not in seen:
                 members = self._note(name, value, depth)
                 if thorough:  # nearest first, so that a data set cannot use up `_MOST_OBJECTS`
-                    waiting += [("", member, 0) for _, member in members]
+                    waiting += [
+                        (key if type(key) is str else name, member, 0)
+                        for key, member in members
+                        if type(member) not in _PLAIN
+                    ]
                 elif members:
                     waiting.extendleft(reversed(_named(name, members, depth + 1)))
             if not waiting or (thorough and len(seen) >= _MOST_OBJECTS):
@@ -113,7 +138,7 @@ class Reach:
         """Walk from a variable, which may itself be bound anew. Returns its value."""
         self.variables.append((holder, name))
         value = read_variable(holder, name)
-        if type(value) not in _NO_STATE:
+        if type(value) not in (_PLAIN if self.limits.thorough else _NO_STATE):
             self.add(name, value)
         return value
 
@@ -147,6 +172,8 @@ class Reach:
         """File a value under its sort. Returns what it holds, each with its key."""
         limits = self.limits
         cls: type = type(value)
+        if limits.without and issubclass(cls, limits.without):
+            return []
         sort, has_attributes = _sort_of(cls, limits.thorough)
         if sort == "module":
             self.modules.append((name, value))
@@ -158,18 +185,20 @@ class Reach:
             with dispatch.no_torch_function():
                 if value.is_leaf:
                     self.leaves.append(value)
-                if limits.nbytes is not None and is_copyable(value):
+                if is_copyable(value):
                     self.tensors.append((name, value))
         elif sort == "generator":
             self.generators.append((name, value))
-        elif sort == "iterator":
-            self.iterators.append(name)
+        elif sort == "source" or (sort == "callable" and _is_bound_to_source(value)):
+            self.sources.append((name, value))
         elif sort == "array":
             self.arrays.append(value)
         elif sort in ("callable", "cell", "class"):
-            members += enumerate(self._members_of_code(value))
+            members += self._members_of_code(value)
         elif sort is not None and depth < limits.depth:
             members += self._items(vars(value) if sort == "attributes" else value, sort)
+        if limits.thorough and sort != "class":
+            members += self._variables_of(Attributes(value), _slots_of(cls))
         if has_attributes:
             members += enumerate((object.__getattribute__(value, "__dict__"), type(value)))
         return members
@@ -178,44 +207,67 @@ class Reach:
         if sort == "lazy dict":
             return dict.items(container)
         length = len(container)
-        if length > self.limits.length:
-            return ()
         is_dict = sort in ("dict", "attributes")
+        if length > self.limits.length and (is_dict or isinstance(container, set)):
+            return ()
         if is_dict:
             self.dicts.append(container)
         elif sort == "collection":
             self.collections.append(container)
         if length > self.limits.items:
             return ()
-        return dict.items(container) if is_dict else enumerate(container)
+        # Copies: another thread may be adding to it.
+        return list(dict.items(container)) if is_dict else enumerate(list(container))
 
-    def _members_of_code(self, value: object) -> list[object]:
+    def _variables_of(self, holder: Holder, names: Iterable[str]) -> list[tuple[object, object]]:
+        self.variables += [(holder, name) for name in names]
+        return [(name, read_variable(holder, name)) for name in names]
+
+    def _members_of_code(self, value: object) -> list[tuple[object, object]]:
         """What a class, a cell or a callable leads to, in a thorough walk."""
         if isinstance(value, type):
-            return [*vars(value).values(), *value.__bases__] if _owner_of(value) == "user" else []
+            if _owner_of(value) != "user":
+                return []
+            data = [n for n, each in vars(value).items() if type(each) in (int, float, Tensor)]
+            self._variables_of(Attributes(value), [n for n in data if not n.startswith("__")])
+            return list(enumerate((*map(_unwrapped, vars(value).values()), *value.__bases__)))
         if isinstance(value, CellType):
             self.variables.append((value, ""))
-            return [read_variable(value, "")]
+            return [(0, read_variable(value, ""))]
+        if isinstance(value, (BuiltinMethodType, MethodWrapperType)):
+            return [(0, value.__self__)]
         if isinstance(value, (functools.partial, MethodType)):
             (_, bound), function = _unbound(value)
-            return [bound, function]
+            return list(enumerate((bound, function)))
         assert isinstance(value, FunctionType)
-        members: list[object] = [*(value.__closure__ or ()), value.__defaults__]
-        if (names := _globals_named(value.__code__)) is not None:
-            # Unbound names too: the call may bind one, and then it must be deleted again.
-            names = tuple(name for name in names if not name.startswith("__"))
-            self.variables += [(value.__globals__, name) for name in names]
-            members += [value.__dict__, *map(value.__globals__.get, names)]
-        return members
+        code = value.__code__
+        found: list[tuple[object, object]] = [(0, value.__defaults__)]
+        found += zip(code.co_freevars, value.__closure__ or (), strict=True)
+        if (names := _globals_named(code)) is not None:
+            found += [(0, value.__dict__), *self.note_globals(value.__globals__, names)]
+            self.resized |= resized_by(code)
+        return found
+
+    def note_globals(
+        self, namespace: dict[str, Any], names: Iterable[str]
+    ) -> list[tuple[object, object]]:
+        """File these variables, and those of the same names in the user's modules among them."""
+        # Unbound names too: the call may bind one, and then it must be deleted again.
+        names = [name for name in names if not name.startswith("__")]
+        found = self._variables_of(namespace, names)
+        modules = set()
+        for _, value in found:
+            if type(value) is ModuleType and value not in modules:
+                modules.add(value)
+                if _owner_of_module(vars(value).get("__name__", "")) == "user":
+                    found += self._variables_of(vars(value), [n for n in names if n in vars(value)])
+        return found
 
 
-def read_variable(holder: Holder, name: str) -> object:
-    if not isinstance(holder, CellType):
-        return holder.get(name, UNBOUND)
-    try:
-        return holder.cell_contents
-    except ValueError:
-        return UNBOUND
+def _unwrapped(member: Any) -> object:
+    if type(member) in (staticmethod, classmethod):
+        return member.__func__
+    return member.fget if type(member) is property else member
 
 
 def is_copyable(tensor: Tensor) -> bool:
@@ -252,17 +304,21 @@ def _sort_of(cls: type, thorough: bool) -> tuple[Sort | None, bool]:
     if issubclass(cls, (Tensor, ModuleType, type)) or cls in _CODE_SORTS:
         return _thorough_sort_of(cls), False
     is_entered = issubclass(cls, _STATEFUL) or _owner_of(cls) != "framework"
-    return _thorough_sort_of(cls), bool(cls.__dictoffset__) and is_entered
+    sort = _thorough_sort_of(cls)
+    return sort, bool(cls.__dictoffset__) and is_entered and sort != "source"
 
 
 _CODE_SORTS: dict[type, Sort] = {
     FunctionType: "callable",
     MethodType: "callable",
     functools.partial: "callable",
+    BuiltinMethodType: "callable",
+    MethodWrapperType: "callable",
     CellType: "cell",
 }
 _BASES: list[tuple[type | tuple[type, ...], Sort]] = [
     (Tensor, "tensor"),
+    (np.ndarray, "array"),
     (GENERATORS, "generator"),
     (dict, "dict"),
     (tuple, "tuple"),
@@ -272,9 +328,11 @@ _BASES: list[tuple[type | tuple[type, ...], Sort]] = [
 def _thorough_sort_of(cls: type) -> Sort | None:
     if issubclass(cls, type):
         return "class"
-    if cls in (list, set, deque):
+    if _is_source(cls):
+        return "source"
+    if cls in (list, set, deque) or (issubclass(cls, list | deque) and _owner_of(cls) == "user"):
         return "collection"
-    if issubclass(cls, dict) and not is_standard_dict(cls):
+    if issubclass(cls, dict) and not is_standard_dict(cls) and _owner_of(cls) != "user":
         return "lazy dict"  # a library's registry may import modules when it is copied
     return _CODE_SORTS.get(cls) or next((s for base, s in _BASES if issubclass(cls, base)), None)
 
@@ -283,20 +341,57 @@ def _quick_sort_of(cls: type) -> Sort | None:
     """None for what is left alone: parameters, loggers, loaders, functions."""
     if issubclass(cls, (nn.Parameter, torch.optim.Optimizer, type)):
         return None
-    more: list[tuple[type, Sort]] = [(list, "collection"), (np.ndarray, "array")]
+    more: list[tuple[Any, Sort]] = [((list, deque), "collection"), (LRScheduler, "attributes")]
     if issubclass(cls, nn.Module):
         return "module"
     for base, sort in (*_BASES, *more):
         if issubclass(cls, base):
             return sort
-    if issubclass(cls, Iterator):
-        return None if hasattr(cls, "write") else "iterator"  # a file is a log, not a source
+    if _is_source(cls):
+        return "source"
     if not cls.__dictoffset__:
         return None
     # Batches are mappings, or can be moved to a device.
     is_data = issubclass(cls, (Mapping, SimpleNamespace)) or hasattr(cls, "to")
     is_users = _owner_of_module(cls.__module__) == "user"
     return "attributes" if is_users or is_data or dataclasses.is_dataclass(cls) else None
+
+
+def _is_source(cls: type) -> bool:
+    """The user's own iterator is none: its attributes are saved, as any object's are."""
+    names = {f"{base.__module__}.{base.__name__}" for base in cls.__mro__}
+    if issubclass(cls, io.IOBase) or not names.isdisjoint(_CHANNELS):
+        return True
+    # A weak proxy has every special method, whatever it stands for.
+    is_iterator = issubclass(cls, Iterator) and not issubclass(cls, (nn.Module, *ProxyTypes))
+    return is_iterator and _owner_of(cls) != "user"
+
+
+def _is_bound_to_source(function: Any) -> bool:
+    """Such as `batches.__next__`, or `partial(next, batches)`."""
+    if isinstance(function, functools.partial):
+        return isinstance(function.func, BuiltinMethodType) and any(map(is_source, function.args))
+    return is_source(getattr(function, "__self__", None))
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(cls: type) -> tuple[str, ...]:
+    return tuple(
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base) and _owner_of(base) == "user"
+        for name, member in vars(base).items()
+        if type(member) is MemberDescriptorType
+    )
+
+
+def is_source(value: object) -> bool:
+    cls: type = type(value)
+    return _sort_of(cls, False)[0] == "source"
+
+
+def is_from_library(value: object) -> bool:
+    return _owner_of(type(value)) == "library"
 
 
 def _owner_of(cls: type) -> str:
@@ -309,7 +404,8 @@ def _owner_of(cls: type) -> str:
 def _owner_of_module(name: str) -> str:
     if file := getattr(sys.modules.get(name), "__file__", None):
         return frames.owner_of(file)
-    return "user" if name == "__main__" else "framework"
+    # `runpy` gives its scripts names like `<run_path>`, and a notebook has no file.
+    return "user" if name == "__main__" or name.startswith("<") else "framework"
 
 
 @functools.lru_cache(maxsize=256)
@@ -318,6 +414,16 @@ def _globals_named(code: CodeType) -> tuple[str, ...] | None:
     if frames.owner_of(code.co_filename) != "user":
         return None
     return tuple(dict.fromkeys(_names_in(code)))
+
+
+@functools.lru_cache(maxsize=1024)
+def resized_by(code: CodeType) -> frozenset[str]:
+    """`a`, `b` and `c`, for code that has `a.resize(...)`, `x.b.resize(...)` or `x["c"].resize`."""
+    if "resize" not in _names_in(code):
+        return frozenset()
+    named = (each.argval for each in dis.get_instructions(code) if type(each.argval) is str)
+    found = {first for first, second in pairwise(named) if second == "resize"}
+    return frozenset(found).union(*(resized_by(c) for c in code.co_consts if type(c) is CodeType))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -18,14 +18,15 @@ from ..tensors import quiet
 class WriteJournal(dispatch.DispatchMode):  # type: ignore[misc]
     """Copies older memory before it is first written to, and lets no collective start.
 
-    The memory is put back when `undo` closes.
+    The memory is put back when `undo` closes. With `together`, all ranks run the same code, and
+    collectives may start.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, undo: ExitStack) -> None:
+    def __init__(self, undo: ExitStack, together: bool = False) -> None:
         super().__init__()
-        self._undo = undo
+        self._undo, self._together = undo, together
         self._made_inside: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._copied: set[UntypedStorage] = set()
 
@@ -49,7 +50,7 @@ class WriteJournal(dispatch.DispatchMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if any(cls.__torch_dispatch__ is not dispatch.NO_DISPATCH for cls in types):
             return NotImplemented
-        if op.is_collective:
+        if op.is_collective and not self._together:
             raise CannotRerunError(Obstacle.COMMUNICATES)
         with quiet():
             for tensor in ops.results_of(op, args, kwargs, ()):

@@ -4,7 +4,7 @@ Importing this switches nothing on.
 """
 
 from .decorator import decorator
-from .step_state import TrainingStep
+from .step import TrainingStep
 from .watcher import Reactions, Watcher
 
 __all__ = ["Reactions", "TrainingStep", "Watcher", "decorator"]

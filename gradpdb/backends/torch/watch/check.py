@@ -113,7 +113,16 @@ def _one(device: torch.device) -> Tensor:
 def _is_any_set(flags: list[Tensor], on_any_rank: bool) -> bool:
     flags = [each for each in flags if not each.is_meta]
     if on_any_rank and flags:
-        device = next((each.device for each in flags if not each.is_cpu), flags[0].device)
+        device = _accepted_by_group([each.device for each in flags])
         flags = [torch.stack([each.to(device) for each in flags]).sum()]
         torch.distributed.all_reduce(flags[0])
     return any(each.item() for each in flags)
+
+
+def _accepted_by_group(in_use: list[torch.device]) -> torch.device:
+    """A device on which the default group can reduce: NCCL takes no CPU tensor, gloo few others."""
+    config = torch.distributed.get_backend_config()  # such as "cpu:gloo,cuda:nccl"
+    accepted = [each.partition(":")[0] for each in config.split(",")]
+    candidates = [*sorted(in_use, key=lambda each: each.type == "cpu"), torch.device("cpu")]
+    found = (each for each in (*candidates, *devices.current()) if each.type in accepted)
+    return next(found, None) or torch.device(accepted[0])

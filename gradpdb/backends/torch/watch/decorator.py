@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ....runtime.faults import own_frames_hidden
-from .step_state import TrainingStep
+from .step import TrainingStep
 from .watcher import Watcher
 
 

@@ -20,15 +20,15 @@ from ..record.recording import recording
 from ..record.taints import BadTensor, Part
 from ..tensors import NEGATIVE, bad_mask, bad_number, first_index, floats, quiet
 from .check import Alarm, kinds_in
-from .step_state import StepState
+from .step_state import StepParts
 
 
-def bad_weights(state: StepState) -> dict[str, int]:
+def bad_weights(state: StepParts) -> dict[str, int]:
     kinds = {name: kinds_in(each) for name, each in state.named(buffers=True).items()}
     return {name: found for name, found in kinds.items() if found}
 
 
-def mark_bad_weights(state: StepState) -> None:
+def mark_bad_weights(state: StepParts) -> None:
     """Or recording would blame the first line to use one. A -inf may be a mask: leave those."""
     weights = state.named(buffers=True)
     for name, kinds in bad_weights(state).items():
@@ -44,7 +44,7 @@ def weight_behind(finding: Finding) -> str | None:
     return next(weights, None) if finding.culprit is None else None
 
 
-def spoiled_after_backward(state: StepState) -> Finding | None:
+def spoiled_after_backward(state: StepParts) -> Finding | None:
     """Under recording: backward gave finite gradients, and a later line made them bad."""
     recording.checks.flush()
     with quiet():
@@ -64,7 +64,7 @@ def spoiled_after_backward(state: StepState) -> Finding | None:
 
 
 def already_bad(
-    state: StepState, optimizers: Sequence[Any], name: str, step: int, updated: bool, stack: Stack
+    state: StepParts, optimizers: Sequence[Any], name: str, step: int, updated: bool, stack: Stack
 ) -> Finding:
     """`updated`: this very step made an update before it failed."""
     weight, bad = state.named(buffers=True)[name], bad_weights(state)
@@ -92,7 +92,7 @@ def already_bad(
     return _stopped("forward-nonfinite", symptom, None, stack)
 
 
-def unexplained(state: StepState, alarm: Alarm | None, doubt: Doubt, stack: Stack) -> Finding:
+def unexplained(state: StepParts, alarm: Alarm | None, doubt: Doubt, stack: Stack) -> Finding:
     """All that the first run showed. With no alarm, it raised in a backward call."""
     if alarm is None:
         return _stopped("backward-error", BackwardRaised(), doubt, stack)
@@ -114,6 +114,6 @@ def _stopped(kind: Kind, symptom: Symptom, doubt: Doubt | None, stack: Stack) ->
     )
 
 
-def _gradients_of(state: StepState, owners: list[Any]) -> tuple[v.Target, ...]:
+def _gradients_of(state: StepParts, owners: list[Any]) -> tuple[v.Target, ...]:
     names = {id(each): name for name, each in state.named().items()}
     return tuple(v.Target(names.get(id(each)), "attribute") for each in owners)

@@ -1,48 +1,65 @@
-"""Learn from recorded steps where a script's training steps are, and notice when one starts."""
+"""Learn from recorded steps where a script's training steps are, and which models they use."""
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType
+from collections.abc import Mapping, Sequence
+from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor, nn
 
-from .... import frames
-from ....frames import Snapshot
-from ....runtime.faults import contained
-from ....source import StepStatements, step_between
+from ....runtime.live_frames import frames_from, variables_of
+from ....runtime.tripwire import Tripwire
+from ....source import StepStatements, is_in_inner_loop, step_between
 from ..backward import deep_graphs
-from ..compat import autodiff, dynamo
+from ..compat import autodiff
 from ..record import node_stacks
+from ..replay.reach import Limits, Reach, is_from_library
+
+_NAMED = Limits(nbytes=-1, depth=sys.maxsize, items=64, thorough=True)
 
 
 class Loops:
-    """The training steps that recorded backward calls have shown, and the models that they use."""
+    """The training steps that recorded backward calls have shown. The tripwire gets them."""
 
-    def __init__(self) -> None:
-        #: By the id of their code, which they keep alive.
-        self.steps: dict[int, list[StepStatements]] = {}
+    def __init__(self, tripwire: Tripwire) -> None:
+        self._tripwire = tripwire
         self._tried: dict[tuple[Any, int, int], bool] = {}
+        self._sources: dict[int, Sequence[str]] = {}
+        #: The code and the line of the last backward call whose step is known.
+        self._last: tuple[CodeType, int] | None = None
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        #: Those of no module. A weak reference would make `swap_tensors` refuse one.
+        self._leaves: dict[int, Tensor] = {}
 
     def modules(self) -> list[nn.Module]:
         return list(self._modules.values())
 
     def leaves(self) -> list[Tensor]:
+        """Those that the program still holds."""
+        for key in [key for key in self._leaves if sys.getrefcount(self._leaves[key]) <= 2]:
+            del self._leaves[key]
         return list(self._leaves.values())
+
+    def forget(self) -> None:
+        """The program's code has changed."""
+        self._tripwire.forget()
+        self._tried.clear()
+        self._last = None
 
     def learn(self, roots: Any) -> bool:
         """Before a recorded backward call. True if the statements of its step are known."""
-        earliest = None
+        earliest, leaves, self._last = None, self.leaves(), None
         for node in _nodes(roots):
             if type(node) is autodiff.AccumulateGrad:
-                self._leaves[id(node.variable)] = node.variable
+                leaves.append(node.variable)
             elif (token := node_stacks.token_of(node)) is not None and token.snapshot is not None:
                 self._modules.update((id(each), each) for each in token.snapshot.modules()[:1])
                 if earliest is None or token.serial < earliest.serial:
                     earliest = token
+        owned = {id(each) for module in self.modules() for each in module.parameters()}
+        self._leaves = {id(each): each for each in leaves if id(each) not in owned}
         if earliest is None or earliest.snapshot is None:
             return False
         # The innermost call that both began the forward pass and is now calling backward.
@@ -50,96 +67,64 @@ class Loops:
         for each in earliest.snapshot:
             frame = each.call and each.call.frame
             if frame is not None and frame in running:
-                key = (frame.f_code, each.line, frame.f_lineno)
+                code = frame.f_code
+                if each.info.resumable or self._tripwire.original(code) is not code:
+                    return False
+                key = (id(code), each.line, frame.f_lineno)
                 if key not in self._tried:
-                    self._tried[key] = self._add(each, frame.f_lineno)
+                    self._sources[id(code)] = each.info.source()
+                    self._tried[key] = self._add(frame, each.line)
+                if self._tried[key]:
+                    self._last = code, frame.f_lineno
+                    self._tripwire.note_way(frame)
                 return self._tried[key]
         return False
 
-    def _add(self, start: Snapshot, last: int) -> bool:
-        code, source = start.info.code, start.info.source()
-        statements = None if start.info.resumable else step_between(code, source, start.line, last)
-        if statements is None:
-            return False
-        known = self.steps.get(id(code), [])
-        apart = [each for each in known if set(each.lines).isdisjoint(statements.lines)]
-        if len(apart) < len(known):  # backward calls that share a forward pass, as in a GAN
-            lines = [n for each in (statements, *known) if each not in apart for n in each.lines]
-            statements = step_between(code, source, min(lines), max(lines))
-        if statements is not None:
-            self.steps[id(code)] = [*apart, statements]
-        return statements is not None
-
-
-def runner_of(
-    statements: StepStatements, namespace: dict[str, Any], own: dict[str, Any] | None
-) -> Callable[[], None]:
-    """Runs the statements: at module level, or with `own` as a function's variables."""
-
-    def run() -> None:
-        if own is None:
-            exec(statements.as_module(), namespace)
-        else:
-            FunctionType(statements.as_function(own), namespace)(**own)
-
-    frames.mark_root(run.__code__)  # above it, the same function is at its backward call
-    return run
-
-
-class Tripwire:
-    """A trace function that is set only between a backward call and the start of the next step."""
-
-    def __init__(self, loops: Loops, on_start: Callable[[FrameType, StepStatements], bool]) -> None:
-        self._steps, self._on_start = loops.steps, on_start
-        steps = self._steps
-
-        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-            return self._follower(None) if id(frame.f_code) in steps else None
-
-        dynamo.hide(on_call)
-        self._on_call = on_call
-
-    def is_blocked(self) -> bool:
-        """Whether a debugger or a coverage tool has the trace function."""
-        return sys.gettrace() not in (None, self._on_call)
-
-    def arm(self) -> None:
-        if sys.gettrace() is not None:
+    def learn_update(self) -> None:
+        """Before a recorded update. If it follows in the same round, the step reaches to it."""
+        if self._last is None:
             return
-        for frame in frames_from(sys._getframe()):
-            if id(frame.f_code) in self._steps:
-                frame.f_trace = self._follower(frame.f_lineno)
-        sys.settrace(self._on_call)
+        code, line = self._last
+        frame = next((each for each in frames_from(sys._getframe()) if each.f_code is code), None)
+        if frame is None or (key := (id(code), -line, frame.f_lineno)) in self._tried:
+            return
+        self._tried[key] = True
+        steps = self._tripwire.steps[id(code)]
+        step = next(each for each in steps if line in each.lines)
+        if frame.f_lineno >= step.lines.stop:
+            longer = self._between(frame, step.forward_line, frame.f_lineno)
+            if longer is not None and not is_in_inner_loop(longer, line):
+                self._add(frame, step.forward_line)
 
-    def disarm(self) -> None:
-        if sys.gettrace() is self._on_call:
-            sys.settrace(None)
-            for frame in frames_from(sys._getframe()):
-                if id(frame.f_code) in self._steps:
-                    frame.f_trace = None
+    def _between(self, frame: FrameType, first: int, last: int) -> StepStatements | None:
+        code = frame.f_code
+        return step_between(
+            code, self._sources[id(code)], first, last, partial(self._can_repeat, frame)
+        )
 
-    def _follower(self, line: int | None) -> Any:
-        def on_line(frame: FrameType, event: str, argument: Any) -> None:
-            nonlocal line
-            if event != "line" or sys.gettrace() is not self._on_call:
-                return
-            previous, line = line, frame.f_lineno
-            for statements in self._steps[id(frame.f_code)]:
-                if line in statements.opening and (
-                    previous is None or previous not in statements.lines
-                ):
-                    with contained("watching the start of a step"):
-                        if self._on_start(frame, statements):
-                            self.disarm()
+    def _add(self, frame: FrameType, first: int) -> bool:
+        if (step := self._between(frame, first, frame.f_lineno)) is None:
+            return False
+        known = self._tripwire.steps.get(id(frame.f_code), [])
+        apart = [each for each in known if set(each.lines).isdisjoint(step.lines)]
+        if len(apart) < len(known):  # backward calls that share a forward pass, as in a GAN
+            joined = [each for each in (step, *known) if each not in apart]
+            first = min(each.forward_line for each in joined)
+            step = self._between(frame, first, max(each.lines[-1] for each in joined))
+        if step is not None:
+            self._tripwire.set_steps(frame.f_code, [*apart, step])
+        return step is not None
 
-        dynamo.hide(on_line)
-        return on_line
-
-
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    def _can_repeat(self, frame: FrameType, lines: range, names: set[str]) -> bool:
+        """A library's object, such as a simulator, may have state that nothing can put back."""
+        for step in self._tripwire.steps.get(id(frame.f_code), ()):
+            if step.forward_line <= lines.start < step.lines.stop:
+                return False
+        variables, reach = {**frame.f_globals, **(variables_of(frame) or {})}, Reach(_NAMED)
+        reach.seen.update(self._modules)
+        reach.add("", tuple(variables[name] for name in names if name in variables))
+        foreign = filter(is_from_library, reach.objects)
+        return all(callable(each) or issubclass(type(each), Mapping) for each in foreign)
 
 
 def _nodes(roots: Any) -> list[Any]:

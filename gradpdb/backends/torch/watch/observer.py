@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -16,9 +17,10 @@ from ....runtime.options import Options
 from ..compat import dispatch, training
 from ..compat.autodiff import BackwardCall
 from ..tensors import floats, quiet
+from .arrivals import Arrivals
 from .check import Alarm, check
 from .hooks import Arguments, closure_in
-from .step_state import parameters_of
+from .step import TrainingStep, parameters_of
 from .undo import Undo
 
 
@@ -73,6 +75,12 @@ class Observer:
     undo: Undo | None = None
     #: For a saved step: the scale that its `GradScaler` had.
     scale: float | None = None
+    #: The step, if its variables are to be kept for a check after it has returned.
+    step: TrainingStep | None = None
+    #: Called once, before the first check.
+    on_first_check: Callable[[], None] | None = None
+    #: If this run is recorded.
+    arrivals: Arrivals | None = None
 
     passes: int = 0
     #: The number of passes made when all was last found to be finite.
@@ -84,6 +92,11 @@ class Observer:
     alarm: Alarm | None = None
     #: Where the step was when that was found; empty if it had returned.
     stack: Stack = ()
+    stopped_in_backward: bool = False
+    #: By the number of the pass.
+    losses: dict[int, list[Tensor]] = field(default_factory=dict)
+    #: The step's own frame. It refers back to this, so whoever ran the step clears it.
+    frame: FrameType | None = None
 
     _losses: list[Tensor] = field(default_factory=list)
     _results: list[tuple[Any, Any]] = field(default_factory=list)
@@ -95,6 +108,8 @@ class Observer:
             with contained("keeping the gradients"):
                 self.undo.before_backward(self.updates, call.accumulates)
         self.passes += 1
+        if self.arrivals is not None:
+            self.arrivals.is_final = call.accumulates or self.at_once
         try:
             results = run()
         except Exception as error:
@@ -108,14 +123,15 @@ class Observer:
                 self._results += zip(call.inputs, results, strict=True)
             return results
         self._unchecked |= call.accumulates or not self.at_once
-        with contained("noting a backward call"), quiet():
-            scalars = [
-                each for each in call.roots if isinstance(each, Tensor) and each.numel() == 1
-            ]
-            self._losses += [each.detach() for each in map(floats, scalars) if each is not None]
+        with contained("noting a backward call"):
+            self.losses[self.passes] = losses_of(call)
+            self._losses += self.losses[self.passes]
             if self.at_once and not call.accumulates:
                 self._results += zip(call.inputs, results, strict=True)
+            if self.step is not None and self.frame is None and not self.at_once:
+                self.frame = self.step.own_frame()
         if self.at_once:
+            self.stopped_in_backward = self.look() is not None
             self.gate()
         return results
 
@@ -159,7 +175,7 @@ class Observer:
 
     def gate(self, optimizer: Any = None) -> None:
         """Let the step go on only if all is finite."""
-        if self.alarm is None and self.look(optimizer) is not None:
+        if (self.alarm or self.look(optimizer)) is not None and not self.stack:
             with contained("noting where a step stopped"):
                 self.stack = frames.stack_of_frame(sys._getframe())
         if self.alarm is not None:
@@ -170,6 +186,9 @@ class Observer:
         if optimizer is None and not (self._unchecked or self._losses or self._results):
             return self.alarm
         with contained("checking a step"), dispatch.no_torch_function():
+            if (first := self.on_first_check) is not None:
+                self.on_first_check = None
+                first()
             owners = self.parameters if self._unchecked else []
             if optimizer is not None and not self._is_covered(optimizer):
                 owners = list({id(p): p for p in (*owners, *parameters_of(optimizer))}.values())
@@ -179,9 +198,17 @@ class Observer:
                 scale = self.scalers[-1].scale if self.scalers else None
                 self.alarm = check(losses, owners, results, scale, self.options, self.together)
                 self.cleared = self.passes if self.alarm is None else self.cleared
+            if self.arrivals is not None and self.alarm is None:
+                self.arrivals.forget()
         return self.alarm
 
     def _is_covered(self, optimizer: Any) -> bool:
         """A wrapper and the optimizer inside it share their groups."""
         groups = optimizer.param_groups
         return self.passes > 0 and any(each.param_groups is groups for each in self.optimizers)
+
+
+def losses_of(call: BackwardCall) -> list[Tensor]:
+    with quiet():
+        scalars = [each for each in call.roots if isinstance(each, Tensor) and each.numel() == 1]
+        return [each.detach() for each in map(floats, scalars) if each is not None]

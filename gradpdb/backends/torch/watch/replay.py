@@ -1,7 +1,7 @@
 """Run a failed step again under full recording, and leave everything as it was found."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -9,24 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.optim.lr_scheduler import LRScheduler
 
-from ....model import Failure, Finding
+from .... import frames
+from ....model import Finding, Stack
 from ....runtime import session
-from ....runtime.options import Options
 from ....runtime.patching import patch
-from ..compat import dispatch, memory, messages
+from ..compat import dispatch, messages
 from ..compat.autodiff import BackwardCall
 from ..forward import optimizers, writes
 from ..record import node_stacks
-from ..replay.object_state import restore_tensor
+from ..replay.changes import Change
+from ..replay.holders import key_of
+from ..replay.isolation import silence, traceless
+from ..replay.object_state import has_same_bits
+from ..replay.reach import THOROUGH
+from ..replay.sources import Unrepeatable, guarded, stand_in_for
 from ..tensors import quiet
 from . import findings, hooks
-from .observer import Halt, Observer, ScalerState, Update
-from .step_state import Habits, StepState, TrainingStep, parameters_of
-
-#: Weights up to this size are copied to host memory, in case the step itself writes to them.
-_MOST_WEIGHTS = 4 * 2**30
+from .arrivals import Arrivals
+from .observer import Halt, Observer, ScalerState, Update, losses_of
+from .proof import Outcome
+from .step import TrainingStep, parameters_of
+from .step_state import StepState
 
 
 class Replay:
@@ -40,94 +44,101 @@ class Replay:
     ) -> None:
         self._step, self._before, self._first, self._error = step, before, first, error
         self._passes = 0
-        self._is_final = self._is_tentative = False
+        self._losses: dict[int, list[Tensor]] = {}
+        self._frame: Any = None
         self._updates = list(first.updates)
         self._optimizers = [*step.optimizers, *(each.optimizer for each in first.updates)]
         self.finding: Finding | None = None
+        self.outcome: Outcome | None = None
         #: An exception that the first run did not raise.
         self.surprise: BaseException | None = None
+        #: The name of a source from which it would have taken something new.
+        self.refused: str | None = None
+        #: The names of state that it changed, and that had not been wound back.
+        self.moved: list[str] = []
+        #: Of the changes to tensors that were undone, those that it did not make again.
+        self.not_repeated: list[Change] = []
+        #: And of those, the ones whose tensor it did write to.
+        self.rewritten: list[Change] = []
 
-    def run(self, habits: Habits, meanwhile: Callable[[ExitStack], None] | None = None) -> None:
-        before, first = self._before, self._first
+    def run(self, changes: Sequence[Change]) -> None:
+        """`changes`: what the first run did."""
+        step, before, first = self._step, self._before, self._first
         with ExitStack() as undo:
-            undo.callback(StepState(self._step, habits).restore)
-            for state in first.scalers:
-                undo.callback(ScalerState(state.scaler).restore)
-                state.restore()
-            self._protect(undo)
-            before.restore()
-            if meanwhile is not None:
-                meanwhile(undo)
-            # Inside `Tensor.backward`, torch has taken the default device's mode off its stack.
-            if before.default_device is not None and not dispatch.has_function_mode():
-                undo.enter_context(before.default_device)
-            torch.clear_autocast_cache()  # its casts were made while nothing was recorded
-            undo.callback(torch.clear_autocast_cache)
-            undo.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
-            options = dataclasses.replace(first.options, keep_going=True, on_kept=self._arrived)
-            self._record(options)
+            rewind(undo, before, first, changes)
+            reach = step.reach(THOROUGH, [getattr(each, "state", 0) for each in self._optimizers])
+            states = undo.enter_context(traceless(reach, before.parameters, first.together))
+            self._stop_updates(undo)
+            silence(undo)
+            patch(undo, sys, "stdin", stand_in_for("the standard input", sys.stdin))
+            intake = before.new_intake()
+            intake.is_strict = True
+            with guarded(reach, intake, before.intake), intake.listening(before.intake):
+                self._record(undo)
+            saved = before.saves()
+            self.moved = [
+                str(each.name or "a list")
+                for each in states.changes()
+                if (each.sort in ("source", "exchange") or type(each.new) is int)
+                and saved.isdisjoint((id(each.owner), key_of(each.owner, each.name)))
+            ]
+            values = [c for c in changes if c.sort == "values" and isinstance(c.owner, Tensor)]
+            self.not_repeated = [c for c in values if not has_same_bits(c.owner, c.new)]
+            self.rewritten = [c for c in self.not_repeated if not has_same_bits(c.owner, c.old)]
 
-    def _record(self, options: Options) -> None:
-        scope = session.Scope(options)
-        ending: BaseException | None = None
+    def _record(self, undo: ExitStack) -> None:
+        if self._step.around_replay is not None:
+            self._step.around_replay(undo)
+        enter_surroundings(undo, self._before)
+        self._arrivals = arrivals = Arrivals(self._first.options)
         try:
             findings.mark_bad_weights(self._before)
+            if self._step.mark_batch is not None:
+                self._step.mark_batch()
             with hooks.listening(self), suppress(Halt):
                 try:
                     self._step.run()
-                    self._gate()
+                    self._gate(frames.stack_of_frame(self._frame))
+                except Unrepeatable as refusal:
+                    self.refused = str(refusal)
                 except (Exception, SystemExit) as error:
                     self._raised(error)
-            if self.finding is not None:
-                ending = RuntimeError()  # with a failure on it, the graph keeps its locals
-                session.attach(ending, self.finding)
         finally:
-            scope.close(ending)
+            self._frame, self.finding = None, arrivals.finding
+            arrivals.close()
 
-    def _protect(self, undo: ExitStack) -> None:
-        parameters = [each for each in self._before.parameters if each.is_leaf]
-        for parameter in parameters:
-            undo.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
-        dense = [each for each in parameters if memory.is_dense(each)]
-        if sum(each.nbytes for each in dense) <= _MOST_WEIGHTS:
-            for each in dense:
-                undo.callback(restore_tensor, each, each.detach().to("cpu", copy=True))
+    def _stop_updates(self, undo: ExitStack) -> None:
         for optimizer in {id(each): each for each in self._optimizers}.values():
             patch(undo, optimizer, "step", partial(self._stand_in, optimizer))
-            for group in optimizer.param_groups:
-                undo.callback(group.update, dict(group))
-        for cls in _family(LRScheduler):
-            if "step" in vars(cls):
-                patch(undo, cls, "step", lambda *args, **kwargs: None)
-
-    def _arrived(self, failure: Failure) -> None:
-        """A bad result of `grad` may yet be masked: then a later arrival has another culprit."""
-        if self.finding is None or (self._is_tentative and failure.culprit is not None):
-            self.finding, self._is_tentative = failure.finding, not self._is_final
-        if not self._is_tentative and not self._first.together:  # other ranks would wait
-            raise Halt
 
     def _raised(self, error: BaseException) -> None:
         if self._error is not None and messages.gist_of(error) == messages.gist_of(self._error):
             failure = session.failure_of(error)
-            self.finding = None if failure is None else failure.finding
-        elif self.finding is None:
+            self._arrivals.finding = None if failure is None else failure.finding
+        elif self._arrivals.finding is None:
             self.surprise = error
+        self._note_outcome(frames.stack_of_traceback(error.__traceback__))
 
-    def _gate(self) -> None:
+    def _note_outcome(self, stack: Stack) -> None:
+        own = self._step.own_frames(stack)
+        self.outcome = Outcome.of(self._losses, self._before.parameters, own)
+
+    def _gate(self, stack: Stack | None = None) -> None:
         if self._passes < self._first.passes:
             return
-        if self.finding is None and self._first.alarm is not None:
-            self.finding = findings.spoiled_after_backward(self._before)
+        if self._arrivals.finding is None and self._first.alarm is not None:
+            self._arrivals.finding = findings.spoiled_after_backward(self._before)
+        self._note_outcome(frames.stack_of_frame(sys._getframe()) if stack is None else stack)
         raise Halt
 
     def _stand_in(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         known = (each for each in self._updates if each.optimizer is optimizer)
-        update = next(known, Update(optimizer))
+        update = next(known, None)
         self._updates = [each for each in self._updates if each is not update]
         closure, loss = hooks.closure_in(args, kwargs), None
-        self._gate()
+        if update is None or not update.wrote:
+            self._gate()
+        update = update or Update(optimizer)
         while closure is not None:
             passes = self._passes
             with torch.enable_grad():
@@ -145,12 +156,17 @@ class Replay:
         return loss
 
     def backward(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
+        first = self._first
         self._passes += 1
-        self._is_final = call.accumulates or self._first.at_once
-        if self._error is None and self._passes > self._first.cleared:
-            return run()
-        with session.ignored():  # a bad value here is not what stopped the step
-            return run()
+        self._losses[self._passes], self._frame = losses_of(call), self._step.own_frame()
+        self._arrivals.is_final = call.accumulates or first.at_once
+        if self._error is not None or self._passes <= first.cleared:
+            with session.ignored():  # a bad value here is not what stopped the step
+                return run()
+        results = run()
+        if first.stopped_in_backward:
+            self._gate()
+        return results
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """The step went round the stand-in, or this optimizer is one that it has just made."""
@@ -165,10 +181,27 @@ class Replay:
         pass
 
     def before_scaled_update(self, optimizer: Any) -> None:
-        self._gate()
+        if not any(each.optimizer is optimizer and each.wrote for each in self._updates):
+            self._gate()
 
 
-def _family(cls: Any) -> Iterator[type]:
-    yield cls
-    for child in cls.__subclasses__():
-        yield from _family(child)
+def rewind(undo: ExitStack, before: StepState, first: Observer, changes: Sequence[Change]) -> None:
+    """Until `undo` closes, all is as it was before the step."""
+    undo.callback(before.random.now().restore)
+    before.random.restore()
+    for change in changes:
+        undo.callback(change.redo)
+        change.undo()
+    for state in first.scalers:
+        undo.callback(ScalerState(state.scaler).restore)
+        state.restore()
+
+
+def enter_surroundings(undo: ExitStack, before: StepState) -> None:
+    """Set the modes in which the step began. It may have been stopped inside others."""
+    # Inside `Tensor.backward`, torch has taken the default device's mode off its stack.
+    if before.default_device is not None and not dispatch.has_function_mode():
+        undo.enter_context(before.default_device)
+    before.modes.enter(undo)
+    torch.clear_autocast_cache()  # its casts belong to another run's graph
+    undo.callback(torch.clear_autocast_cache)

@@ -22,9 +22,13 @@ from torch import Tensor
 
 from ....runtime.files import atomic
 from ..compat import memory
-from .step_state import StepState, TrainingStep
+from .step import TrainingStep
+from .step_state import StepParts, StepState
 
 FORMAT = 1
+#: As format 1, but a large numpy array is a tensor of bytes: the JSON may have 100 MB at most.
+FORMAT_WITH_ARRAYS = 2
+_LARGEST_IN_JSON = 2**16
 _KEY = "gradpdb.step"
 
 
@@ -64,6 +68,8 @@ def save(
             name: _encode(each, tensors) for name, each in state.random.by_name().items()
         },
     }
+    if any(key.startswith("arrays/") for key in tensors):
+        header["format"] = FORMAT_WITH_ARRAYS
     with atomic(path) as file:
         file.write(safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))
     return path
@@ -129,7 +135,7 @@ def load(path: str | os.PathLike[str]) -> SavedStep:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[_KEY])
             version = header["format"]
-            if version == FORMAT:
+            if version in (FORMAT, FORMAT_WITH_ARRAYS):
                 return SavedStep(
                     path,
                     int(header["step"]),
@@ -151,10 +157,10 @@ def load(path: str | os.PathLike[str]) -> SavedStep:
         AttributeError,
     ) as error:
         raise ValueError(f"{path} is damaged, or is no step that gradpdb.watch saved") from error
-    raise ValueError(f"{path} has format {version}; this gradpdb reads format {FORMAT}")
+    raise ValueError(f"{path} has format {version}; this gradpdb reads formats 1 and 2")
 
 
-def _modules(state: StepState) -> dict[str, torch.nn.Module]:
+def _modules(state: StepParts) -> dict[str, torch.nn.Module]:
     return {
         path: module
         for number, (name, root) in enumerate(state.roots)
@@ -176,8 +182,12 @@ def _encode(value: Any, tensors: dict[str, Tensor], key: str | None = None) -> A
         tensors[key] = value.detach().resolve_conj().to("cpu", copy=True).contiguous()
         return {"tensor": key, "device": str(value.device), "grad": value.requires_grad}
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufcSU":
-        data = base64.b64encode(value.tobytes()).decode()
         shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        if value.nbytes > _LARGEST_IN_JSON:
+            key = f"arrays/{len(tensors)}"
+            tensors[key] = torch.from_numpy(np.asarray(value).flatten().view(np.uint8))
+            return {"bytes": key, "dtype": value.dtype.str, "shape": shape}
+        data = base64.b64encode(value.tobytes()).decode()
         return {"array": data, "dtype": value.dtype.str, "shape": shape}
     if cls in (list, tuple):
         return {cls.__name__: [_encode(each, tensors) for each in value]}
@@ -220,8 +230,12 @@ def _decode(item: Any, file: Any) -> Any:
                 device if (device.index or 0) < torch.accelerator.device_count() else here
             )
         return tensor.requires_grad_(bool(item["grad"]))
-    if "array" in item:
-        flat = np.frombuffer(base64.b64decode(item["array"]), np.dtype(item["dtype"])).copy()
+    if "array" in item or "bytes" in item:
+        is_inline = "array" in item
+        data = (
+            base64.b64decode(item["array"]) if is_inline else file.get_tensor(item["bytes"]).numpy()
+        )
+        flat = np.frombuffer(data, np.dtype(item["dtype"])).copy()
         return flat[0] if item["shape"] is None else flat.reshape(item["shape"])
     for cls in (list, tuple):
         if cls.__name__ in item:

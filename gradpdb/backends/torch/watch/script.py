@@ -4,7 +4,6 @@ The first steps are recorded in full, and show which statements make a step. Fro
 statements are treated as a watched step is. Whenever that cannot be done, recording is on.
 """
 
-import inspect
 import os
 import sys
 import weakref
@@ -20,21 +19,27 @@ from torch.amp import GradScaler
 
 from .... import frames
 from ....model import Finding
-from ....model.findings.doubts import UnforeseenBackward
-from ....model.findings.remarks import ReplayedLines
+from ....model.findings.doubts import SpoiledOutsideStep, UnforeseenBackward
+from ....model.findings.remarks import RecordsNextSteps, ReplayedLines
 from ....runtime import backends, session
 from ....runtime.faults import contained, say_once
 from ....runtime.options import Options
 from ....runtime.patching import patch
+from ....runtime.tripwire import Tripwire
 from ....source import StepStatements
 from .. import FRAMEWORK
+from ..compat import dynamo, memory
 from ..compat.autodiff import BackwardCall
-from ..replay.object_state import restore_dict
+from ..replay.reach import resized_by
 from . import findings, hooks
+from .batches import Batches
 from .failed_step import FailedStep, deserves_replay
-from .loops import Loops, Tripwire, frames_from, runner_of
+from .habits import Habits
+from .loops import Loops
 from .observer import Halt, Observer, Update
-from .step_state import Habits, StepState, TrainingStep
+from .script_step import ScriptStep
+from .step import TrainingStep, parameters_of
+from .step_state import StepParts, StepState
 
 #: This many backward calls are recorded at the start, and again after anything unforeseen.
 RECORDED_CALLS = 20
@@ -44,15 +49,11 @@ RECORDED_CALLS = 20
 class _Running:
     """A step of the script that has begun, with what a replay of it would need."""
 
-    frame: FrameType
-    statements: StepStatements
-    step: TrainingStep
+    step: ScriptStep
     before: StepState
     observer: Observer
-
-    def is_on_the_stack(self) -> bool:
-        inside = self.frame.f_lineno in self.statements.lines
-        return inside and self.frame in frames_from(sys._getframe())
+    #: Closed when the step has ended.
+    listening: ExitStack
 
 
 class ScriptWatcher:
@@ -60,8 +61,8 @@ class ScriptWatcher:
 
     def __init__(self, undo: ExitStack, options: Options, switch: Callable[[bool], None]) -> None:
         self._options, self._switch = options, switch
-        self._loops = Loops()
-        self._tripwire = Tripwire(self._loops, self._start)
+        self._tripwire = Tripwire(self._start, dynamo.hide)
+        self._loops, self._batches = Loops(self._tripwire), Batches()
         self._habits = Habits()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._records = True
@@ -69,31 +70,41 @@ class ScriptWatcher:
         self._known = 0
         self._calls = 0
         self._running: _Running | None = None
+        #: The scaler of the backward call to come, and whether one is making an update.
         self._scaler: GradScaler | None = None
+        self._scaler_updates = False
+        #: The ids and versions of the gradients that the last check found finite. None if a bad
+        #: value may be meant.
+        self._checked: set[tuple[int, int]] | None = None
         self._listening = ExitStack()
-        self._listening.enter_context(hooks.listening(self))
+        self._listen()
         undo.callback(self._close)
         patch(undo, session, "explain_unrecorded", self._stopped)
         if hasattr(os, "register_at_fork"):  # a loader's workers are forked between two steps
             os.register_at_fork(after_in_child=partial(_close, weakref.ref(self)))
 
+    def _listen(self) -> None:
+        self._listening.enter_context(hooks.listening(self))
+        self._batches.follow(self._listening)
+
     def _close(self) -> None:
-        self._tripwire.disarm()
+        self._tripwire.close()
+        self._end_step()
         self._listening.close()
-        self._running = None
 
     def _record(self, on: bool) -> None:
         if on != self._records:
             self._listening.close()  # its patches lie on top of those of recording
             self._switch(on)
-            self._records, self._known = on, 0
-            self._listening.enter_context(hooks.listening(self))
+            self._records, self._known, self._checked = on, 0, None
+            self._listen()
 
     def _arm(self) -> None:
-        if not self._records or self._known >= RECORDED_CALLS:
-            if (obstacle := self._obstacle()) is None:
-                self._tripwire.arm()
-            else:
+        with contained("waiting for the next step"):
+            is_due = not self._records or self._known >= RECORDED_CALLS
+            if (obstacle := self._obstacle()) is None and is_due:
+                self._tripwire.arm(self._records)
+            elif is_due:
                 say_once(f"--watch records every step in full, because {obstacle}")
                 self._record(True)
 
@@ -107,35 +118,47 @@ class ScriptWatcher:
 
     def _start(self, frame: FrameType, statements: StepStatements) -> bool:
         """A step is about to begin. False if it is part of one that has begun."""
-        running = self._running
+        running, loops, habits = self._running, self._loops, self._habits
         if hooks.current() is not self:
             return False
-        if running is not None and running.frame is not frame and running.is_on_the_stack():
+        if running and running.step.frame is not frame and running.step.is_on_the_stack():
             return False
-        self._running = None
+        del running
+        self._end_step(went_well=True)
         self._record(False)
-        namespace = frame.f_globals
-        own = dict(frame.f_locals) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else None
-        variables = [
-            (own if own and name in own else namespace, name)
-            for name in statements.names
-            if name in namespace or (own and name in own)
-        ]
-        loops = self._loops
-        step = TrainingStep(
-            runner_of(statements, namespace, own),
-            (),
-            {},
-            loops.modules(),
+        step = ScriptStep.at(
+            frame,
+            statements,
             list(self._optimizers),
-            loops.leaves(),
-            variables=variables,
+            models=loops.modules(),
+            tensors=loops.leaves(),
+            mark_batch=self._batches.mark,
         )
-        self._habits.steps = self._calls + 1
-        before = StepState(step, self._habits)
+        habits.steps = self._calls + 1
+        habits.resized |= resized_by(statements.code)
+        before = StepState(step, habits)
         observer = Observer(before.parameters, self._options, at_once=True)
-        self._running = _Running(frame, statements, step, before, observer)
+        observer.on_first_check = before.before_first_update
+        self._running = _Running(step, before, observer, ExitStack())
+        self._running.listening.enter_context(before.intake.listening())
         return True
+
+    def _end_step(self, went_well: bool = False) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.listening.close()
+            if went_well:
+                with contained("learning from a step"):
+                    running.before.went_well()
+
+    def _current(self) -> _Running | None:
+        if self._running is not None and not self._running.step.is_on_the_stack():
+            self._end_step(went_well=True)
+        return self._running
+
+    def _end_if_over(self, running: _Running) -> None:
+        if running.step.frame.f_lineno in running.step.statements.closing:
+            self._end_step(went_well=True)
 
     def backward(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
         self._tripwire.disarm()
@@ -148,10 +171,9 @@ class ScriptWatcher:
                 self._learn(call.roots)
             return run()
         finally:
-            self._scaler = None
+            self._scaler, self._scaler_updates = None, False
             if not is_inner or self._running is None:
-                with contained("waiting for the next step"):
-                    self._arm()
+                self._arm()
 
     def _learn(self, roots: Any) -> None:
         with contained("finding the training step"):
@@ -160,41 +182,33 @@ class ScriptWatcher:
                 say_once("--watch cannot run this step by itself, so it records every step in full")
 
     def _watched(self, call: BackwardCall, run: Callable[[], Any], is_inner: bool) -> Any:
-        running = self._running
-        if running is not None and not running.is_on_the_stack():
-            running = self._running = None
-        if running is None:
+        if (running := self._current()) is None:
             return self._unforeseen(call, run)
-        observer = running.observer
-        failed = FailedStep(running.step, running.before, observer, self._habits)
-        if not is_inner and running.frame.f_lineno in running.statements.closing:
-            self._running = None
         try:
-            results = _observed(observer, call, run)
+            results = _observed(running.observer, call, run)
         except Exception as error:
             with contained("explaining an exception"):
+                self._end_step()
                 if deserves_replay(error) and not session.recording():
-                    failed.error = error
-                    session.attach(error, self._explained(failed, running, goes_on=True))
-                self._running = None
+                    session.attach(error, self._explained(running, error))
                 self._record(True)
             raise
-        if is_inner:
-            return results
-        if observer.alarm is None:
-            self._habits.written.update(running.before.lost())
-            return results
-        finding = None
-        with contained("explaining a failed step"):
-            finding = self._explained(failed, running, self._options.keep_going)
-        self._arrived(finding)
+        if running.observer.alarm is not None:
+            self._failed(running)
+        elif not is_inner:
+            self._note_gradients(running.before.parameters)
+            self._end_if_over(running)
         return results
+
+    def _note_gradients(self, parameters: list[torch.Tensor]) -> None:
+        """On the CPU they are checked again anyway, since a write through `.data` shows nowhere."""
+        on_device = (each for each in parameters if not each.is_cpu)
+        self._checked = None if session.ignoring() else _stamps(on_device)
 
     def _unforeseen(self, call: BackwardCall, run: Callable[[], Any]) -> Any:
         """A backward call that the first steps did not have. What follows it is recorded."""
-        loops = self._loops
-        state = StepState(TrainingStep(run, (), {}, loops.modules(), (), loops.leaves()), Habits())
-        observer = Observer(state.parameters, self._options, at_once=True, checks_inner=True)
+        parts = self._parts()
+        observer = Observer(parts.parameters, self._options, at_once=True, checks_inner=True)
         if self._scaler is not None:
             observer.scaled(self._scaler)
         doubt = UnforeseenBackward()
@@ -204,62 +218,85 @@ class ScriptWatcher:
             with contained("explaining an exception"):
                 if deserves_replay(error):
                     stack = frames.stack_of_frame(sys._getframe())
-                    session.attach(error, findings.unexplained(state, None, doubt, stack))
+                    session.attach(error, findings.unexplained(parts, None, doubt, stack))
             raise
         finally:
             self._record(True)
         if observer.alarm is not None:
-            self._arrived(findings.unexplained(state, observer.alarm, doubt, observer.stack))
+            session.arrived(findings.unexplained(parts, observer.alarm, doubt, observer.stack))
         return results
 
-    def _explained(self, failed: FailedStep, running: _Running, goes_on: bool) -> Finding:
-        found = failed.diagnose(goes_on, partial(_keep_namespace, running.frame.f_globals))
-        return self._in_script(found, failed, running)
+    def _parts(self) -> StepParts:
+        loops = self._loops
+        return StepParts(TrainingStep(print, (), {}, loops.modules(), (), loops.leaves()), Habits())
 
-    def _stopped(self, error: BaseException) -> Finding | None:
-        """The script has raised or exited between the start of a step and its backward call."""
-        running, self._running = self._running, None
-        entries = frames.entries_of(error.__traceback__)
-        if running is None or not deserves_replay(error):
-            return None
-        if not any(
-            e.tb_frame is running.frame and e.tb_lineno in running.statements.lines for e in entries
-        ):
-            return None
-        self._tripwire.disarm()
-        failed = FailedStep(running.step, running.before, running.observer, self._habits)
-        found = failed.diagnose_stop(error, partial(_keep_namespace, running.frame.f_globals))
-        return None if found is None else self._in_script(found, failed, running)
-
-    def _in_script(self, found: Finding, failed: FailedStep, running: _Running) -> Finding:
-        call, statements = found.call, running.statements
-        if found.graph is not None:  # a replay's stacks end at its statements
-            callers = frames.stack_of_frame(running.frame.f_back)
-            for site in found.sites():
-                site.stack = callers + site.stack
-            call = callers + call
-        replayed = ReplayedLines(statements.code.co_filename, statements.lines)
-        return replace(found, call=call, remarks=(*found.remarks, *failed.remarks, replayed))
-
-    def _arrived(self, finding: Finding | None) -> None:
-        self._running = None
+    def _failed(self, running: _Running) -> None:
+        finding = None
+        self._end_step()
+        with contained("explaining a failed step"):
+            finding = self._explained(running)
         self._record(True)
         if finding is not None:
             session.arrived(finding)
 
+    def _explained(self, running: _Running, error: BaseException | None = None) -> Finding:
+        failed = FailedStep(running.step, running.before, running.observer, self._habits, error)
+        return _in_script(failed.diagnose(running.step.shorter()), failed)
+
+    def _stopped(self, error: BaseException) -> Finding | None:
+        """The script has raised or exited between the start of a step and its end."""
+        running = self._running
+        self._end_step()
+        if running is None or not deserves_replay(error):
+            return None
+        step, entries = running.step, frames.entries_of(error.__traceback__)
+        if not any(
+            e.tb_frame is step.frame and e.tb_lineno in step.statements.lines for e in entries
+        ):
+            return None
+        self._tripwire.disarm()
+        failed = FailedStep(step, running.before, running.observer, self._habits)
+        found = failed.diagnose_stop(error, step.shorter())
+        return None if found is None else _in_script(found, failed)
+
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         with suppress(TypeError):  # one that cannot be hashed
             self._optimizers.add(optimizer)
-        if self._running is not None:
-            self._running.observer.updates.append(Update(optimizer))
         if hooks.closure_in(args[1:], kwargs) is None:  # or a step is about to begin in here
             self._tripwire.disarm()
+            # A scaler deals with overflows itself, and backward's check has seen its scale.
+            if not self._scaler_updates:
+                self._check_update(optimizer)
+        if self._running is not None:
+            self._running.observer.updates.append(Update(optimizer))
+
+    def _check_update(self, optimizer: Any) -> None:
+        """A line since the backward call may have spoiled the gradients."""
+        if self._records:
+            with contained("finding the training step"):
+                self._loops.learn_update()
+            return
+        running = self._current()
+        if self._checked is None or _stamps(parameters_of(optimizer)) <= self._checked:
+            return
+        is_inside = running is not None and running.observer.passes > 0
+        observer = running.observer if running and is_inside else Observer([], self._options)
+        with suppress(Halt):
+            observer.gate(optimizer)
+        if running is not None and is_inside and observer.alarm is not None:
+            self._failed(running)
+        elif observer.alarm is not None:
+            self._record(True)
+            doubt = SpoiledOutsideStep()
+            session.arrived(
+                findings.unexplained(self._parts(), observer.alarm, doubt, observer.stack)
+            )
 
     def after_update(self, optimizer: Any) -> None:
-        if self._running is not None:
-            self._running.observer.after_update(optimizer)
-        with contained("waiting for the next step"):
-            self._arm()
+        if (running := self._running) is not None:
+            running.observer.after_update(optimizer)
+            self._end_if_over(running)
+        self._arm()
 
     def scaled(self, scaler: GradScaler) -> None:
         self._scaler = scaler
@@ -267,7 +304,27 @@ class ScriptWatcher:
             self._running.observer.scaled(scaler)
 
     def before_scaled_update(self, optimizer: Any) -> None:
-        self._scaler = None
+        self._scaler, self._scaler_updates = None, True
+
+
+def _stamps(parameters: Any) -> set[tuple[int, int]]:
+    gradients = (each.grad for each in parameters)
+    return {(id(each), memory.version(each)) for each in gradients if each is not None}
+
+
+def _in_script(found: Finding, failed: FailedStep) -> Finding:
+    step, call = failed.step, found.call
+    assert isinstance(step, ScriptStep)
+    if found.graph is not None:  # a replay's stacks end at its statements
+        callers = frames.stack_of_frame(step.frame.f_back)
+        for site in found.sites():
+            site.stack = callers + site.stack
+        call = callers + call
+    more = [*failed.remarks, ReplayedLines(step.statements.code.co_filename, step.statements.lines)]
+    if failed.is_unproven:
+        failed.habits.survey_again()
+        more.append(RecordsNextSteps(RECORDED_CALLS))
+    return replace(found, call=call, remarks=(*found.remarks, *more))
 
 
 def _observed(observer: Observer, call: BackwardCall, run: Callable[[], Any]) -> Any:
@@ -281,10 +338,6 @@ def _observed(observer: Observer, call: BackwardCall, run: Callable[[], Any]) ->
     with suppress(Halt):
         observer.backward(call, run_and_keep)
     return results[0]
-
-
-def _keep_namespace(namespace: dict[str, Any], undo: ExitStack) -> None:
-    undo.callback(restore_dict, namespace, dict(namespace))
 
 
 def _close(reference: "weakref.ref[ScriptWatcher]") -> None:

@@ -12,17 +12,17 @@ from torch.amp import GradScaler
 from ....runtime.patching import patch
 from ..compat import training
 from ..tensors import floats, quiet
-from .step_state import parameters_of
+from .step import parameters_of
 
 
 class Undo:
     """Copies of what one step is about to change, for taking that back."""
 
-    def __init__(self, parameters: list[Tensor], midway: set[int], first: bool) -> None:
+    def __init__(self, parameters: list[Tensor], midway: set[int], always: bool) -> None:
         self._parameters = parameters
         #: The ids of optimizers whose update has been followed by more backward calls. Copying
-        #: the weights is dear, so it is done only for those, and in the first step.
-        self._midway, self._first = midway, first
+        #: an optimizer's state is dear, so it is done only for those, unless `always`.
+        self._midway, self._always = midway, always
         self._gradients: list[tuple[Tensor, Tensor]] | None = None
         self._updates: dict[int, tuple[Any, list[Tensor], dict[Any, Any]]] = {}
         self._had_gradient = [each for each in parameters if each.grad is not None]
@@ -36,7 +36,7 @@ class Undo:
 
     def before_update(self, optimizer: Any) -> None:
         key = id(optimizer)
-        needed = self._first or key in self._midway or isinstance(optimizer, torch.optim.LBFGS)
+        needed = self._always or key in self._midway or isinstance(optimizer, torch.optim.LBFGS)
         if needed and key not in self._updates:
             weights = [each.detach().clone() for each in parameters_of(optimizer)]
             state = {owner: _copied(value) for owner, value in optimizer.state.items()}
@@ -63,23 +63,30 @@ class Undo:
 
 
 def excuse_scaler(undo: ExitStack, scaler: GradScaler) -> None:
-    """After a skip the caller may step with no gradients at all, which a scaler refuses."""
-    step, update = scaler.step, scaler.update
+    """After a skip the caller may step with no gradients at all, which a scaler refuses.
 
-    def step_if_any(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(each.grad is not None for each in parameters_of(optimizer)):
-            return step(optimizer, *args, **kwargs)
+    The class is patched, so that the scaler itself can still be pickled and copied.
+    """
+    cls = type(scaler)
+    step, update = cls.step, cls.update
+
+    def step_if_any(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self is not scaler or any(each.grad is not None for each in parameters_of(optimizer)):
+            return step(self, optimizer, *args, **kwargs)
         return None
 
-    def update_if_any(new_scale: Any = None) -> None:
+    def update_if_any(self: GradScaler, new_scale: Any = None) -> None:
+        if self is not scaler:
+            update(self, new_scale)
+            return
         undo.close()
         stages = training.scaler_state(scaler)[1]
         if new_scale is not None or any(map(training.has_checked, stages.values())):
-            update(new_scale)
+            update(self, new_scale)
         stages.clear()
 
-    patch(undo, scaler, "step", step_if_any)
-    patch(undo, scaler, "update", update_if_any)
+    patch(undo, cls, "step", step_if_any)
+    patch(undo, cls, "update", update_if_any)
 
 
 def _is_nonzero(gradient: Tensor) -> bool:

@@ -1,0 +1,94 @@
+"""A step that is some statements of a running script, and no function of its own."""
+
+import copy
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ....model import Stack
+from ....runtime.live_frames import Detached, frames_from, variables_of
+from ....source import StepStatements
+from ..replay.changes import holds_arrays
+from ..replay.reach import resized_by
+from .step import TrainingStep
+
+
+@dataclass(kw_only=True)
+class ScriptStep(TrainingStep):
+    """One round of the statements. Calling `function` runs them again, beside their frame."""
+
+    function: Detached
+    frame: FrameType
+    statements: StepStatements
+    #: Module-level variables that a run begins with, in place of those from before the step.
+    kept: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def at(
+        cls, frame: FrameType, statements: StepStatements, optimizers: Sequence[Any], **more: Any
+    ) -> "ScriptStep":
+        """The frame is about to run the statements."""
+        own = variables_of(frame)
+        for name in resized_by(statements.code) & own.keys() if own else ():
+            if own is not None and type(own[name]) is np.ndarray:
+                own[name] = own[name].copy()  # numpy would refuse to resize one that we hold
+        step = cls(
+            function=Detached(statements.compiled, frame.f_globals, own),
+            args=(),
+            kwargs={},
+            optimizers=optimizers,
+            frame=frame,
+            statements=statements,
+            **more,
+        )
+        step.variables = step.variables_of(statements)
+        return step
+
+    def variables_of(self, statements: StepStatements) -> list[tuple[dict[str, Any], str]]:
+        own, namespace = self.function.variables, self.function.namespace
+        local = () if own is None else statements.compiled.co_freevars
+        return [
+            (own if own is not None and name in local else namespace, name)
+            for name in statements.names
+        ]
+
+    def running(self, statements: StepStatements, values: dict[str, Any]) -> "ScriptStep":
+        """The same round with other statements, which begin with these values."""
+        own = self.function.variables
+        own, kept = (None, self.kept | values) if own is None else (own | values, {})
+        function = Detached(statements.compiled, self.function.namespace, own)
+        step = replace(self, function=function, statements=statements, kept=kept)
+        step.variables = step.variables_of(statements)
+        return step
+
+    def shorter(self) -> Iterator["ScriptStep"]:
+        """For a batch that cannot be fetched again: take it from the variables that it is in."""
+        now = variables_of(self.frame) or dict(self.frame.f_globals)
+        for statements, names in list(self.statements.shorter()):
+            values = {name: now[name] for name in names if name in now}
+            yield self.running(statements, values)
+
+    def run(self) -> None:
+        self.function.namespace.update(self.kept)
+        super().run()
+
+    def is_on_the_stack(self) -> bool:
+        inside = self.frame.f_lineno in self.statements.lines
+        return inside and self.frame in frames_from(sys._getframe())
+
+    def is_fed(self) -> bool:
+        variables = self.function.variables or self.function.namespace
+        return any(holds_arrays(variables.get(name), 1) for name in self.statements.given)
+
+    def own_frames(self, stack: Stack) -> Stack:
+        codes = (self.frame.f_code, self.function.code)
+        starts = [n for n, frame in enumerate(stack) if any(frame.code is each for each in codes)]
+        if not starts:
+            return ()
+        first, names = copy.copy(stack[starts[-1]]), self.statements.names
+        first.locals = {name: first.locals[name] for name in names if name in first.locals}
+        return first, *stack[starts[-1] + 1 :]
