@@ -3,7 +3,8 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from .. import entry, prompt
@@ -29,6 +30,8 @@ class Handler:
         self._shadowed_modules = shadowed_modules
         self._outputs = outputs_of(arguments)
         self._files_are_final = self._has_claim = False
+        #: The failure that has had its prompt before it was raised.
+        self._dealt_with: Callable[[], Failure | None] = lambda: None
         self._streams = {"stdin": sys.stdin, "stdout": sys.stdout}
         if arguments.rank is not None:  # multiprocessing has closed stdin
             with suppress(OSError, ValueError, AttributeError):
@@ -42,7 +45,7 @@ class Handler:
 
         The files hold the first failure that stopped something, or else the first of all.
         """
-        if ranks.is_told(failure):
+        if ranks.is_told(failure) or failure is self._dealt_with():
             return
         with ranks.Meeting(None if going_on else failure) as meeting, self._lock, self._apart():
             first, self.failed = not self.failed, True
@@ -62,6 +65,17 @@ class Handler:
             interactive = not seen and self._interactive()
             if not going_on and meeting.has_prompt(interactive or bool(self._arguments.commands)):
                 self._open_prompt(failure, error, interactive)
+
+    def has_prompt(self) -> bool:
+        return self._interactive() or bool(self._arguments.commands)
+
+    def waiting_step(self, failure: Failure, error: BaseException) -> None:
+        """A step of `--watch` has failed. If it is mended at the prompt, the run has not failed."""
+        had_failed = self.failed
+        self.failure(failure, error)
+        self._dealt_with = weakref.ref(failure)
+        if failure.waiting.resumes:
+            self.failed, self._files_are_final = had_failed, False
 
     def ordinary_error(self, error: BaseException) -> None:
         """An exception that has nothing to do with autodiff gets the ordinary post-mortem."""

@@ -69,7 +69,7 @@ def _start(
             parse_ignore(arguments.ignore),
         )
         if arguments.watch:
-            watch(undo, options)
+            watch(undo, options, handler.waiting_step if handler.has_prompt() else None)
         else:
             undo.callback(session.Scope(options).close)
         on_thread = partial(_thread_ended, handler, os.getpid(), threading.excepthook)

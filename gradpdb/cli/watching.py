@@ -1,16 +1,25 @@
 """`--watch`: let the PyTorch backend switch the runner's recording off while steps are healthy."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from ..model import Failure
 from ..runtime import backends, session
 from ..runtime.faults import UnsupportedError, contained
 from ..runtime.options import Options
 from ..runtime.patching import when_imported
 
 
-def watch(undo: ExitStack, options: Options) -> None:
-    """Record until `undo` closes, except while the backend can do without."""
+def watch(
+    undo: ExitStack,
+    options: Options,
+    stop: Callable[[Failure, BaseException], None] | None = None,
+) -> None:
+    """Record until `undo` closes, except while the backend can do without.
+
+    `stop` opens the prompt on a failed step, while the program can still go on.
+    """
     scope = session.Scope(options)
     undo.callback(lambda: scope.close())
 
@@ -29,6 +38,6 @@ def watch(undo: ExitStack, options: Options) -> None:
             with contained("starting to watch"), suppress(UnsupportedError):
                 from ..backends.torch.watch.script import ScriptWatcher
 
-                ScriptWatcher(undo, options, switch)
+                ScriptWatcher(undo, options, switch, stop)
 
     when_imported(undo, "torch", start)

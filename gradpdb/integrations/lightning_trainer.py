@@ -48,7 +48,9 @@ def _watched_closure(
     def watched() -> Any:
         # To Lightning, a skipped batch is one whose `training_step` returned None.
         skipped = loop.output_result_cls.from_training_step_output(None)
-        return watcher.call(_step(loop, lambda batch: run(), batch, []), skipped)
+        return watcher.call(
+            _step(loop, lambda batch: _run_on(kwargs, run, batch), batch, []), skipped
+        )
 
     # A second closure object, so that neither is in a cycle that would hold the batch.
     outer = make_closure(loop, kwargs, *args, **named)
@@ -60,7 +62,14 @@ def _watched_advance(watcher: Watcher, advance: Any, loop: Any, progress: Any, k
     """Under manual optimization, `training_step` does everything itself."""
     batch = next(iter(kwargs.values()), None)
     counters = [progress.total, progress.current]
-    watcher.call(_step(loop, lambda batch: advance(loop, kwargs), batch, counters))
+    run = partial(advance, loop, kwargs)
+    watcher.call(_step(loop, lambda batch: _run_on(kwargs, run, batch), batch, counters))
+
+
+def _run_on(kwargs: Any, run: Any, batch: Any) -> Any:
+    """The batch may have been corrected at the prompt."""
+    kwargs.update(dict.fromkeys(list(kwargs)[:1], batch))
+    return run()
 
 
 def _silence_logging(trainer: Any, undo: ExitStack) -> None:

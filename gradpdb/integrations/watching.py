@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from .. import entry
-from ..runtime import backends
-from ..runtime.faults import UnsupportedError, say_once
+from ..runtime import backends, reloading
+from ..runtime.faults import UnsupportedError, contained, say_once
 
 _REACTIONS = ("raise", "prompt", "skip")
 
@@ -31,6 +31,9 @@ def watch(model: Any, optimizer: Any, on_failure: str, save: str | os.PathLike[s
     except UnsupportedError as error:
         say_once(str(error))
         return model if library else lambda function: function
+    if on_failure == "prompt":
+        with contained("reading the program's source"):
+            reloading.note_sources()
     reactions = backend.Reactions(entry.show, partial(entry.failed_in_scope, prompt=True))
     make_watcher = partial(backend.Watcher, on_failure, path, reactions)
     if library is None:

@@ -49,6 +49,8 @@ class Failure:
     raised: Stack = ()
     #: What the diagnosis was made from. None for a failure from a dump or from another process.
     finding: Finding | None = None
+    #: In watch mode, while the prompt is open: the `mending.StoppedStep` that failed.
+    waiting: Any = None
 
     @property
     def born_on(self) -> int | None:

@@ -15,9 +15,10 @@ from typing import Any
 from ..report.text import printable
 from ..runtime import session
 from ..runtime.faults import report_fault
+from .mending import MendingLayer
 from .node_breaks import breaks
 from .places import CommandError, Tour
-from .running import RunningLayer, stop_tracing
+from .running import stop_tracing
 from .values import exception_text
 
 PROMPT = "(gradpdb) "
@@ -25,6 +26,7 @@ PROMPT = "(gradpdb) "
 COMMANDS = (
     *("why", "trail", "origin", "goto", "parent", "child", "levels", "inputs", "outputs"),
     *("node", "grads", "saved", "graph", "live", "break_node", "next_node"),
+    *("retry", "skip"),
 )
 _WITH_ARGUMENT = ("why", "goto", "graph", "break_node")
 _WORD = re.compile(r"(!!\s*)?((?:break|next)-node\b|\w+)(.*)", re.DOTALL)
@@ -35,7 +37,7 @@ _OPERATOR = re.compile(r"\s*([-+*/%@&|^<>,]+|[!<>]=|is|in|not|and|or|if)\s")
 _turn = threading.RLock()
 
 
-class Prompt(RunningLayer):
+class Prompt(MendingLayer):
     """The whole prompt, to be put over a Pdb class."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -58,6 +60,9 @@ class Prompt(RunningLayer):
         self.reset()
         self.nosigint = True  # `continue` has no program to interrupt later
         self.opening = tour
+        self.waiting = tour.failure.waiting if tour and tour.failure else None
+        if self.waiting is not None:
+            self.remarks.append("Fix the code and `retry`, or `skip` this batch; then `continue`.")
         if error is not None:
             self.dollars["_exception"] = error
         if tour is not None or error is None:
@@ -83,6 +88,7 @@ class Prompt(RunningLayer):
         self.forget()
         self.__dict__.pop("tour", None)
         self.opening, self.running_frame, self.snapshots = None, None, {}
+        self.waiting = None
         for name in ("_frame", "_retval", "_exception"):
             self.dollars.pop(name, None)
         if sys.version_info < (3, 14):

@@ -170,6 +170,10 @@ class Tour:
             self._places[key] = place_of(Site(stack, node, target.values), graph)
         return self._places[key]
 
+    def places(self) -> list[Place]:
+        """All that have been built."""
+        return [self.home, self.place, *self._places.values(), *filter(None, [self.call])]
+
     def subject(self) -> Place:
         """Whose node the commands describe: this place's, or if it has none, the failing one."""
         failure = self.failure

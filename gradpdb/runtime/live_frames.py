@@ -3,12 +3,15 @@
 import ctypes
 import dis
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from inspect import CO_OPTIMIZED
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 from .. import frames
+from ..frames.code import info_of
+from ..source.blocks import nested_in
 
 #: Before 3.13, `f_locals` is a copy that stays on the frame.
 _LOCALS_ARE_COPIED = sys.version_info < (3, 13)
@@ -30,15 +33,14 @@ def variables_of(frame: FrameType) -> dict[str, Any] | None:
     return copy
 
 
-def assign(frame: FrameType, values: Mapping[str, Any], deleted: Iterable[str] = ()) -> None:
-    """Set variables of a running function. Names that it does not have are left out."""
+def assign(frame: FrameType, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Set variables of a running function. Returns those for which it has no place."""
     code, variables = frame.f_code, frame.f_locals
     own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     for name in own & values.keys():
         variables[name] = values[name]
-    for name in deleted if _LOCALS_ARE_COPIED else ():
-        variables.pop(name, None)
     _write_through(frame, variables)
+    return {name: value for name, value in values.items() if name not in own}
 
 
 def _write_through(frame: FrameType, variables: Any) -> None:
@@ -54,14 +56,19 @@ class Detached:
     """Runs code from `source.blocks.compile_apart`, with the variables of the call it came from."""
 
     def __init__(
-        self, code: CodeType, namespace: dict[str, Any], variables: dict[str, Any] | None
+        self,
+        code: CodeType,
+        source: Sequence[str],
+        namespace: dict[str, Any],
+        variables: dict[str, Any] | None,
     ) -> None:
-        self.code, self.namespace = code, namespace
+        self.code, self._source, self.namespace = code, source, namespace
         #: Those that each run begins with; None at module level.
         self.variables = variables
         self._cells: dict[str, CellType] = {}
 
     def __call__(self) -> None:
+        tie_source(self.code, self._source, self.namespace)
         if self.variables is None:
             exec(self.code, self.namespace)
         else:
@@ -79,6 +86,13 @@ class Detached:
             self._cells[name].cell_contents = variables[name]
         return tuple(self._cells.values())
 
+    def set(self, name: str, value: object) -> None:
+        """While the code runs."""
+        if name in self._cells:
+            self._cells[name].cell_contents = value
+        else:
+            self.namespace[name] = value
+
     def results(self) -> dict[str, Any]:
         """A function's variables as the last run left them."""
         cells, self._cells = self._cells, {}
@@ -86,6 +100,16 @@ class Detached:
 
 
 frames.mark_root(Detached.__call__.__code__)  # above it, the same function stands elsewhere
+
+
+def is_detached(frame: FrameType) -> bool:
+    return frame.f_back is not None and frame.f_back.f_code is Detached.__call__.__code__
+
+
+def tie_source(code: CodeType, source: Sequence[str], namespace: dict[str, Any]) -> None:
+    """Say which version of its file some code is from. Code that we compile matches none."""
+    for each in (code, *nested_in(code)):
+        info_of(each, namespace)._source = source
 
 
 def _is_empty(cell: CellType) -> bool:
@@ -96,16 +120,17 @@ def _is_empty(cell: CellType) -> bool:
     return False
 
 
-def loop_head(code: CodeType, line: int, body: int) -> int | None:
-    """The instruction at which a `for` loop on this line takes its next item."""
-    heads = [
-        each.offset
-        for each in dis.get_instructions(code)
-        if each.opname == "FOR_ITER"
-        and each.positions
-        and line <= (each.positions.lineno or 0) < body
-    ]
-    return max(heads, default=None)  # any before it belong to comprehensions in the header
+@lru_cache(maxsize=16)
+def loop_head(code: CodeType, lasti: int) -> int:
+    """The instruction at which the innermost `for` around this one takes its next item."""
+    head, start = -1, None
+    for each in dis.get_instructions(code):
+        start = each.offset if start is None else start
+        if each.opname == "FOR_ITER" and each.offset < lasti < each.argval:
+            head = start
+        if each.opname != "EXTENDED_ARG":
+            start = None
+    return head
 
 
 def jump_to(frame: FrameType, offset: int) -> None:
@@ -118,7 +143,7 @@ def jump_to(frame: FrameType, offset: int) -> None:
     code = frame.f_code
     own, units = code.co_linetable, len(code.co_code) // 2
     # Each entry covers one instruction, has no columns, and adds 0 or 1 to the line.
-    table = b"".join(b"\xe8\x02" if unit == offset // 2 else b"\xe8\x00" for unit in range(units))
+    table = b"\xe8\x00" * (offset // 2) + b"\xe8\x02" + b"\xe8\x00" * (units - offset // 2 - 1)
     fields = ctypes.c_void_p * (type(code).__basicsize__ // ctypes.sizeof(ctypes.c_void_p))
     memory = fields.from_address(id(code))
     index = list(memory).index(id(own))

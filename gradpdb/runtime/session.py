@@ -179,6 +179,17 @@ def paused(everywhere: bool = False) -> Iterator[None]:
             pauses = _pauses if len(_pauses) else False
 
 
+@contextmanager
+def resumed() -> Iterator[None]:
+    """At a prompt: run some of the program as if no prompt were open."""
+    global pauses
+    held, pauses = pauses, 0
+    try:
+        yield
+    finally:
+        pauses += held
+
+
 def arrived(finding: Finding) -> None:
     """A non-finite value arrived, or the predicate fired: raise, or report it and go on."""
     scope = _scope()

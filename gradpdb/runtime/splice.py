@@ -54,6 +54,11 @@ def unspliced(traceback: TracebackType | None) -> TracebackType | None:
     return copy
 
 
+def is_stand_in(code: CodeType) -> bool:
+    """Whether it only has the name and the place of some code of the program's."""
+    return any(each is sys._getframe for each in code.co_consts)
+
+
 def _is_marker(entry: TracebackType) -> bool:
     return entry.tb_frame.f_code is forward_pass.__code__
 

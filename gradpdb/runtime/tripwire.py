@@ -16,7 +16,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from ..source import StepStatements
-from .faults import contained
+from .faults import contained, own_frames_hidden
 from .live_frames import frames_from
 
 #: Called at each line of a frame, and may jump. Returns False when it is no longer needed.
@@ -191,7 +191,9 @@ class Tripwire:
         last[0] = line
         for diversion in list(self._diversions.get(frame, ())):
             place = frame.f_lasti
-            if not diversion(frame):
+            with own_frames_hidden:
+                is_over = not diversion(frame)
+            if is_over:
                 self._diversions[frame].remove(diversion)
                 if not self._diversions[frame]:
                     del self._diversions[frame]

@@ -21,7 +21,9 @@ class StepStatements:
     """Neighbouring statements of one block: a batch's preparation, a forward pass, and on."""
 
     code: CodeType
+    source: Sequence[str]
     tree: ast.Module
+    definition: ast.Module | ast.FunctionDef
     #: The compound statements around the block, outermost first.
     around: tuple[ast.stmt, ...]
     block: list[ast.stmt]
@@ -69,9 +71,17 @@ class StepStatements:
     @cached_property
     def compiled(self) -> CodeType:
         """Code that runs the statements once, as `blocks.compile_apart` makes it."""
-        definition = blocks.definition_of(self.code, self.tree)
-        first = lines_of(definition).start if isinstance(definition, ast.stmt) else 1
-        return blocks.compile_apart(self.code, self.statements, first)
+        return blocks.compile_apart(self.code, self.statements, self.first_line)
+
+    @property
+    def first_line(self) -> int:
+        return lines_of(self.definition).start if isinstance(self.definition, ast.stmt) else 1
+
+    def pausing(self, hook: Callable[[int], object]) -> CodeType:
+        """As `compiled`, but before each statement it calls `hook` with that one's number."""
+        pairs = ((blocks.hook_call(each, n), each) for n, each in enumerate(self.statements))
+        statements = [each for pair in pairs for each in pair]
+        return blocks.with_hook(blocks.compile_apart(self.code, statements, self.first_line), hook)
 
     def shorter(self) -> Iterator[tuple["StepStatements", set[str]]]:
         """With ever less of the preparation. Each comes with the variables that the rest bound."""
@@ -120,7 +130,9 @@ def step_between(
         around.append(block[start])
         block = deeper
     prepared = _with_preparations(block, start, end, can_repeat)
-    step = StepStatements(code, tree, tuple(around), block, prepared, start, end)
+    step = StepStatements(
+        code, source, tree, definition, tuple(around), block, prepared, start, end
+    )
     return step if _stands_alone(step.statements, source, last) else None
 
 
@@ -138,9 +150,13 @@ def _with_preparations(block: list[ast.stmt], start: int, end: int, can_repeat: 
             break
         if not can_repeat(lines_of(statement), _names_in([statement])):
             break
-        if not _names_in(block[start : end + 1]).isdisjoint(map(_written_name, nodes)):
+        if not _names_in(block[start : end + 1]).isdisjoint(written_by(statement)):
             start = index
     return start
+
+
+def written_by(statement: ast.stmt) -> set[str]:
+    return set(filter(None, map(_written_name, ast.walk(statement))))
 
 
 def _written_name(node: ast.AST) -> str | None:

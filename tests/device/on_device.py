@@ -1,5 +1,6 @@
 """Tests that need a device. `test_device.py` runs them in a process of their own."""
 
+import contextlib
 import ctypes
 import gc
 import math
@@ -11,8 +12,12 @@ import torch
 from support import assert_blames, diagnosis_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from watch_support import diagnosis_from
 
 import gradpdb
+from gradpdb.backends.torch.replay.calls import Surroundings
+from gradpdb.backends.torch.watch.check import check
+from gradpdb.runtime.options import Options
 
 DEVICE, OTHER = "hostmem:0", "hostmem:1"
 FORWARD, BACKWARD = "forward-nonfinite", "backward-nonfinite"
@@ -289,3 +294,48 @@ def test_a_test_of_the_program_is_linked_though_it_was_read_later():
             raise ValueError("diverged")
 
     assert_blames(diagnosis_of(program), FORWARD)
+
+
+@pytest.mark.parametrize("on_failure", ["raise", "skip"])
+def test_a_watched_step_reads_once_and_is_replayed_and_undone(on_failure, capsys):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5)).to(DEVICE)
+    model.register_buffer("codes", torch.zeros(2**17, device=DEVICE))
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.ones(2, 4, device=DEVICE)
+
+    @gradpdb.watch(model, optimizer, on_failure)
+    def step(x):
+        optimizer.zero_grad()
+        model.codes.data.add_(x.log().sum() + 1)
+        ((model(x).abs() + 1) * x).sqrt().sum().backward()  # culprit
+        optimizer.step()
+
+    meters.host_reads = 0
+    for _ in range(9):
+        step(x)
+    assert meters.host_reads == 9
+    if on_failure == "raise":
+        assert_blames(diagnosis_from(step, x * 0), BACKWARD)
+    else:
+        step(x * 0)
+        assert "# culprit" in capsys.readouterr().err
+    assert model.codes[0].item() == 9
+
+
+def test_the_state_of_a_call_covers_this_accelerator():
+    with torch.autocast("hostmem"):
+        surroundings = Surroundings.now()
+    assert DEVICE in surroundings.random.by_name()
+    with contextlib.ExitStack() as undo:
+        surroundings.enter(undo)
+        assert torch.is_autocast_enabled("hostmem")
+
+
+def test_ranks_share_their_flag_on_a_device_that_the_backend_takes():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        loss = torch.tensor(math.nan, device=DEVICE)
+        assert check([loss], [], [], None, Options(), together=True).loss
+    finally:
+        torch.distributed.destroy_process_group()

@@ -14,7 +14,7 @@ from watch_support import state_of
 from gradpdb.backends.torch.compat import autodiff, training
 from gradpdb.backends.torch.watch import script as watching
 from gradpdb.cli.watching import watch
-from gradpdb.runtime import faults
+from gradpdb.runtime import faults, reloading
 from gradpdb.runtime.options import Options
 
 START = """
@@ -59,16 +59,23 @@ def run(tmp_path, monkeypatch):
             importlib.import_module(f"gradpdb.backends.{name}").MARKER_MODULE,
             raising=False,
         )
+    monkeypatch.setattr(reloading, "_loaded", {})
+    monkeypatch.setattr(reloading, "_reloaded", {})
     tracer = sys.gettrace()
     sys.settrace(None)
 
-    def run(source, bad=(), watched=True, **options):
+    def run(source, bad=(), watched=True, stop=None, **options):
         path = write(tmp_path, START + textwrap.dedent(source))
         run.log = []
+
+        def edit(old, new):
+            assert old in path.read_text()
+            path.write_text(path.read_text().replace(old, new))
+
         with ExitStack() as undo:
             if watched:
-                watch(undo, Options(**options))
-            variables = runpy.run_path(str(path), {"BAD": bad, "LOG": run.log})
+                watch(undo, Options(**options), stop)
+            variables = runpy.run_path(str(path), {"BAD": bad, "LOG": run.log, "EDIT": edit})
         assert sys.gettrace() is None
         return state_of(*(variables[name] for name in ("model", "other", "optimizer")))
 

@@ -278,7 +278,7 @@ def test_the_prompt_of_a_watched_step(tmp_path):
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_two_ranks_skip_a_batch_together(tmp_path):
     source = """
-        import sys
+        import contextlib, io, sys
         sys.path.insert(0, TESTS)
         import torch, torch.distributed as dist, gradpdb
         from watch_support import batches, loss_of, network
@@ -286,11 +286,11 @@ def test_two_ranks_skip_a_batch_together(tmp_path):
         dist.init_process_group("gloo")
         rank = dist.get_rank()
 
-        def train(data, loss_of):
+        def train(data, loss_of, on_failure="skip"):
             model = torch.nn.parallel.DistributedDataParallel(network())
             optimizer = torch.optim.Adam(model.parameters())
 
-            @gradpdb.watch(model, optimizer, "skip")
+            @gradpdb.watch(model, optimizer, on_failure)
             def step(number, x):
                 optimizer.zero_grad()
                 loss_of(model, number, x * (1 + rank)).backward()
@@ -306,6 +306,10 @@ def test_two_ranks_skip_a_batch_together(tmp_path):
         for loss in (loss_of, only_the_loss_is_bad):
             skipped = train(batches(5, [3] if rank else []), loss)
             assert torch.equal(skipped, train([b for b in batches(5) if b[0] != 3], loss))
+        gradpdb.prompt.has_input = lambda: True
+        sys.stdin = io.StringIO("retry\\nskip\\nq\\n")
+        with contextlib.suppress(gradpdb.NonFiniteGradientError):
+            train(batches(2, [2] if rank else []), lambda *given: loss_of(*given), "prompt")
         dist.destroy_process_group()
     """
     script = write(tmp_path, source.replace("TESTS", repr(str(EXAMPLES.parent / "tests"))))
@@ -313,4 +317,6 @@ def test_two_ranks_skip_a_batch_together(tmp_path):
     process = python(*launch, "--standalone", script)
     assert process.returncode == 0, process.stderr
     assert process.stderr.count("skipped step 3") == 4
-    assert process.stderr.count("# culprit") == 1
+    assert process.stderr.count("# culprit") == 2
+    for command in ("retry", "skip"):
+        assert f"cannot {command}: this job has several ranks" in process.stdout

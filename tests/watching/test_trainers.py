@@ -1,6 +1,7 @@
 """The Trainers of Transformers and Lightning: in watch mode, and unchanged under the runner."""
 
 import importlib
+import io
 import logging
 import math
 import pickle
@@ -245,3 +246,25 @@ def test_the_runner_on_an_unchanged_script(tmp_path, library, options):
     assert "# culprit" in line_at(SimpleNamespace(**report["culprit"]))
     assert report["culprit"]["locals"]["number"] == "6"
     assert ("--watch ran lines" in run.stderr) == bool(options)
+
+
+def typing(monkeypatch, *lines):
+    monkeypatch.setattr("gradpdb.prompt.has_input", lambda: True)
+    monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"{each}\n" for each in lines)))
+
+
+def test_transformers_retry(tmp_path, monkeypatch):
+    typing(monkeypatch, "weight = torch.ones_like(weight)", "retry", "continue")
+    trainer = gradpdb.watch(hf_trainer(tmp_path, batches(4, bad=[2])), on_failure="prompt")
+    mended = hf_state(trainer)
+    plain = hf_trainer(tmp_path, batches(4, bad=[2]))
+    plain.train_dataset[1]["weight"] = 1.0
+    assert_same(mended, hf_state(plain))
+
+
+@pytest.mark.parametrize("settings", LIGHTNING)
+def test_lightning_retry_and_skip(pl, settings, monkeypatch):
+    typing(monkeypatch, "x = x.where(x > 0, 0.5)", "retry", "c", "skip", "c", "skip", "c")
+    mended = fitted(pl, batches(8, bad=[2, 5, 6]), watch="prompt", **settings)
+    data = [(n, x.where(x > 0, 0.5)) for n, x in batches(8, bad=[2]) if n not in (5, 6)]
+    assert_same(mended, fitted(pl, data, **settings))

@@ -90,10 +90,12 @@ class Attempt:
                 session.failure_of(error)  # while the evidence is there
         arrivals.close(None if isinstance(error, Halt) else error)
 
+    def unexplained(self) -> tuple[FailedStep, Failure | None]:
+        return FailedStep(self.step, self.before, self.observer, self.habits), None
+
     def diagnose(self, error: BaseException | None) -> tuple[FailedStep, Failure | None]:
         """`error` is what the step raised, if it was not halted. It may have no diagnosis."""
-        observer, failure = self.observer, None
-        failed = FailedStep(self.step, self.before, observer, self.habits)
+        observer, (failed, failure) = self.observer, self.unexplained()
         if error is None:
             found = findings.unexplained(
                 self.before, observer.alarm, ReplayFailed(), observer.stack

@@ -218,13 +218,18 @@ class FailedStep:
             rewind(undo, self.before, self.first, [change for _, change in self.changes])
             self.hopeless = any(map(kinds_in, self.before.parameters))
 
+    def has_bad_weights(self) -> bool:
+        """Whether they were to blame, and nobody has mended them since."""
+        return self.hopeless and any(
+            kinds != NEGATIVE for kinds in findings.bad_weights(self.before).values()
+        )
+
     def undo_the_rest(self) -> None:
         """After `undo`, to run the step again. What was changed in the meantime is left alone."""
         for change in self._left:
             if change.is_as_left():
                 change.undo()
         self._left = []
-        self.before.random.restore()
 
     def would_come_back(self) -> bool:
         """Whether the next step would draw the same batch, were the random states wound back."""

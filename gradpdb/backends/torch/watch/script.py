@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,10 +18,11 @@ import torch
 from torch.amp import GradScaler
 
 from .... import frames
-from ....model import Finding
+from ....model import Failure, Finding, NonFiniteGradientError
 from ....model.findings.doubts import SpoiledOutsideStep, UnforeseenBackward
-from ....model.findings.remarks import RecordsNextSteps, ReplayedLines
-from ....runtime import backends, session
+from ....model.findings.remarks import RecordsNextSteps
+from ....runtime import backends, reloading, session
+from ....runtime.detours import Detour
 from ....runtime.faults import contained, say_once
 from ....runtime.options import Options
 from ....runtime.patching import patch
@@ -37,12 +38,16 @@ from .failed_step import FailedStep, deserves_replay
 from .habits import Habits
 from .loops import Loops
 from .observer import Halt, Observer, Update
-from .script_step import ScriptStep
+from .script_step import ScriptStep, in_script
 from .step import TrainingStep, parameters_of
 from .step_state import StepParts, StepState
+from .undo import Undo, excuse_scaler
+from .waiting_script import WaitingScript
 
 #: This many backward calls are recorded at the start, and again after anything unforeseen.
 RECORDED_CALLS = 20
+#: Reports a failure and opens the prompt on it.
+Stop = Callable[[Failure, BaseException], None]
 
 
 @dataclass
@@ -57,13 +62,21 @@ class _Running:
 
 
 class ScriptWatcher:
-    """A `hooks.Listener`. `switch` turns the runner's recording, which is on, off and on."""
+    """A `hooks.Listener`. `switch` turns the runner's recording, which is on, off and on.
 
-    def __init__(self, undo: ExitStack, options: Options, switch: Callable[[bool], None]) -> None:
+    With `stop`, a failure opens the prompt where it is found, so that the step can be mended.
+    """
+
+    def __init__(
+        self, undo: ExitStack, options: Options, switch: Callable[[bool], None], stop: Stop | None
+    ) -> None:
         self._options, self._switch = options, switch
+        self._stop = None if options.keep_going else stop
+        self._detours: list[Detour] = []
+        self._until_next_step = ExitStack()
         self._tripwire = Tripwire(self._start, dynamo.hide)
         self._loops, self._batches = Loops(self._tripwire), Batches()
-        self._habits = Habits()
+        self._habits = Habits(undoes=self._stop is not None)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._records = True
         #: Recorded backward calls in a row whose statements are known.
@@ -90,10 +103,12 @@ class ScriptWatcher:
     def _close(self) -> None:
         self._tripwire.close()
         self._end_step()
+        self._until_next_step.close()
         self._listening.close()
 
     def _record(self, on: bool) -> None:
         if on != self._records:
+            self._until_next_step.close()
             self._listening.close()  # its patches lie on top of those of recording
             self._switch(on)
             self._records, self._known, self._checked = on, 0, None
@@ -101,10 +116,13 @@ class ScriptWatcher:
 
     def _arm(self) -> None:
         with contained("waiting for the next step"):
-            is_due = not self._records or self._known >= RECORDED_CALLS
-            if (obstacle := self._obstacle()) is None and is_due:
+            if self._records and self._known < RECORDED_CALLS and self._stop is None:
+                return
+            if (obstacle := self._obstacle()) is None:
                 self._tripwire.arm(self._records)
-            elif is_due:
+                return
+            self._tripwire.keep_diverting()
+            if not self._records or self._known >= RECORDED_CALLS:
                 say_once(f"--watch records every step in full, because {obstacle}")
                 self._record(True)
 
@@ -125,7 +143,9 @@ class ScriptWatcher:
             return False
         del running
         self._end_step(went_well=True)
-        self._record(False)
+        self._until_next_step.close()
+        if self._known >= RECORDED_CALLS:
+            self._record(False)
         step = ScriptStep.at(
             frame,
             statements,
@@ -137,8 +157,12 @@ class ScriptWatcher:
         habits.steps = self._calls + 1
         habits.resized |= resized_by(statements.code)
         before = StepState(step, habits)
-        observer = Observer(before.parameters, self._options, at_once=True)
-        observer.on_first_check = before.before_first_update
+        # A recording makes its own checks.
+        observer = Observer(before.parameters, self._options, at_once=not self._records)
+        if not self._records:
+            observer.on_first_check = before.before_first_update
+        if self._stop is not None:
+            observer.undo = Undo(before.parameters, habits.midway, always=self._records)
         self._running = _Running(step, before, observer, ExitStack())
         self._running.listening.enter_context(before.intake.listening())
         return True
@@ -169,7 +193,7 @@ class ScriptWatcher:
                 return self._watched(call, run, is_inner)
             if not is_inner:
                 self._learn(call.roots)
-            return run()
+            return run() if self._current() is None else self._watched(call, run, is_inner)
         finally:
             self._scaler, self._scaler_updates = None, False
             if not is_inner or self._running is None:
@@ -177,6 +201,8 @@ class ScriptWatcher:
 
     def _learn(self, roots: Any) -> None:
         with contained("finding the training step"):
+            if self._stop is not None:
+                reloading.note_sources()
             self._known = self._known + 1 if self._loops.learn(roots) else 0
             if not self._known and self._calls > RECORDED_CALLS:
                 say_once("--watch cannot run this step by itself, so it records every step in full")
@@ -184,18 +210,17 @@ class ScriptWatcher:
     def _watched(self, call: BackwardCall, run: Callable[[], Any], is_inner: bool) -> Any:
         if (running := self._current()) is None:
             return self._unforeseen(call, run)
+        results = error = None
         try:
             results = _observed(running.observer, call, run)
-        except Exception as error:
-            with contained("explaining an exception"):
-                self._end_step()
-                if deserves_replay(error) and not session.recording():
-                    session.attach(error, self._explained(running, error))
-                self._record(True)
-            raise
-        if running.observer.alarm is not None:
-            self._failed(running)
-        elif not is_inner:
+        except Exception as raised:
+            error = raised
+        if error is not None or running.observer.alarm is not None:
+            try:
+                return self._failed(running, error, call, results)
+            finally:
+                del running, error  # this frame is in the traceback
+        if not is_inner:
             self._note_gradients(running.before.parameters)
             self._end_if_over(running)
         return results
@@ -230,18 +255,83 @@ class ScriptWatcher:
         loops = self._loops
         return StepParts(TrainingStep(print, (), {}, loops.modules(), (), loops.leaves()), Habits())
 
-    def _failed(self, running: _Running) -> None:
-        finding = None
+    def _failed(
+        self,
+        running: _Running,
+        error: BaseException | None = None,
+        call: BackwardCall | None = None,
+        results: Any = None,
+    ) -> Any:
+        """In a backward call, or else before an update. Returns the results to go on with."""
         self._end_step()
-        with contained("explaining a failed step"):
-            finding = self._explained(running)
-        self._record(True)
-        if finding is not None:
-            session.arrived(finding)
-
-    def _explained(self, running: _Running, error: BaseException | None = None) -> Finding:
         failed = FailedStep(running.step, running.before, running.observer, self._habits, error)
-        return _in_script(failed.diagnose(running.step.shorter()), failed)
+        finding = None
+        with contained("explaining a failed step"):
+            if not session.recording() and (error is None or deserves_replay(error)):
+                finding = self._explained(failed)
+            elif isinstance(error, NonFiniteGradientError):
+                failed.look_at_weights()
+        try:
+            if error is None and finding is not None:
+                self._record(True)
+                error = _raised_for(finding)
+            elif error is not None and finding is not None:
+                session.attach(error, finding)
+                self._record(True)
+            if error is None:
+                return results
+            if (waiting := self._mended(failed, error, call is not None)) is None:
+                raise error
+        finally:
+            del running, error, failed, finding  # this frame is in the traceback
+        return self._resume(waiting, call)
+
+    def _explained(self, failed: FailedStep) -> Finding:
+        assert isinstance(failed.step, ScriptStep)
+        found = failed.diagnose(failed.step.shorter())
+        if failed.is_unproven:
+            self._habits.survey_again()
+            failed.remarks.append(RecordsNextSteps(RECORDED_CALLS))
+        return in_script(found, failed)
+
+    def _mended(
+        self, failed: FailedStep, error: BaseException, in_backward: bool
+    ) -> WaitingScript | None:
+        """Open the prompt, if there is one. None unless training is to go on."""
+        with contained("opening the prompt"):
+            if self._stop is not None and session.is_attached(error):
+                failure = session.failure_of(error)
+                assert failure is not None
+                with session.paused():
+                    waiting = WaitingScript(failed, failure, self._detours, in_backward)
+                with waiting.offered(failure):
+                    self._stop(failure, error)
+                return waiting if waiting.resumes else None
+        return None
+
+    def _resume(self, waiting: WaitingScript, call: BackwardCall | None) -> Any:
+        failed, results = waiting.failed, None
+        with contained("resuming the script"):
+            if waiting.has_reloaded:
+                self._loops.forget()
+                self._known = 0
+            results = waiting.resume(self._tripwire)
+            if waiting.is_skipped and failed.would_come_back():
+                failed.move_on(inputs=False)
+            if not waiting.has_arrived():
+                for state in failed.first.scalers:
+                    excuse_scaler(self._until_next_step, state.scaler)
+                if call is None:
+                    self._withhold_gradients(failed.before.parameters)
+                else:
+                    results = tuple(map(torch.zeros_like, () if call.accumulates else call.inputs))
+        return results
+
+    def _withhold_gradients(self, parameters: list[torch.Tensor]) -> None:
+        """The script is in an update that must now do nothing."""
+        for each in parameters:
+            if each.is_leaf:
+                each.grad = None
 
     def _stopped(self, error: BaseException) -> Finding | None:
         """The script has raised or exited between the start of a step and its end."""
@@ -257,7 +347,7 @@ class ScriptWatcher:
         self._tripwire.disarm()
         failed = FailedStep(step, running.before, running.observer, self._habits)
         found = failed.diagnose_stop(error, step.shorter())
-        return None if found is None else _in_script(found, failed)
+        return None if found is None else in_script(found, failed)
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         with suppress(TypeError):  # one that cannot be hashed
@@ -268,7 +358,11 @@ class ScriptWatcher:
             if not self._scaler_updates:
                 self._check_update(optimizer)
         if self._running is not None:
-            self._running.observer.updates.append(Update(optimizer))
+            observer = self._running.observer
+            observer.updates.append(Update(optimizer))
+            if observer.undo is not None and self._running.step.has_more_to_do():
+                with contained("keeping the weights"):
+                    observer.undo.before_update(optimizer)
 
     def _check_update(self, optimizer: Any) -> None:
         """A line since the backward call may have spoiled the gradients."""
@@ -312,19 +406,13 @@ def _stamps(parameters: Any) -> set[tuple[int, int]]:
     return {(id(each), memory.version(each)) for each in gradients if each is not None}
 
 
-def _in_script(found: Finding, failed: FailedStep) -> Finding:
-    step, call = failed.step, found.call
-    assert isinstance(step, ScriptStep)
-    if found.graph is not None:  # a replay's stacks end at its statements
-        callers = frames.stack_of_frame(step.frame.f_back)
-        for site in found.sites():
-            site.stack = callers + site.stack
-        call = callers + call
-    more = [*failed.remarks, ReplayedLines(step.statements.code.co_filename, step.statements.lines)]
-    if failed.is_unproven:
-        failed.habits.survey_again()
-        more.append(RecordsNextSteps(RECORDED_CALLS))
-    return replace(found, call=call, remarks=(*found.remarks, *more))
+def _raised_for(finding: Finding) -> BaseException | None:
+    """None under --keep-going, which reports the failure instead."""
+    try:
+        session.arrived(finding)
+    except NonFiniteGradientError as error:
+        return error.with_traceback(None)
+    return None
 
 
 def _observed(observer: Observer, call: BackwardCall, run: Callable[[], Any]) -> Any:

@@ -9,7 +9,7 @@ from ....explain import amend
 from ....model import Failure, NonFiniteGradientError
 from ....model.findings import remarks
 from ....model.findings.values import Arrival
-from ....runtime import session
+from ....runtime import reloading, session
 from ....runtime.faults import contained, say, say_once
 from . import hooks, saved
 from .attempt import Attempt
@@ -20,6 +20,7 @@ from .replay import Replay, rewind
 from .step import TrainingStep
 from .step_state import StepState
 from .undo import excuse_scaler
+from .waiting import WaitingStep
 
 #: After this many skips in a row, the random numbers or the inputs may be what is bad.
 _MOST_REWINDS = 3
@@ -55,6 +56,8 @@ class Watcher:
         habits.steps += 1
         self._until_next_step.close()
         with contained("preparing to watch a step"):
+            if self._on_failure == "prompt" and habits.steps.bit_count() == 1:
+                reloading.note_sources()
             attempt = Attempt(step, habits, scale)
         if attempt is None:
             return step.run()
@@ -102,21 +105,41 @@ class Watcher:
                 self._add_context(failure, failed, is_ours, skips)
                 if skips:
                     self._report_skip(failure)
-                    self._skip(failed)
+                    with contained("undoing a failed step"):
+                        failed.undo(batch=True)
+                    self._move_on(failed)
                     return skipped
                 error = error or NonFiniteGradientError(failure.diagnosis.summary)
                 session.attach_failure(error, failure)
-                try:
-                    if self._on_failure == "prompt":
-                        self._reactions.prompt(error)
-                finally:
-                    if is_ours:
-                        with contained("undoing a failed step"):
-                            failed.undo(batch=False)
+                if self._on_failure == "prompt":
+                    if (waiting := self._prompt(failed, failure, error)) is not None:
+                        return skipped if waiting.is_skipped else waiting.result
+                elif is_ours:
+                    with contained("undoing a failed step"):
+                        failed.undo(batch=False)
             assert error is not None
             raise error
         finally:
             del attempt, error, failed, failure  # this frame is in the traceback
+
+    def _prompt(
+        self, failed: FailedStep, failure: Failure, error: BaseException
+    ) -> WaitingStep | None:
+        """None unless the step has been mended there, and training is to go on."""
+        waiting = None
+        with ExitStack() as undo:
+            with contained("undoing a failed step"):
+                waiting = WaitingStep(failed, failure)
+                undo.enter_context(waiting.offered(failure))
+            self._reactions.prompt(error)
+        if waiting is None or not waiting.resumes:
+            for each in failed.before.parameters:
+                if each.is_leaf:
+                    each.grad = None
+            return None
+        if waiting.is_skipped:
+            self._move_on(waiting.failed)
+        return waiting
 
     def _add_context(
         self, failure: Failure, failed: FailedStep, is_ours: bool, skips: bool
@@ -127,7 +150,7 @@ class Watcher:
             self._recorded_until = self._habits.steps + RECORDED_STEPS
             self._habits.survey_again()
             failed.remarks.append(remarks.RecordsNextSteps(RECORDED_STEPS))
-        if skips:
+        if skips or self._on_failure == "prompt":
             failed.remarks += failed.what_stays()
         elif is_ours and self._on_failure == "skip":
             failed.remarks.append(remarks.SkippingCannotMend())
@@ -165,10 +188,9 @@ class Watcher:
         else:
             say(f"gradpdb: skipped step {self._habits.steps}: {failure.diagnosis.summary}")
 
-    def _skip(self, failed: FailedStep) -> None:
-        with contained("undoing a failed step"):
+    def _move_on(self, failed: FailedStep) -> None:
+        with contained("skipping a batch"):
             self._skips_in_a_row += 1
-            failed.undo(batch=True)
             if self._skips_in_a_row > _MOST_REWINDS:
                 failed.move_on(inputs=True)
             elif failed.would_come_back():
