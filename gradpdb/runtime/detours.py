@@ -9,7 +9,15 @@ from ..source import StepStatements
 from ..source.blocks import index_at, lines_of
 from ..source.edits import Alignment
 from ..source.loop_bodies import compile_body
-from .live_frames import Detached, assign, is_detached, jump_to, loop_head, variables_of
+from .live_frames import (
+    Detached,
+    assign,
+    is_detached,
+    jump_to,
+    jump_to_line,
+    loop_head,
+    variables_of,
+)
 
 
 class _Leave(BaseException):
@@ -27,7 +35,7 @@ def _traced(runner: Detached) -> None:
 
 def _next_round(frame: FrameType, loop: ast.stmt) -> None:
     if isinstance(loop, ast.While) and not is_detached(frame):
-        frame.f_lineno = loop.lineno  # type: ignore[misc]
+        jump_to_line(frame, loop.lineno)
     else:
         jump_to(frame, loop_head(frame.f_code, frame.f_lasti))
 
@@ -107,9 +115,9 @@ class Bypass:
         if line not in step.lines:
             return False
         if step.end + 1 < len(step.block):
-            frame.f_lineno = lines_of(step.block[step.end + 1]).start  # type: ignore[misc]
+            jump_to_line(frame, lines_of(step.block[step.end + 1]).start)
         elif step.loop is not None and step.block is step.loop.body:
             _next_round(frame, step.loop)
         elif line not in step.closing:  # nothing follows: the last one runs, with no gradients
-            frame.f_lineno = step.closing.start  # type: ignore[misc]
+            jump_to_line(frame, step.closing.start)
         return False

@@ -3,6 +3,7 @@
 import ctypes
 import dis
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from inspect import CO_OPTIMIZED
@@ -15,6 +16,7 @@ from ..source.blocks import nested_in
 
 #: Before 3.13, `f_locals` is a copy that stays on the frame.
 _LOCALS_ARE_COPIED = sys.version_info < (3, 13)
+_IGNORED = ("ignore", None, RuntimeWarning, None, 0)
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
@@ -133,6 +135,17 @@ def loop_head(code: CodeType, lasti: int) -> int:
     return head
 
 
+def jump_to_line(frame: FrameType, line: int) -> None:
+    """In a trace function's line event. Since 3.12 it warns of any variable that is unbound."""
+    # Not `catch_warnings`, after which every warning that is shown once would be shown again.
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORED)
+    try:
+        frame.f_lineno = line  # type: ignore[misc]
+    finally:
+        filters.remove(_IGNORED)
+
+
 def jump_to(frame: FrameType, offset: int) -> None:
     """In a trace function's line event: go on at this instruction.
 
@@ -149,6 +162,6 @@ def jump_to(frame: FrameType, offset: int) -> None:
     index = list(memory).index(id(own))
     memory[index] = id(table)
     try:
-        frame.f_lineno = code.co_firstlineno + 1  # type: ignore[misc]
+        jump_to_line(frame, code.co_firstlineno + 1)
     finally:
         memory[index] = id(own)

@@ -19,10 +19,10 @@ def compile_apart(code: CodeType, statements: Sequence[ast.stmt], first_line: in
 
     For a function's, every variable is a free one: whoever runs it gives the cells.
     """
-    # A loop of one turn, for `break` and `continue`. It binds no name.
+    # A loop of one turn, for `break` and `continue`. It binds no name, and is on no line of theirs.
     once = ast.parse("for () in [()]: pass").body[0]
     assert isinstance(once, ast.For)
-    ast.increment_lineno(once, statements[0].lineno - 1)
+    ast.increment_lineno(once, max(statements[0].lineno - 2, 0))
     once.body = copy.deepcopy(list(statements))
     if not code.co_flags & CO_OPTIMIZED:
         made = compiled(ast.Module([_Detached(code).visit(once)], []), code.co_filename)

@@ -156,6 +156,11 @@ def find_python(version):
     pytest.skip(f"Python {version} is neither on PATH nor under {_PYENV}")
 
 
+@pytest.fixture
+def other_python():
+    return find_python
+
+
 def environment(name, version, *packages):
     """The interpreter of a small virtual environment, which is built once and kept."""
     folder = ROOT / f".venv-{name}"
