@@ -7,6 +7,7 @@ steps, and is lifted during each call that cannot lead to a step.
 
 import gc
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from typing import Any
 from ..source import StepStatements
 from .faults import contained, own_frames_hidden
 from .live_frames import frames_from
+from .witnesses import Witness
 
 #: Called at each line of a frame, and may jump. Returns False when it is no longer needed.
 Diversion = Callable[[FrameType], bool]
@@ -53,10 +55,11 @@ class Tripwire:
         self._functions: dict[int, weakref.ref[FunctionType] | None] = {}
         self._announcing: dict[int, CodeType | None] = {}
         self._diversions: dict[FrameType, list[Diversion]] = {}
+        self._witnesses: dict[StepStatements, Witness] = {}
         self._swapped = ExitStack()
         self._lifted: weakref.ref[_Token] | None = None
         self._lifted_for: CodeType | None = None
-        self._lifts_left = 0
+        self._lifts_left = self._thread = 0
         self._is_armed = False
         self._trace = self._on_call  # one bound method, so that it can be recognised
         for function in (Tripwire._on_call, Tripwire._on_line, Tripwire._announced):
@@ -78,7 +81,7 @@ class Tripwire:
     def forget(self) -> None:
         """The program's code has changed."""
         self.disarm()
-        for table in (self.steps, self._functions, self._announcing):
+        for table in (self.steps, self._functions, self._announcing, self._witnesses):
             table.clear()
 
     def original(self, code: CodeType) -> CodeType:
@@ -99,6 +102,7 @@ class Tripwire:
 
     def arm(self, is_recording: bool) -> None:
         """A recording holds on to frames and to their code, so it gets the plain trace function."""
+        self._thread = threading.get_ident()
         if self._is_armed or self.is_blocked():
             return
         self._is_armed, self._lifts_left = True, 0 if is_recording else _MOST_LIFTS
@@ -119,6 +123,8 @@ class Tripwire:
         if self._lifted is not None and self._lifted_for is not None:
             # That call led to a step after all, or something has kept its frame.
             self._callers[id(self._lifted_for)] = self._lifted_for
+        for witness in self._witnesses.values():
+            witness.settle()
         self._is_armed, self._lifted = False, None
         self._swapped.close()
         if sys.gettrace() is self._trace:
@@ -166,10 +172,15 @@ class Tripwire:
         code = frame.f_code
         if id(code) in self.steps:
             return partial(self._on_line, [None])
-        # A generator's frame outlives its `yield`, and a function that names nothing is short.
-        if not (self._lifts_left and code.co_names) or code.co_flags & _RESUMABLE:
+        # A function that names nothing is over too soon.
+        if (
+            not (self._lifts_left and code.co_names)
+            or id(code) in self._callers
+            or self._diversions
+        ):
             return None
-        if id(code) in self._callers or self._diversions:
+        # A generator's frame outlives its `yield`, so something else must tell when that is.
+        if code.co_flags & _RESUMABLE and not self._is_witnessed(frame.f_back):
             return None
         token = _Token()
         self._lifted, self._lifted_for = weakref.ref(token, self._returned), code
@@ -177,9 +188,21 @@ class Tripwire:
         sys.settrace(None)
         return token
 
+    def _is_witnessed(self, caller: FrameType | None) -> bool:
+        if caller is None:
+            return False
+        with contained("waiting for the next step"):
+            for step in self.steps.get(id(caller.f_code), ()):
+                witness = self._witnesses.setdefault(step, Witness(step))
+                if witness.watch(caller, self._returned):
+                    return True
+        return False
+
     def _returned(self, _: object) -> None:
-        self._lifted = None
-        if sys.gettrace() is None:
+        if threading.get_ident() != self._thread:  # another thread had the last reference
+            return
+        was_lifted, self._lifted = self._lifted is not None, None
+        if was_lifted and sys.gettrace() is None:
             sys.settrace(self._trace)
 
     def _on_line(self, last: list[int | None], frame: FrameType, event: str, argument: Any) -> None:

@@ -342,3 +342,23 @@ def test_a_scripts_loader_is_not_traced(run):
     """
     run(source)
     assert run.log[5:10] == run.log[15:] == [None] * 5
+
+
+def test_a_generator_is_not_traced_unless_its_batches_are_kept(run):
+    source = """
+        import sys
+
+        def load(bad):
+            for number, x in batches(12, bad):
+                LOG.append(sys.gettrace() is not None)
+                yield {"x": x}
+
+        kept = []
+        for bad in ([], BAD):
+            for number, batch in enumerate(load(bad), 1):
+                loss_of(model, number, batch["x"]).backward()
+                if bad and number == 3:
+                    kept.append(batch["x"])
+    """
+    assert_blames(script_diagnosis(run, source, [4]), "backward-nonfinite", number=4)
+    assert run.log[8:] == [False] * 4 + [True, False, False, True]

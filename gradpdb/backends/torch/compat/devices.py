@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -77,7 +78,11 @@ def accelerator_type() -> str | None:
 
 
 def autocast_types() -> tuple[str, ...]:
-    kind = accelerator_type()
+    return _autocast_types(accelerator_type())
+
+
+@cache
+def _autocast_types(kind: str | None) -> tuple[str, ...]:
     return ("cpu", kind) if kind and torch.amp.is_autocast_available(kind) else ("cpu",)
 
 

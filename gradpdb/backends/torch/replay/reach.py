@@ -107,6 +107,10 @@ class Reach:
         return reach
 
     @property
+    def is_empty(self) -> bool:
+        return not (self.objects or self.dicts or self.variables or self.collections)
+
+    @property
     def is_whole(self) -> bool:
         return len(self.seen) < _MOST_OBJECTS
 

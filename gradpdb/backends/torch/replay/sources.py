@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from .reach import Limits, Named, Reach
 #: What a replay may call on a stand-in, to no effect.
 _OUTPUTS = ("write", "writelines", "flush", "put", "put_nowait", "task_done")
 _next = next
+_NOTHING = nullcontext()
 
 
 class Unrepeatable(BaseException):
@@ -76,14 +77,14 @@ class Intake:
         """Whether a source used random numbers that the call uses too."""
         return not all(each.random_before.equals(each.random_after) for each in self.takes)
 
-    @contextmanager
-    def listening(self, takes_from: "Intake | None" = None) -> Iterator[None]:
+    def listening(self, takes_from: "Intake | None" = None) -> AbstractContextManager[None]:
         if takes_from is not None:
             self.again = deque(takes_from.takes)
             self._sources |= takes_from._sources
-        if not self._sources:
-            yield
-            return
+        return self._tapping() if self._sources else _NOTHING
+
+    @contextmanager
+    def _tapping(self) -> Iterator[None]:
         with _taps.installed():
             outer, _taps.intake = _taps.intake, self
             try:

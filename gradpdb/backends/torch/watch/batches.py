@@ -3,7 +3,6 @@
 import sys
 import weakref
 from contextlib import ExitStack
-from types import CodeType
 from typing import Any, NamedTuple
 
 from .... import frames
@@ -22,8 +21,8 @@ class _Batch(NamedTuple):
 
     indices: Any
     batch: object
-    #: Where the program's calls stood when they asked for it, by their code.
-    asked_at: dict[CodeType, int]
+    #: Where the program's calls stood when they asked for it, by the id of their code.
+    asked_at: dict[int, int]
 
 
 class Batches:
@@ -37,7 +36,7 @@ class Batches:
         loaders.follow(undo, self._drawn, self._given)
 
     def _given(self, iterator: Any, indices: Any, batch: object) -> None:
-        calls = {frame.f_code: frame.f_lasti for frame in frames_from(sys._getframe(1))}
+        calls = {id(frame.f_code): frame.f_lasti for frame in frames_from(sys._getframe(1))}
         self._last[iterator] = _Batch(indices, batch, calls)
 
     def mark(self) -> None:
@@ -55,13 +54,13 @@ class Batches:
                 loaders.note(iterator, indices, batch, True, snapshot)
 
 
-def _snapshot_at(asked_at: dict[CodeType, int]) -> frames.Snapshot | None:
+def _snapshot_at(asked_at: dict[int, int]) -> frames.Snapshot | None:
     """Of the innermost call that asked for the batch and is still running, as if it stood there."""
     for frame in frames_from(sys._getframe()):
         code = frame.f_code
-        if code in asked_at and frames.owner_of(code.co_filename) != "framework":
+        if id(code) in asked_at and frames.owner_of(code.co_filename) != "framework":
             if (snapshot := frames.store.capture(frame)) is not None:
                 snapshot = snapshot.lasting()
-                snapshot.lasti, snapshot.caller = asked_at[code], None
+                snapshot.lasti, snapshot.caller = asked_at[id(code)], None
             return snapshot
     return None

@@ -128,7 +128,7 @@ class StepState(StepParts):
         if self._survey is not None:
             self._survey.begin(*self._covered(step, reaches))
         habits.spares.begin_step()
-        self._states = [(zone, self._saved(reach)) for zone, reach in reaches.items()]
+        self._states = [(zone, self._saved(r)) for zone, r in reaches.items() if not r.is_empty]
         self._weights = self._copy_weights()
         self.default_device = torch.get_default_device() if dispatch.has_function_mode() else None
         self.modes = Modes.now()
@@ -217,7 +217,8 @@ class StepState(StepParts):
         habits = self._habits
         for _, states in self._states:
             habits.written.update(states.lost())
-        habits.spares.end_step(compare=self._survey is not None)
+        if habits.spares:
+            habits.spares.end_step(compare=self._survey is not None)
         if self._survey is not None:
             self._survey.end()
 
