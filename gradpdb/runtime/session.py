@@ -183,11 +183,17 @@ def paused(everywhere: bool = False) -> Iterator[None]:
 def resumed() -> Iterator[None]:
     """At a prompt: run some of the program as if no prompt were open."""
     global pauses
-    held, pauses = pauses, 0
+    with _pause_lock:
+        held = [who for who in _pauses if who in (None, threading.get_ident())]
+        for who in held:
+            _pauses.remove(who)
+        pauses = _pauses if len(_pauses) else False
     try:
         yield
     finally:
-        pauses += held
+        with _pause_lock:
+            _pauses.extend(held)
+            pauses = _pauses if len(_pauses) else False
 
 
 def arrived(finding: Finding) -> None:
@@ -331,7 +337,7 @@ def locate(value: object) -> tuple[Graph, Node] | None:
 
 def _forget_in_child() -> None:
     """A forked worker is not being debugged: nobody there would show a diagnosis."""
-    global _lock
+    global _lock, _pause_lock
     _lock, _pause_lock = threading.RLock(), threading.RLock()
     for scope in _scopes[::-1]:
         scope.close()
