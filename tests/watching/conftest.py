@@ -11,7 +11,7 @@ import torch
 from support import write
 from watch_support import state_of
 
-from gradpdb.backends.torch.compat import autodiff, training
+from gradpdb.backends.torch.compat import autodiff
 from gradpdb.backends.torch.watch import script as watching
 from gradpdb.cli.watching import watch
 from gradpdb.runtime import faults, reloading
@@ -41,7 +41,7 @@ def nothing_is_left_patched():
             builtins.next,
             queue.Queue.get,
             torch.utils.data.dataloader._BaseDataLoaderIter.__next__,
-            {**training.BEFORE_UPDATE},
+            {**sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks},
         )
 
     before = patchable()
