@@ -41,6 +41,7 @@ _OBSTACLES = {
     Obstacle.NO_VISIBLE_OP: "no op that gradpdb can see made the value",
     Obstacle.DID_NOT_STEP: "this time it did not step the optimizer",
     Obstacle.DONATED: "it was jitted before recording began, and its donated arguments are gone",
+    Obstacle.PRIVATE_NAME: "this version of JAX has no {}",
     Obstacle.USES_REFS: "it uses refs, which a second run would write to again",
     Obstacle.USES_IO_CALLBACK: "it takes values from io_callback, which would be called again",
     Obstacle.COLLECTIVE_OUTSIDE_MAP: "it uses {} outside a shard_map",

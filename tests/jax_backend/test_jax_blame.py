@@ -1,6 +1,7 @@
 """Programs with a planted fault. The line marked `# culprit` is the one to name."""
 
 from functools import partial
+from unittest.mock import ANY
 
 import jax
 import jax.numpy as jnp
@@ -475,7 +476,7 @@ def training_loop_in_a_scan():
     lax.scan(step, 1.0, X)
 
 
-@fails(BACKWARD, rate=0)
+@fails(BACKWARD, ANY, rate=0)  # only some versions of JAX do lift it, and then it has no position
 def lifted_out_of_a_scan():
     def f(rate):
         def body(carry, x):

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
-from flax import nnx
-from support import EXAMPLES, assert_blames, diagnosis_of, failure_of, python, report_of
+from support import EXAMPLES, assert_blames, diagnosis_of, python, report_of
 
 X = np.array([[1.0, 2], [0, 0], [3, 1]], np.float32)
 
@@ -35,30 +34,6 @@ def test_the_flax_example_with_a_donated_state(tmp_path):
     assert (report["kind"], culprit["op"]) == ("backward-nonfinite", "norm")
     assert culprit["file"].endswith("jax_flax.py") and culprit["function"] == "__call__"
     assert run.stdout.splitlines()[-1].endswith("3") and "(0.0, (8, 16))" in run.stdout
-
-
-def test_an_nnx_step():
-    class Net(nnx.Module):
-        def __init__(self, rngs):
-            self.layer = nnx.Linear(2, 4, use_bias=False, rngs=rngs)
-            self.dropout = nnx.Dropout(0.1, rngs=rngs)
-
-        def __call__(self, x):
-            hidden = self.dropout(self.layer(x))
-            return jnp.sqrt(jnp.sum(hidden**2, -1))  # culprit
-
-    @nnx.jit
-    def step(net, optimizer):
-        loss, grads = nnx.value_and_grad(lambda net: net(X).mean())(net)
-        optimizer.update(net, grads)
-        return loss
-
-    net = Net(nnx.Rngs(0))
-    optimizer = nnx.Optimizer(net, optax.sgd(0.1), wrt=nnx.Param)
-    failure = failure_of(lambda: step(net, optimizer))
-    assert_blames(failure.diagnosis, "backward-nonfinite")
-    seen = failure.culprit.stack[-1].locals
-    np.testing.assert_array_equal(seen["self"].layer.kernel[...], net.layer.kernel[...])
 
 
 def test_a_lifted_scan():

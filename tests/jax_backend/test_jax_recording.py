@@ -304,24 +304,43 @@ def test_one_of_jaxs_own_functions_is_checked_once_the_program_jits_it():
     assert_blames(diagnosis_of(program), FORWARD)
 
 
-def test_a_moved_private_name_leaves_the_program_unrecorded(tmp_path):
+def test_this_version_of_jax_has_every_private_name():
+    features = [each for each in vars(private).values() if isinstance(each, private.Feature)]
+    assert len(features) > 5 and not [each.missing for each in features if each.missing]
+
+
+def test_moved_private_names_cost_their_features_and_are_named_once(tmp_path):
     script = """
         import sys
         sys.modules["torch"] = None
         import jax, gradpdb
-        hook = jax._src.api._post_hook_state
-        del jax._src.api._post_hook_state
-        with gradpdb.record():
-            print(jax.grad(jax.numpy.sqrt)(0.0))
-        jax._src.api._post_hook_state = hook
-        with gradpdb.record():
-            jax.grad(jax.numpy.sqrt)(0.0)
+        del jax._src.api._post_hook_state, jax._src.debugging._debug_partial_eval_custom
+        root = jax.jit(lambda x: jax.numpy.sqrt(x))
+        for call in (root, jax.grad(root)):
+            try:
+                with gradpdb.record():
+                    call(-1.0)
+            except gradpdb.NonFiniteGradientError as error:
+                print(gradpdb.diagnose(error).culprit.line, gradpdb.diagnose(error).culprit.locals)
     """
-    run = python(write(tmp_path, script))
-    assert run.stdout == "inf\n"
-    assert "_post_hook_state, so this program runs unrecorded" in run.stderr
-    assert f"supports JAX {private.SUPPORTED}" in run.stderr
-    assert "NonFiniteGradientError: a gradient became inf" in run.stderr
+    run = python(path := write(tmp_path, script))
+    line = next(n for n, text in enumerate(path.read_text().splitlines(), 1) if "sqrt" in text)
+    assert run.stdout == f"{line} {{}}\n" * 2, run.stderr
+    assert run.stderr.count("_post_hook_state, so only the first call") == 1
+    assert run.stderr.count("_debug_partial_eval_custom, so the line") == 1
+
+
+FEATURES = [name for name, each in vars(private).items() if isinstance(each, private.Feature)]
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_bad_gradient_is_reported_without_any_one_feature(feature, monkeypatch):
+    monkeypatch.setattr(getattr(private, feature), "missing", "jax._src.moved")
+    diagnosis = diagnosis_of(lambda: jax.grad(root)(X))
+    if feature == "SECOND_RUN":
+        assert diagnosis.culprit is None and "has no jax._src.moved" in diagnosis.summary
+    else:
+        assert_blames(diagnosis, BACKWARD)
 
 
 def test_a_variables_name_does_not_make_a_filled_nan_deliberate():

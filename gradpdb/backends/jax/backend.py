@@ -4,17 +4,19 @@ import os
 from contextlib import ExitStack
 
 import jax
+import jaxlib
 
 from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, ValueHistory
 from . import FRAMEWORK as FRAMEWORK
 from . import arrays, earlier, escapes, examine, jitted, private, transforms
 
 # JAX's own messages name the user's lines, and must not take ours for them.
-private.hide_from_tracebacks(os.path.dirname(__file__))
-private.hide_from_source_info(os.path.dirname(__file__))
+if private.CLEAN_TRACEBACKS.usable():
+    private.hide_from_tracebacks(os.path.dirname(__file__))
+    private.hide_from_source_info(os.path.dirname(__file__))
 
 
-DIRECTORIES = (private.DIRECTORY, os.path.dirname(private.jaxlib.__file__))
+DIRECTORIES = (private.DIRECTORY, os.path.dirname(jaxlib.__file__))
 MODULE_CALLS = ()
 ARRAYS: dict[type, ArrayType] = {
     private.ArrayImpl: arrays.ArrayReader(),
@@ -26,9 +28,12 @@ HOLDERS: dict[type, Holder | None] = {private.ArrayImpl: earlier.hold_array}
 def install(undo: ExitStack) -> None:
     undo.callback(earlier.forget)
     undo.callback(examine.forget)
-    jitted.install(undo)
+    private.OUTERMOST.usable()
     transforms.install(undo)
-    escapes.install(undo)
+    if private.JITTED_CALLS.usable():
+        jitted.install(undo)
+    if private.EAGER_VALUES.usable():
+        escapes.install(undo)
 
 
 def explain(error: BaseException) -> Finding | None:

@@ -82,8 +82,10 @@ def _memory(function: Any) -> _Memory:
 def differentiates(jaxpr: Any) -> bool:
     if jaxpr not in _differentiating:
         _differentiating[jaxpr] = any(
-            inside(Where(), eqn.source_info.name_stack).differentiated for eqn in jaxpr.eqns
-        ) or any(map(differentiates, private.subjaxprs(jaxpr)))
+            inside(Where(), eqn.source_info.name_stack).differentiated
+            or any(map(differentiates, private.inner_jaxprs(eqn.params)))
+            for eqn in jaxpr.eqns
+        )
     return _differentiating[jaxpr]
 
 

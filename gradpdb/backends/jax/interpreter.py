@@ -21,12 +21,10 @@ from .primitives import evaluator, local, moved
 from .shards import COLLECTIVES, Shard, assemble, collective, shards_of
 from .tape import Tape, TapeValue, Turn, Where
 
-#: Calls, each with the parameter that holds its jaxpr.
-_CALLS = {
-    **dict.fromkeys(("jit", "remat2", "eval_jaxpr"), "jaxpr"),
-    **dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
-    "custom_vmap_call": "call",
-}
+_CALLS = (
+    *("jit", "remat2", "eval_jaxpr", "call", "closed_call", "xla_metadata_call"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
+)
 #: Our own call, which adds no turn to the path.
 PASTED = "gradpdb_pasted"
 STEPPED_INTO = frozenset(
@@ -165,7 +163,7 @@ class Interpreter:
             jaxpr = params["jaxprs"].solve
             inputs = inputs[start : start + sizes.solve] + inputs[sum(sizes) :]
         else:
-            jaxpr = params[_CALLS[name]]
+            jaxpr = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
         if name == "jit":
             file = jaxpr.jaxpr.debug_info.func_filename or ""
             where = where._replace(internal=file if file.startswith(private.OP_DIRECTORIES) else "")
@@ -181,7 +179,7 @@ class Interpreter:
     def _scan(
         self, params: dict[str, Any], inputs: list[TapeValue], where: Where, shard: Any
     ) -> _Steps:
-        jaxpr, fixed, carried = params["jaxpr"], params["num_consts"], params["num_carry"]
+        jaxpr, (fixed, carried) = params["jaxpr"], private.scan_sizes(params)
         consts, carry, rows = inputs[:fixed], inputs[fixed:][:carried], inputs[fixed + carried :]
         steps = range(params["length"])
         collected = {}

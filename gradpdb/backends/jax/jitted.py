@@ -116,7 +116,16 @@ class _Undonated:
 
 
 def install(undo: ExitStack) -> None:
-    make_jit, run_python = private.pjit.make_jit, private.pjit._run_python_pjit
+    if private.UNDONATING.usable():
+        _keep_arguments(undo)
+    if private.FIRST_CALLS.usable():
+        _check_slow_calls(undo)
+    if private.LATER_CALLS.usable():
+        _check_fast_calls(undo)
+
+
+def _keep_arguments(undo: ExitStack) -> None:
+    make_jit = private.pjit.make_jit
 
     def make_undonated(function: Any, **settings: Any) -> Any:
         donating = make_jit(function, **settings)
@@ -126,22 +135,31 @@ def install(undo: ExitStack) -> None:
         by_jax = caller.f_code.co_filename.startswith(private.DIRECTORY)
         if type(function) is types.FunctionType and not by_jax:
             _adopted.add(function)
-        if not (donating._jit_info.donate_argnums or donating._jit_info.donate_argnames):
+        if settings["donate_argnums"] in (None, (), []) and not settings["donate_argnames"]:
             return donating
         settings.update(donate_argnums=None, donate_argnames=None)
         return _Undonated(donating, make_jit(function, **settings))
 
-    def run_slow_call(p: Any, args_flat: Any, fun: Any, args: Any, kwargs: Any) -> Any:
-        """JAX's hook misses a function's first call, and every call of one with effects."""
+    patch(undo, private.pjit, "make_jit", make_undonated)
+
+
+def _check_slow_calls(undo: ExitStack) -> None:
+    """JAX's hook misses a function's first call, and every call of one with effects."""
+    run_python = getattr(private.pjit, private.SLOW_CALL)
+
+    def run_slow_call(*given: Any, **named: Any) -> Any:
+        fun, args, kwargs = private.parts_of_slow_call(given, named)
         if not checking.is_outermost():
             checking.state.nested += checking.state.busy and _is_the_users(fun)
-            return run_python(p, args_flat, fun, args, kwargs)
-        result = checking.run(run_python, (p, args_flat, fun, args, kwargs), {})
+            return run_python(*given, **named)
+        result = checking.run(run_python, given, named)
         _returned(fun, functools.partial(_being_called, fun), args, kwargs, result[0])
         return result
 
-    patch(undo, private.pjit, "make_jit", make_undonated)
-    patch(undo, private.pjit, "_run_python_pjit", run_slow_call)
+    patch(undo, private.pjit, private.SLOW_CALL, run_slow_call)
+
+
+def _check_fast_calls(undo: ExitStack) -> None:
     _set_hook()
     undo.callback(_remove_hook)
     # The hook is that of `jax_debug_nans`, which JAX's own functions switch off for a moment.

@@ -40,7 +40,7 @@ def _hidden(frame: FrameType) -> bool:
     return info_of(frame.f_code, frame.f_globals).hidden
 
 
-def _name(codes: list[CodeType], primitive: str, params: dict[str, Any]) -> str:
+def _name(codes: list[CodeType], primitive: str, args: Any, params: dict[str, Any]) -> str:
     """What the user called, given the frames between that line and `bind`, innermost first."""
     for code in reversed(codes):
         name = code.co_name
@@ -53,7 +53,7 @@ def _name(codes: list[CodeType], primitive: str, params: dict[str, Any]) -> str:
         ):
             return name
     if primitive in ("custom_jvp_call", "custom_vjp_call"):
-        return str(params["subfuns"][0].debug_info.func_name)
+        return str(params.get("subfuns", args)[0].debug_info.func_name)
     return str(params["name"]).lstrip("_") if primitive == "jit" else primitive
 
 
@@ -95,7 +95,13 @@ def read_traceback(traceback: Any) -> Mark:
             inside.append(code)
     scipy = any(code.co_filename.startswith(private.SCIPY_DIRECTORY) for code in inside)
     return Mark(
-        None, tuple(reversed(shots)), TracedScope(jitted=True), _name(inside, "", {}), (), (), scipy
+        None,
+        tuple(reversed(shots)),
+        TracedScope(jitted=True),
+        _name(inside, "", (), {}),
+        (),
+        (),
+        scipy,
     )
 
 
@@ -110,14 +116,15 @@ class Marker(Marks):
         #: A slot's key is its tracer's identity, so every tracer has to outlive the trace.
         self._tracers: list[Any] = []
         self._noted: set[tuple[int, TracedScope]] = set()
-        self._bind = original = private.Primitive.bind
+        self._bind = original = getattr(private.Primitive, private.BIND)
         thread = threading.get_ident()
 
         def bind(primitive: Any, /, *args: Any, **params: Any) -> Any:
             if self.evaluating or primitive is note_p or threading.get_ident() != thread:
                 return original(primitive, *args, **params)
             if primitive.name == "jit":
-                params["inline"] = False  # inlining would give every op the caller's traceback
+                # Inlining would give every op the caller's traceback.
+                params["inline"] = private.NOT_INLINED
             mark = self._mark(sys._getframe(1), primitive.name, args, params)
             if mark is None:
                 return original(primitive, *args, **params)
@@ -126,7 +133,7 @@ class Marker(Marks):
             with private.user_context(traceback):
                 return original(primitive, *args, **params)
 
-        patch(undo, private.Primitive, "bind", bind)
+        patch(undo, private.Primitive, private.BIND, bind)
         for held in (self._scopes, self._seen, self._tracers):
             undo.callback(held.clear)
 
@@ -144,7 +151,7 @@ class Marker(Marks):
             inside.append(code)
             frame = frame.f_back
         mark, tracers = self._user_mark(frame, primitive)
-        mark.name = _name(inside, primitive, params)
+        mark.name = _name(inside, primitive, args, params)
         mark.in_scipy = any(c.co_filename.startswith(private.SCIPY_DIRECTORY) for c in inside)
         operands = [arg for arg in args if isinstance(arg, private.Tracer)]
         mark.operands = tuple(map(id, operands))
@@ -185,7 +192,7 @@ class Marker(Marks):
             scope.jitted |= frame.f_code is private.JIT_TRACING and not is_rule
             is_rule |= id(frame.f_code) in _REPLAYING
             frame = frame.f_back
-        running = self.of(private.source_context.context.traceback) if is_rule else None
+        running = self.of(private.replayed_traceback(boundary)) if is_rule else None
         if running and running.shots:
             scope.caller = running  # a custom rule stands on the line that used it
         elif frame.f_code is not _ROOT:
@@ -219,7 +226,7 @@ class Marker(Marks):
             if (id(tracer), scope) not in self._noted:
                 self._noted.add((id(tracer), scope))
                 if _in_reach(tracer):
-                    self._bind(note_p, tracer, key=id(tracer), axes=())
+                    self._bind(note_p, tracer, label=id(tracer), axes=())
 
 
 def _in_reach(tracer: Any) -> bool:

@@ -4,6 +4,7 @@ A snapshot has a `Slot` in place of each tracer. The `note` primitive takes that
 effect, so no transformation drops it, and the interpreter files its value under the slot's key.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -29,19 +30,30 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
     return note_p.bind(*primals, **params), []
 
 
-def _linearize(is_vjp: bool, nonzeros: Any, primal: Any, **params: Any) -> Any:
-    return note_p.bind(primal, **params), [], (), lambda residuals, tangent: []
+def _linearize(*settings_and_primal: Any, **params: Any) -> Any:
+    residuals = ((), None) if private.HAS_STRUCTURED_RESIDUALS else ((),)
+    return note_p.bind(settings_and_primal[-1], **params), [], *residuals, lambda *_: []
 
 
-def _batch(axis_data: Any, values: Any, batched: Any, *, key: Any, axes: Any) -> Any:
-    return note_p.bind(*values, key=key, axes=(*batched, *axes)), []
+def _batch(axis_data: Any, values: Any, batched: Any, *, label: Any, axes: Any) -> Any:
+    return note_p.bind(*values, label=label, axes=(*batched, *axes)), []
 
 
-private.jvp_rules[note_p] = _jvp
-private.linearize_rules[note_p] = _linearize
-private.transpose_rules[note_p] = lambda cotangents, value, **params: None
-private.batching_rules[note_p] = _batch
-private.remat_rules[note_p] = partial(private.debug_remat_rule, primitive=note_p)
+def _prune(*settings_and_eqn: Any) -> Any:
+    """Flax prunes a jaxpr to learn what its results depend on: a note must not count there."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(private.DIRECTORY):
+        called, frame = frame.f_code.co_name, frame.f_back
+    return ([False], None) if called.startswith("dce_jaxpr") else ([True], settings_and_eqn[-1])
+
+
+if not private.VARIABLES.missing:
+    private.pruning_rules[note_p] = _prune
+    private.jvp_rules[note_p] = _jvp
+    private.linearize_rules[note_p] = _linearize
+    private.transpose_rules[note_p] = lambda cotangents, value, **params: None
+    private.batching_rules[note_p] = _batch
+    private.remat_rules[note_p] = partial(private.debug_remat_rule, primitive=note_p)
 
 
 class Slot(NamedTuple):

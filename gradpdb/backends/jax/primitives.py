@@ -11,6 +11,8 @@ from .arrays import is_key, to_host
 
 
 def evaluator(primitive: Any, params: dict[str, Any]) -> Callable[..., Sequence[Any]]:
+    if primitive.name == "add_any":  # in some versions, its own rule refuses a literal
+        primitive = jax.lax.add_p
     if "sharding" in params or "out_sharding" in params:
         params = {k: None if k in ("sharding", "out_sharding") else v for k, v in params.items()}
     return partial(_evaluate, primitive, params)

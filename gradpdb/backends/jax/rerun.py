@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from ...model.findings.doubts import CannotRerunError, Obstacle
 from ...runtime.patching import patch
 from . import private
 from .interpreter import (
@@ -102,7 +103,8 @@ class _Stepper(private.EvalTrace):  # type: ignore[name-defined,misc]
         key = private.cache_key.swap_local(self._cache_key)
         self._marks.evaluating = True
         try:
-            results = self._evaluate(primitive, list(args), params, where)
+            with private.set_current_trace(private.eval_trace):
+                results = self._evaluate(primitive, list(args), params, where)
         finally:
             self._marks.evaluating = False
             private.cache_key.set_local(key)
@@ -163,13 +165,17 @@ class _Stepper(private.EvalTrace):  # type: ignore[name-defined,misc]
         def staged(*operands: Any) -> list[Any]:
             trace, types = private.trace_context.trace, [jax.typeof(x) for x in operands]
             with private.set_current_trace(self):
-                everything = {**params, "subfuns": (function,)}
-                trees.append(primitive.bind_with_trace(trace, operands, types, everything))
+                if private.HAS_SUBFUNS:
+                    everything = {**params, "subfuns": (function,)}
+                    trees.append(primitive.bind_with_trace(trace, operands, types, everything))
+                else:
+                    trees.append(primitive.bind_with_trace(trace, (function, *operands), params))
             return list(trees[0])
 
         self._meshes.append(params["mesh"])
         closed = jax.make_jaxpr(staged)(*args)
-        return trees[0].update(self.process_primitive(_pasted_p, args, {"jaxpr": closed}))
+        results = self.process_primitive(_pasted_p, args, {"jaxpr": closed})
+        return trees[0].update(results) if hasattr(trees[0], "update") else results
 
 
 def _note_results(undo: ExitStack, stepper: _Stepper, traced: bool) -> None:
@@ -180,26 +186,31 @@ def _note_results(undo: ExitStack, stepper: _Stepper, traced: bool) -> None:
             results = differentiate(*args, **kwargs)
             trace = private.trace_context.trace
             ours = trace is stepper or (traced and threading.get_ident() == thread)
-            if ours and sys._getframe(1).f_globals is vars(private.api):
-                for role, leaves in zip(roles, results, strict=False):
-                    for leaf in leaves:
+            if ours and (roles[-1] == "tangent" or private.is_differentiating(sys._getframe(1))):
+                for role, tree in zip(roles, results, strict=False):
+                    for leaf in jax.tree.leaves(tree if len(roles) > 1 else list(tree)):
                         if isinstance(leaf, jax.Array):
-                            key = "loss" if role == "primal" and not leaf.ndim else role
-                            note_p.bind(leaf, key=key, axes=())
+                            label = "loss" if role == "primal" and not leaf.ndim else role
+                            note_p.bind(leaf, label=label, axes=())
             return results
 
         return differentiated
 
     thread = threading.get_ident()
     patch(undo, private.ad, "linearize", noting(private.ad.linearize, ("primal",)))
-    patch(undo, private.ad, "jvp", noting(private.ad.jvp, ("primal", "tangent")))
+    patch(undo, private.api, "_jvp", noting(private.api._jvp, ("primal", "tangent")))
 
 
 def rerun(function: Callable[[], Any], detail: Detail) -> Run:
+    if not private.SECOND_RUN.usable():
+        raise CannotRerunError(Obstacle.PRIVATE_NAME, private.SECOND_RUN.missing or "")
+    if detail != "cached" and not private.VARIABLES.usable():
+        raise CannotRerunError(Obstacle.PRIVATE_NAME, private.VARIABLES.missing or "")
+    private.NESTED_POSITIONS.usable()
     with _one_at_a_time, unobserved(), jax.check_tracer_leaks(False), ExitStack() as undo:
         marks = Marks() if detail == "cached" else Marker(undo, notes=detail == "traced")
         stepper = _Stepper(marks)
-        _note_results(undo, stepper, detail == "traced")
+        _note_results(undo, stepper, detail != "cached")
         if detail != "cached":  # a jaxpr from the cache has no marks
             undo.callback(private.cache_key.set_local, private.cache_key.swap_local(object()))
         with private.set_current_trace(stepper):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...model.findings.doubts import CannotRerunError, Obstacle
+from . import private
 from .arrays import to_host
 
 COLLECTIVES = frozenset(
@@ -57,7 +58,7 @@ class Shard(NamedTuple):
 
 
 def shards_of(params: dict[str, Any]) -> list[Shard]:
-    manual = params["newly_manual_axes"]
+    manual = private.manual_axes(params)
     sizes = {name: size for name, size in params["mesh"].shape.items() if name in manual}
     return [Shard(dict(zip(sizes, at, strict=True)), sizes) for at in np.ndindex(*sizes.values())]
 

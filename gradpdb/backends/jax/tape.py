@@ -207,13 +207,13 @@ class Tape:
         return op.outputs
 
     def note(
-        self, value: TapeValue, path: Path, key: int | str, axes: tuple[int | None, ...]
+        self, value: TapeValue, path: Path, label: int | str, axes: tuple[int | None, ...]
     ) -> None:
-        if isinstance(key, str):
-            self.returned.append(Returned(key, value, len(self.ops), path))
+        if isinstance(label, str):
+            self.returned.append(Returned(label, value, len(self.ops), path))
         else:
             value.named = True
-            self.notes.setdefault((key, path), []).append(Noted(value, axes))
+            self.notes.setdefault((label, path), []).append(Noted(value, axes))
 
     def lookup(self, key: int, path: Path) -> list[Noted]:
         """JAX lifts what does not change out of a loop, so a note may be on a shorter path."""

@@ -42,8 +42,11 @@ def _derivative(transform: Callable[..., Any]) -> Callable[..., Any]:
         def counted(output: Any) -> tuple[Any, Any]:
             """The loss and the gradient, without the auxiliary data."""
             if with_value:
-                return output[0][0] if has_aux else output[0], output[1]
-            return None, output[0] if has_aux else output
+                loss, gradient = output[0][0] if has_aux else output[0], output[1]
+            else:
+                loss, gradient = None, output[0] if has_aux else output
+            beside_logs = more.get("with_logs") and (with_value or not has_aux)
+            return loss, gradient[0] if beside_logs else gradient
 
         def split(count: int, output: Any) -> Parts:
             loss, gradient = counted(output)
@@ -93,8 +96,7 @@ class _Pullback(partial):  # type: ignore[type-arg]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         real = super().__call__(*args, **kwargs)
-        uses_refs = len(args) > 4
-        if uses_refs or not checking.is_outermost():
+        if not (private.is_plain_pullback(args) and checking.is_outermost()):
             checking.state.nested += 1
             return real
         return partial(self._pull, real)
@@ -110,14 +112,32 @@ class _Pullback(partial):  # type: ignore[type-arg]
         return output
 
 
+class _PartialPullback(_Pullback):
+    """The same where a pullback is a `Partial`, whose function takes the cotangent last."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        real = partial(partial.__call__, self, *args[:-1], **kwargs)
+        if checking.is_outermost():
+            return self._pull(real, args[-1])
+        checking.state.nested += 1
+        return real(args[-1])
+
+
 def _vjp(real: Callable[..., Any]) -> Callable[..., Any]:
     def vjp(fun: Any, *primals: Any, **settings: Any) -> Any:
         if not checking.is_outermost():
             checking.state.nested += 1
             return real(fun, *primals, **settings)
         output = checking.run(real, (fun, *primals), settings)
-        inner = output[1].fun
-        pullback = output[1].fun = _Pullback(inner.func, *inner.args, **inner.keywords)
+        if not private.PULLBACKS.usable():
+            return output
+        pullback: _Pullback
+        if isinstance(output[1], jax.tree_util.Partial):
+            pullback = _PartialPullback(output[1].func)
+            output = output[0], jax.tree_util.Partial(pullback, *output[1].args), *output[2:]
+        else:
+            inner = output[1].fun
+            pullback = output[1].fun = _Pullback(inner.func, *inner.args, **inner.keywords)
         pullback.forward = partial(real, fun, *primals, **settings)
         pullback.function, pullback.primals = fun, primals
         return output
@@ -190,6 +210,14 @@ def _shard_map(transform: Callable[..., Any]) -> Callable[..., Any]:
     return shard_map
 
 
+def _unchecked_pmap(real: Callable[..., Any]) -> Callable[..., Any]:
+    def pmap(*args: Any, **kwargs: Any) -> Any:
+        private.PMAP.usable()
+        return real(*args, **kwargs)
+
+    return pmap
+
+
 _STAND_INS: list[tuple[Any, str, Callable[[Any], Any]]] = [
     *((jax, name, _derivative) for name in ("grad", "value_and_grad", "jacrev", "jacfwd")),
     (jax, "jacobian", _derivative),
@@ -204,13 +232,15 @@ _STAND_INS: list[tuple[Any, str, Callable[[Any], Any]]] = [
     (jax.lax, "map", partial(_loop, 0, "f")),
     (jax.lax, "while_loop", partial(_loop, 1, "body_fun")),
     (jax.lax, "fori_loop", partial(_loop, 2, "body_fun")),
+    *([(jax, "pmap", _unchecked_pmap)] if private.PMAP.missing else []),
 ]
 
 
 def install(undo: ExitStack) -> None:
     replaced: dict[int, Any] = {}
     for module, name, make in _STAND_INS:
-        real = getattr(module, name)
+        if (real := getattr(module, name, None)) is None:
+            continue
         if id(real) not in replaced:
             replaced[id(real)] = stand_in = functools.wraps(real)(make(real))
             stand_in.__module__ = module.__name__  # where pickle looks it up

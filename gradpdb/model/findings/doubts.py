@@ -70,6 +70,7 @@ class Obstacle(Enum):
     DID_NOT_STEP = auto()
     # JAX
     DONATED = auto()
+    PRIVATE_NAME = auto()
     USES_REFS = auto()
     USES_IO_CALLBACK = auto()
     COLLECTIVE_OUTSIDE_MAP = auto()
