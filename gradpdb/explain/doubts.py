@@ -41,6 +41,7 @@ _OBSTACLES = {
     Obstacle.NO_VISIBLE_OP: "no op that gradpdb can see made the value",
     Obstacle.DID_NOT_STEP: "this time it did not step the optimizer",
     Obstacle.DONATED: "it was jitted before recording began, and its donated arguments are gone",
+    Obstacle.DONATION_KEPT: "its donated arguments are gone (without --keep-donation they stay)",
     Obstacle.PRIVATE_NAME: "this version of JAX has no {}",
     Obstacle.USES_REFS: "it uses refs, which a second run would write to again",
     Obstacle.USES_IO_CALLBACK: "it takes values from io_callback, which would be called again",
@@ -49,7 +50,9 @@ _OBSTACLES = {
     Obstacle.SHARDS_DIVERGE: "its shards reach different collectives",
     Obstacle.UNREDUCED: "it has unreduced shardings",
     Obstacle.TOO_MANY_OPS: "it has more than {} ops",
-    Obstacle.TOO_MANY_GIGABYTES: "its values take more than {} GB",
+    Obstacle.TOO_MANY_GIGABYTES: "its values take more than {} GB of temporary files",
+    Obstacle.NO_TEMPORARY_FILE: "its values could not be written to a temporary file ({})",
+    Obstacle.ITERATION_DIFFERS: "iteration {} of a loop goes bad only when it is compiled",
 }
 _MISMATCHES = {
     Mismatch.LOSS: "it had another loss",

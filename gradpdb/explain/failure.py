@@ -32,6 +32,7 @@ def explain(finding: Finding) -> Failure:
         call=finding.call,
         raised=finding.raised,
         samples=next((list(e.samples) for e in finding.events if isinstance(e, Fetched)), None),
+        order=finding.order,
     )
     failure.finding = finding
     return failure
@@ -69,7 +70,7 @@ def _what_happened(finding: Finding) -> str:
     symptom = finding.symptom
     if isinstance(symptom, Arrival):
         ending = values.cause(finding) if finding.culprit else doubts.reason(finding)
-        return values.headline(symptom) + ending
+        return values.headline(symptom, finding.order or 1) + ending
     if finding.culprit and (words := graphs.summary(finding)):
         return words
     return f"{graphs.headline(symptom) or context.headline(finding)}{doubts.reason(finding)}"

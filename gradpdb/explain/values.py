@@ -5,7 +5,7 @@ import cmath
 from ..model import Stop
 from ..model.findings import values as v
 from ..model.findings.finding import Event, Finding
-from .words import at, bad, glimpse, listed, number, numbers, op_at, where
+from .words import at, bad, derivative_words, glimpse, listed, number, numbers, op_at, where
 
 #: A gradient above this is worth mentioning as a part of the cause.
 _HUGE = 1e15
@@ -19,7 +19,7 @@ _WAYS_OUT = {
 }
 
 
-def headline(arrival: v.Arrival) -> str:
+def headline(arrival: v.Arrival, order: int) -> str:
     value = bad(arrival.value)
     match arrival.place:
         case "exception":
@@ -30,6 +30,8 @@ def headline(arrival: v.Arrival) -> str:
             return f"{_a(value)} was about to {_WAYS_OUT[arrival.detail]}"
         case "question":
             return f"that value holds {value}"
+        case "gradient" if order > 1:
+            return f"a higher derivative became {value}"
         case "gradient":
             return f"a gradient became {value}"
         case "inner gradient":
@@ -68,9 +70,11 @@ def cause(finding: Finding) -> str:
         case v.Derivative(higher=str()):
             words = f"starting in a higher derivative of {culprit.op}"
         case _ if is_in_derivative(culprit):
-            words = f"starting in the derivative of {culprit.op}"
+            words = f"starting in the {derivative_words(finding.order or 1)} of {culprit.op}"
         case _:
             words = f"starting in {culprit.op}"
+    if isinstance(culprit, v.Made) and (outside := culprit.out_of_range):
+        words += f", whose index {outside.index} is out of range for size {outside.size}"
     if finding.position:
         words += ", at " + ", ".join(f"{unit} {number}" for unit, number in finding.position)
     for event in finding.events:
@@ -254,6 +258,9 @@ def _made(event: v.Made) -> str:
     gave = f"gave {value}" + (f" in {event.dtype}" if event.dtype else "")
     if event.numpy_said:
         return f"{op} made it; numpy said: {event.numpy_said}"
+    if outside := event.out_of_range:
+        index = f"index {outside.index}, which is out of range for an axis of size {outside.size}"
+        return f"{op} got {index}, and filled in {value}{there}"
     if event.out_of_domain:
         return f"{op} gave {value}, its answer to operands outside its domain"
     if event.from_nothing:
@@ -273,10 +280,11 @@ def _derivative(event: v.Derivative, is_birth: bool) -> str:
         return f"a higher derivative of {op} ({event.higher}) gave {value}{there}"
     # After a bad forward value, finite operands would only distract from it.
     telling = is_birth or not all(each is None or cmath.isfinite(each) for each in event.operands)
+    slope = "gradient" if event.order == 1 else derivative_words(event.order)
     if telling and (got := numbers(event.operands)):
-        words = f"{op} got {got}{there}; its gradient there is {value}"
+        words = f"{op} got {got}{there}; its {slope} there is {value}"
     else:
-        words = f"the gradient of {op}{there} is {value}"
+        words = f"the {slope} of {op}{there} is {value}"
     if event.incoming == 0:
         return f"{words}, though the gradient that it was given is 0"
     if event.incoming is not None and abs(event.incoming) > _HUGE:

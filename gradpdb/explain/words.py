@@ -11,6 +11,7 @@ from ..model.findings.values import Number
 
 _UNRECORDED = "a line that ran while nothing was recorded"
 _MOST_LISTED = 3
+_ORDINALS = ("second", "third", "fourth", "fifth")
 
 
 def number(value: Number | None) -> str:
@@ -32,6 +33,13 @@ def numbers(values: Sequence[Number | None], joint: str = " and ") -> str:
 def bad(value: Number) -> str:
     """ "NaN", "inf" or "-inf"."""
     return "NaN" if cmath.isnan(value) else "-inf" if value == -math.inf else "inf"
+
+
+def derivative_words(order: int) -> str:
+    """ "derivative", "second derivative", and so on."""
+    if order > len(_ORDINALS) + 1:
+        return f"derivative of order {order}"
+    return f"{_ORDINALS[order - 2]} derivative" if order > 1 else "derivative"
 
 
 def at(index: tuple[int, ...]) -> str:

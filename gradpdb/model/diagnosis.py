@@ -75,6 +75,8 @@ class Diagnosis:
     format: int = FORMAT
     #: The dataset indices of the bad rows of the batch, where a `DataLoader` made it.
     samples: list[int] | None = None
+    #: Which derivative failed: 1 for a plain gradient. None for a forward value, or if not known.
+    order: int | None = None
 
     def _to_json(self) -> dict[str, Any]:
         return {"format": self.format, **asdict(self)}

@@ -75,6 +75,7 @@ class Failure:
         call: Stack = (),
         raised: Stack = (),
         samples: list[int] | None = None,
+        order: int | None = None,
     ) -> "Failure":
         """Derive the plain diagnosis from sentences and their sites."""
         frame = blamed_frame(culprit.stack) if culprit else None
@@ -85,9 +86,10 @@ class Failure:
             blame = Culprit(frame.file, frame.line, frame.function, op, shown, position, module)
         steps = [_step(stop) for stop in trail]
         levels = levels_of(graph, node) if graph and node else []
-        diagnosis = Diagnosis(
-            framework, kind, summary, blame, steps, levels, hint, list(remarks), samples=samples
-        )
+        if order is None and kind in ("backward-nonfinite", "backward-error", "filter"):
+            order = len(levels) or None
+        parts = framework, kind, summary, blame, steps, levels, hint, list(remarks)
+        diagnosis = Diagnosis(*parts, samples=samples, order=order)
         sites = [stop.site for stop in trail]
         return cls(diagnosis, graph, culprit if blame else None, sites, node, call, raised)
 

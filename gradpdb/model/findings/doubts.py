@@ -70,6 +70,7 @@ class Obstacle(Enum):
     DID_NOT_STEP = auto()
     # JAX
     DONATED = auto()
+    DONATION_KEPT = auto()
     PRIVATE_NAME = auto()
     USES_REFS = auto()
     USES_IO_CALLBACK = auto()
@@ -79,6 +80,8 @@ class Obstacle(Enum):
     UNREDUCED = auto()
     TOO_MANY_OPS = auto()
     TOO_MANY_GIGABYTES = auto()
+    NO_TEMPORARY_FILE = auto()
+    ITERATION_DIFFERS = auto()
 
 
 class CannotRerunError(Exception):

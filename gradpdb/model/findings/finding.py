@@ -77,6 +77,8 @@ class Finding:
     graph: Graph | None = None
     #: The node that failed.
     node: Node | None = None
+    #: Which derivative failed, if the node and its ancestors do not tell: 1 for a plain gradient.
+    order: int | None = None
     #: The stack of the backward call; with `stopped`, of wherever the failure was noticed.
     call: Stack = ()
     stopped: bool = False

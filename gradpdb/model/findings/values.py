@@ -32,6 +32,13 @@ class BadValue(Event):
 # ---- Births in the forward pass
 
 
+class OutOfRange(NamedTuple):
+    """An index, and the size of the axis that has no such element."""
+
+    index: int  # type: ignore[assignment]
+    size: int
+
+
 @dataclass(eq=False, kw_only=True)
 class Made(BadValue):
     """The op made it from finite operands."""
@@ -42,6 +49,8 @@ class Made(BadValue):
     from_nothing: bool = False
     #: Whether the op's own code puts this value in, for operands outside its domain.
     out_of_domain: bool = False
+    #: For an op that fills in NaN for an index that is out of range.
+    out_of_range: OutOfRange | None = None
     #: Whether that was before the call that failed.
     earlier: bool = False
     #: For an op of plain numpy, which no framework traced: numpy's warning.
@@ -114,6 +123,8 @@ class Derivative(BadValue):
     incoming: Number | None = None
     #: If it is a derivative of the op's derivative: the node that computed it.
     higher: str | None = None
+    #: Which derivative of the op it is, where the framework has no nodes to name.
+    order: int = 1
 
 
 @dataclass(eq=False, kw_only=True)

@@ -190,6 +190,7 @@ def _diagnosis(record: Record) -> Diagnosis:
         samples=[typed(each, int, "a sample") for each in record.get("samples", list)]
         if record.has("samples")
         else None,
+        order=record.maybe_count("order"),
     )
 
 
