@@ -66,10 +66,14 @@ def _show_in_turn(failure: Failure) -> None:
 
 
 def _options(
-    check: Check, budget: int | str | None, keep_going: bool, ignore: str | Sequence[str]
+    check: Check,
+    budget: int | str | None,
+    keep_going: bool,
+    ignore: str | Sequence[str],
+    keep_donation: bool,
 ) -> Options:
     size = DEFAULT_BUDGET if budget is None else parse_size(budget)
-    return Options(check, size, keep_going, _show, parse_ignore(ignore))
+    return Options(check, size, keep_going, _show, parse_ignore(ignore), keep_donation)
 
 
 class _Recording:
@@ -147,6 +151,7 @@ def record(
     budget: int | str | None = ...,
     keep_going: bool = ...,
     ignore: str | Sequence[str] = ...,
+    keep_donation: bool = ...,
 ) -> _Function: ...
 @overload
 def record(
@@ -155,6 +160,7 @@ def record(
     budget: int | str | None = ...,
     keep_going: bool = ...,
     ignore: str | Sequence[str] = ...,
+    keep_donation: bool = ...,
 ) -> _Recording: ...
 def record(
     function: _Function | None = None,
@@ -164,6 +170,7 @@ def record(
     budget: int | str | None = None,
     keep_going: bool = False,
     ignore: str | Sequence[str] = (),
+    keep_donation: bool = False,
 ) -> _Function | _Recording:
     """Record inside a `with` block or a decorated function, and raise on a failure.
 
@@ -172,8 +179,11 @@ def record(
     `budget` is the memory for locals that autograd does not keep anyway, such as "512MB".
     `keep_going` reports a non-finite arrival, once per culprit line, in place of raising.
     `ignore` names modules whose code handles NaN and inf itself, as the known samplers do.
+    `keep_donation` leaves JAX's donation on, at the price of no line for a call that donates.
     """
-    return _recording(function, _options(check, budget, keep_going, ignore), prompt=False)
+    return _recording(
+        function, _options(check, budget, keep_going, ignore, keep_donation), prompt=False
+    )
 
 
 @overload
@@ -185,6 +195,7 @@ def debug(
     budget: int | str | None = ...,
     keep_going: bool = ...,
     ignore: str | Sequence[str] = ...,
+    keep_donation: bool = ...,
 ) -> _Function: ...
 @overload
 def debug(
@@ -193,6 +204,7 @@ def debug(
     budget: int | str | None = ...,
     keep_going: bool = ...,
     ignore: str | Sequence[str] = ...,
+    keep_donation: bool = ...,
 ) -> _Recording: ...
 def debug(
     function: _Function | None = None,
@@ -202,9 +214,12 @@ def debug(
     budget: int | str | None = None,
     keep_going: bool = False,
     ignore: str | Sequence[str] = (),
+    keep_donation: bool = False,
 ) -> _Function | _Recording:
     """Like `record`, and open the prompt on a failure. The exception goes on afterwards."""
-    return _recording(function, _options(check, budget, keep_going, ignore), prompt=True)
+    return _recording(
+        function, _options(check, budget, keep_going, ignore, keep_donation), prompt=True
+    )
 
 
 def enable(
@@ -213,9 +228,12 @@ def enable(
     budget: int | str | None = None,
     keep_going: bool = False,
     ignore: str | Sequence[str] = (),
+    keep_donation: bool = False,
 ) -> None:
     """Like `record`, for the whole process, until the matching `disable()`."""
-    session.enabled.append(session.Scope(_options(check, budget, keep_going, ignore)))
+    session.enabled.append(
+        session.Scope(_options(check, budget, keep_going, ignore, keep_donation))
+    )
 
 
 def disable() -> None:

@@ -37,6 +37,7 @@ class Arguments(argparse.Namespace):
     open: str | None
     watch: bool
     keep_going: bool
+    keep_donation: bool
     budget: int
     #: Whether `program[0]` names a module, not a path.
     module: bool
@@ -162,6 +163,11 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
             "--keep-going",
             action="store_true",
             help="report NaN or inf once per culprit line, and let the program go on",
+        ),
+        add(
+            "--keep-donation",
+            action="store_true",
+            help="JAX: leave donation on, to save memory; a call that donates then gets no line",
         ),
         add(
             "--budget",

@@ -84,6 +84,7 @@ def _options(arguments: Arguments) -> list[str]:
     words = [f"--{n}={value}" for n in names if (value := getattr(arguments, n)) is not None]
     words += [f"--ignore={module}" for module in arguments.ignore]
     words += [word for command in arguments.commands for word in ("-c", command)]
+    words += ["--keep-donation"] * arguments.keep_donation
     return words + ["--watch"] * arguments.watch + ["--keep-going"] * arguments.keep_going
 
 

@@ -67,6 +67,7 @@ def _start(
             arguments.keep_going,
             kept,
             parse_ignore(arguments.ignore),
+            arguments.keep_donation,
         )
         if arguments.watch:
             watch(undo, options, handler.waiting_step if handler.has_prompt() else None)

@@ -33,6 +33,8 @@ class Options:
     on_kept: Callable[[Failure], None] | None = None
     #: While code of one of these modules is on the stack, NaN and inf are no failure.
     ignore: tuple[str, ...] = KNOWN_SAMPLERS
+    #: Whether JAX's jitted functions still donate, so that such a call cannot be run again.
+    keep_donation: bool = False
     #: `check`, taken apart.
     checks: frozenset[str] = field(init=False)
     predicate: Predicate | None = field(init=False)

@@ -5,6 +5,11 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 
 @pytest.fixture(autouse=True)
+def no_progress_however_slow_the_machine(monkeypatch):
+    monkeypatch.setattr("gradpdb.backends.jax.progress.FIRST_AFTER", 3600)
+
+
+@pytest.fixture(autouse=True)
 def no_tracer_leaks():
     with jax.checking_leaks():
         yield

@@ -4,7 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from support import assert_blames, failure_of
+from support import assert_blames, diagnosis_of, failure_of
+
+import gradpdb
 
 X = np.array([[1.0, 2], [0, 0], [3, 1]], np.float32)
 
@@ -31,3 +33,29 @@ def test_an_nnx_step():
     assert_blames(failure.diagnosis, "backward-nonfinite")
     seen = failure.culprit.stack[-1].locals
     np.testing.assert_array_equal(seen["self"].layer.kernel[...], net.layer.kernel[...])
+
+
+class Tagger(nnx.Module):
+    def __init__(self, rngs):
+        self.emb = nnx.Embed(4, 2, rngs=rngs)
+        self.bias = nnx.Param(jnp.zeros(()))
+
+    def __call__(self, ids, weight):
+        return jnp.linalg.norm(weight * self.emb(ids)) + self.bias[...]  # culprit
+
+
+def test_a_result_is_named_by_its_path_in_the_model():
+    @nnx.jit
+    def step(net, optimizer, ids, weight):
+        optimizer.update(net, nnx.grad(Tagger.__call__)(net, ids, weight))
+
+    tagger, ids = Tagger(nnx.Rngs(0)), jnp.array([1])
+    optimizer = nnx.Optimizer(tagger, optax.sgd(0.1), wrt=nnx.Param)
+    with gradpdb.record():
+        step(tagger, optimizer, ids, 1.0)
+    jitted = diagnosis_of(lambda: step(tagger, optimizer, ids, 0.0))
+    assert_blames(jitted, "backward-nonfinite")
+    assert jitted.trail[-1].what == "the NaN reached tagger.emb.embedding"
+    eager = diagnosis_of(lambda: nnx.grad(Tagger.__call__)(tagger, ids, 0.0))
+    assert_blames(eager, "backward-nonfinite")
+    assert eager.trail[-1].what == "the NaN reached the gradient of tagger.emb.embedding"

@@ -19,6 +19,7 @@ def test_the_scan_example_at_the_prompt_and_from_a_dump(tmp_path):
     culprit = report["culprit"]
     assert (report["framework"], report["kind"]) == ("jax", "backward-nonfinite")
     assert (culprit["function"], culprit["op"], culprit["position"]) == ("advance", "sqrt", [2, 6])
+    assert report["order"] == 1
     assert "began with velocity = [1.0, 0.0], push = [-1.0, 0.0]" in run.stderr
     assert "[0.0, 0.0]" in run.stdout and "(10, 2)" in run.stdout and "residual0" in run.stdout
     assert "sqrt" in page.read_text()

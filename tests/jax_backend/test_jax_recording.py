@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from jax import grad as early_grad
 from jax import jvp as early_jvp
-from support import assert_blames, diagnosis_of, failure_of, line_at, python, write
+from support import assert_blames, diagnosis_of, failure_of, line_at, python, report_of, write
 
 import gradpdb
 from gradpdb.backends.jax import examine, private
@@ -237,11 +237,30 @@ def test_refs_are_not_written_twice():
     assert calls[...] == 1
 
 
-def test_says_when_arguments_were_donated_before_recording(capfd):
+def test_says_when_arguments_were_donated_before_recording():
     jitted = jax.jit(lambda x: jnp.log(x), donate_argnums=0)
-    with gradpdb.record():
-        jitted(jnp.asarray(-X) + 0)
-    assert "donated arguments are gone" in capfd.readouterr().err
+    diagnosis = diagnosis_of(lambda: jitted(jnp.asarray(-X) + 0))
+    assert diagnosis.culprit is None and "donated arguments are gone" in diagnosis.summary
+
+
+def test_keep_donation_donates_and_lets_a_buffer_of_nans_through():
+    with gradpdb.record(keep_donation=True):
+        record = jax.jit(lambda history, x: history.at[0].set(x), donate_argnums=0)
+        history = jnp.full(3, jnp.nan)
+        record(record(history, 1.0), 2.0)
+        assert history.is_deleted()
+    assert_blames(diagnosis_of(lambda: jax.jit(root)(-X), keep_donation=True), FORWARD)
+
+
+def test_the_runner_keeps_donation_and_reports_a_failure_with_no_culprit(tmp_path):
+    script = """
+        import jax
+        step = jax.jit(lambda w: w - jax.grad(jax.numpy.linalg.norm)(w), donate_argnums=0)
+        step(jax.numpy.zeros(2))
+    """
+    run, report = report_of(write(tmp_path, script), tmp_path, "--keep-donation")
+    assert (run.returncode, report["culprit"]) == (1, None)
+    assert "without --keep-donation" in report["summary"]
 
 
 def test_the_trail_and_the_graph():

@@ -72,16 +72,16 @@ def all_finite(leaves: Iterable[Any]) -> bool:
         elif not is_inexact(leaf.dtype):
             continue
         elif on_host(leaf):
-            if not _finite_on_host(np.asarray(leaf)):
+            if not is_finite(np.asarray(leaf)):
                 return False
         elif leaf.is_fully_addressable:
             pending.append(_finite_on_device(leaf))
     return all(pending)
 
 
-def _finite_on_host(host: np.ndarray) -> bool:
+def is_finite(host: np.ndarray) -> bool:
     # A sum of squares needs no temporary. It can overflow, so only "finite" is final.
-    if host.dtype is _FLOAT32 and np.vdot(host, host) < np.inf:
+    if host.dtype is _FLOAT32 and host.flags.c_contiguous and np.vdot(host, host) < np.inf:
         return True
     return bool(np.isfinite(host).all())
 

@@ -8,7 +8,7 @@ import jaxlib
 
 from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, ValueHistory
 from . import FRAMEWORK as FRAMEWORK
-from . import arrays, earlier, escapes, examine, jitted, private, transforms
+from . import arrays, checking, earlier, escapes, examine, jitted, private, refusals, transforms
 
 # JAX's own messages name the user's lines, and must not take ours for them.
 if private.CLEAN_TRACEBACKS.usable():
@@ -28,6 +28,7 @@ HOLDERS: dict[type, Holder | None] = {private.ArrayImpl: earlier.hold_array}
 def install(undo: ExitStack) -> None:
     undo.callback(earlier.forget)
     undo.callback(examine.forget)
+    undo.callback(refusals.forget)
     private.OUTERMOST.usable()
     transforms.install(undo)
     if private.JITTED_CALLS.usable():
@@ -37,7 +38,8 @@ def install(undo: ExitStack) -> None:
 
 
 def explain(error: BaseException) -> Finding | None:
-    return None  # JAX's own exceptions are raised while tracing, with the user's frames in them
+    # JAX's own exceptions are raised while tracing, with the user's frames in them.
+    return checking.run(refusals.explain, (error,), {})  # type: ignore[no-any-return]
 
 
 def history_of(value: object) -> ValueHistory | None:

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ...model import Kind
 from ...runtime.options import Options
+from . import guards
 from .calls import CheckedCall, Leaf
 from .rerun import Run
 from .tape import Returned, Tape, TapeValue
-from .walk import Element, find_made, first, trace
+from .walk import Element, find_made, first, is_made, trace
 
 Way = list[Element]
 _ANY = Options("nonfinite")
@@ -46,20 +48,25 @@ def judge(run: Run, call: CheckedCall, options: Options) -> BadResult | None:
         for element in bad_elements(run.value_of(leaf.array), options)
     ]
     starts.sort(key=lambda start: (not start[1].is_made, start[1].value.since))
-    returned = {each.value: each.role for each in tape.returned}
     undecided = False
     for leaf, element in starts:
         way = trace(element)
+        if guards.is_born_under(options.ignore, way):
+            continue
+        returned = {each.value: each.role for each in tape.returned}
         roles = {returned.get(each.value) for each in way}
         if (
             leaf.role == "gradient"
-            or (element.is_made and (element.is_nan or leaf.role == "loss"))
+            or (is_made(way) and (element.is_nan or leaf.role == "loss"))
             or any(each.is_cotangent for each in way)
             or "tangent" in roles
             or ("loss" in roles and not _on_purpose(way))
         ):
-            kind, way = _settle(tape, way, leaf)
-            return BadResult(kind, way, leaf, element)
+            kind, story = settle(tape, way, leaf)
+            is_logged = leaf.role == "output" and kind == "backward-nonfinite"
+            if not (is_logged and guards.is_logged_only(tape, way)):
+                return BadResult(kind, story, leaf, element)
+            continue
         undecided |= any(each.value.op and each.value.op.where.differentiated for each in way)
     if undecided and run.detail == "cached" and call.split is None:
         raise UndecidedError
@@ -68,15 +75,16 @@ def judge(run: Run, call: CheckedCall, options: Options) -> BadResult | None:
 
 def bad_elements(value: TapeValue, options: Options = _ANY) -> Iterator[Element]:
     """One of each sort that counts: made by an op or not, NaN or inf."""
-    if value.bad is None:
+    if (bad := value.bad) is None:
         return
     nan = np.isnan(value.numbers)
-    made = np.False_ if value.made is None else value.made
+    made: Any = value.made if value.has_made else np.False_
     for whose in (made, ~made):
         for is_nan, sort in ((True, nan), (False, ~nan)):
-            element = first(value, value.bad & whose & sort)
-            if element and options.fails(is_nan, not is_nan):
-                yield element
+            if options.fails(is_nan, not is_nan) and np.any(among := bad & whose & sort):
+                if (op := value.op) and op.skipped and np.count_nonzero(among) > 1:
+                    among = op.skipped.earliest(op.outputs.index(value), among)
+                yield from filter(None, [first(value, among)])
 
 
 def picking(way: Way) -> Element | None:
@@ -87,10 +95,10 @@ def picking(way: Way) -> Element | None:
 
 def _on_purpose(way: Way) -> bool:
     """A loss may be a literal inf by design, as a log-density is outside its support."""
-    return way[0].value.literal and not way[-1].is_made and picking(way) is None
+    return way[0].value.literal and not is_made(way) and picking(way) is None
 
 
-def _settle(tape: Tape, way: Way, leaf: Leaf) -> tuple[Kind, Way]:
+def settle(tape: Tape, way: Way, leaf: Leaf) -> tuple[Kind, Way]:
     """A gradient is bad anyway when its loss is: then the loss is the one to follow."""
     while (losses := _losses(tape, way)) is not None:
         bad = next(((x, e) for x in losses for e in bad_elements(x.value)), None)
@@ -127,5 +135,6 @@ def _losses(tape: Tape, way: Way) -> list[Returned] | None:
             for each in tape.returned
             if each.role != "tangent" and each.time <= time and each.path == path[: len(each.path)]
         ]
-        return [each for each in earlier if each.time == earlier[-1].time]
+        latest = max((each.time for each in earlier), default=None)
+        return [each for each in earlier if each.time == latest]
     return None

@@ -8,7 +8,7 @@ import jax
 
 from ...runtime import session
 from ...runtime.faults import contained, own_frames_hidden
-from . import earlier, private
+from . import earlier, indexing, private, refusals
 from .arrays import all_finite, is_inexact, on_host
 from .calls import CheckedCall
 from .examine import examine, filtered
@@ -46,6 +46,18 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         state.busy = was_busy
 
 
+def run_outermost(
+    describe: Callable[[], CheckedCall], function: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Make a call that is to be checked. If a library stops it, that may be for a NaN."""
+    refusals.forget()
+    try:
+        return run(function, args, kwargs)
+    except Exception as error:
+        run(refusals.note, (error, describe), {})
+        raise
+
+
 def check(describe: Callable[[], CheckedCall], output: Any, checked: Any) -> None:
     """Raise or report if `checked`, the part of the output that counts, shows a failure."""
     options = session.options()
@@ -57,7 +69,7 @@ def check(describe: Callable[[], CheckedCall], output: Any, checked: Any) -> Non
         if (
             finding is None
             and (options.checks or not options.predicate)
-            and not _is_finite(checked)
+            and not _is_finite(checked, describe)
         ):
             with contained("diagnosing a JAX call"):
                 finding = examine(describe(), output, options)
@@ -71,9 +83,12 @@ def check(describe: Callable[[], CheckedCall], output: Any, checked: Any) -> Non
             del finding
 
 
-def _is_finite(tree: Any) -> bool:
+def _is_finite(tree: Any, describe: Callable[[], CheckedCall]) -> bool:
     with contained("checking a JAX result"):
-        return all_finite(jax.tree.leaves(tree))
+        try:
+            return all_finite(jax.tree.leaves(tree))
+        except jax.errors.JaxRuntimeError as error:  # the program meets it when it reads the result
+            refusals.note(error, describe)
     return True
 
 
@@ -93,6 +108,9 @@ def follow_op(function: Any, args: Any, kwargs: Any, output: Any) -> None:
                     name = plain_name(getattr(function, "__name__", "an op"))
                     inputs = jax.tree.leaves((args, kwargs))
                     origin = earlier.inherited(result, inputs, name)
-                    earlier.remember(result, origin or earlier.made_by(name, inputs, result))
+                    if origin is None:
+                        outside = indexing.in_call(name, args, kwargs)
+                        origin = earlier.made_by(name, inputs, result, outside)
+                    earlier.remember(result, origin)
     finally:
         state.busy = False

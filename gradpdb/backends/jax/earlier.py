@@ -12,6 +12,7 @@ import numpy as np
 from ... import frames
 from ...model import Stack, describe
 from ...model.findings.finding import LoopIndex
+from ...model.findings.values import OutOfRange
 from . import private
 from .arrays import floats
 from .calls import badness
@@ -37,6 +38,7 @@ class EarlierBirth(NamedTuple):
     at: tuple[int, ...] = ()
     operands: tuple[float, ...] = ()
     result: float | None = None
+    out_of_range: OutOfRange | None = None
 
 
 class Origin(NamedTuple):
@@ -87,10 +89,10 @@ def here(how: Any, op: str, *element: Any) -> Origin:
     return Origin(how, lambda: EarlierBirth(frames.thaw(snapshot), op, (), *element))
 
 
-def made_by(op: str, inputs: Sequence[Any], result: Any) -> Origin:
+def made_by(op: str, inputs: Sequence[Any], result: Any, outside: OutOfRange | None) -> Origin:
     host = floats(result)
     if host is None or host.dtype.kind == "c" or op.removeprefix("arc") not in _POINTWISE:
-        return here("made", op)
+        return here("made", op, (), (), None, outside)
     at = tuple(map(int, np.unravel_index(np.argmin(np.isfinite(host)), host.shape)))
     operands = tuple(float(np.broadcast_to(each, host.shape)[at]) for each in inputs)
     return here("made", op, at, operands, float(host[at]))

@@ -51,6 +51,8 @@ class ArrayHistory:
         value = arrival.value if birth.result is None else birth.result
         event = what(op=birth.op, site=Site(birth.stack), value=value)
         event.index, event.operands = birth.at, birth.operands
+        if isinstance(event, v.Made):
+            event.out_of_range = birth.out_of_range
         return replace(found, events=(event,), culprit=event, position=birth.position)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,37 +12,38 @@ from ...model.findings import values as v
 from ...model.findings.finding import Event, LoopIndex
 from ...model.findings.remarks import VariablesMissing
 from ...runtime.escapes import numpy_births
-from . import FRAMEWORK, earlier
+from . import FRAMEWORK, earlier, libraries
 from .arrays import floats
 from .blame import BadResult, Way, picking
-from .calls import COTANGENT, TANGENT, CheckedCall, labelled
+from .calls import COTANGENT, TANGENT, CheckedCall
 from .graph import TapeGraph, name_of
 from .marks import read_traceback
+from .names import labelled
 from .occasions import Occasion
-from .places import callers, frame_of, primal_element
+from .places import callers, frame_of, primal_element, user_of_rule
 from .rerun import Run
-from .tape import Equation, TapeValue
+from .tape import Equation, Execution, Tape, TapeValue
 from .walk import Element, operands, readings, trace
 
 _MOST_FOLLOWED = 50
 
 
-def graph_of(run: Run, call: CheckedCall, stack: Stack) -> TapeGraph:
+def graph_of(run: Run, call: CheckedCall) -> TapeGraph:
     inputs = list(call.inputs())
-    return TapeGraph(run.tape, stack, lambda value: None if value.literal else _name(value, inputs))
+    return TapeGraph(run.tape, call.stack, lambda v: None if v.literal else _name(v, inputs))
 
 
-def finding_of(result: BadResult, run: Run, call: CheckedCall, stack: Stack) -> Finding:
-    return _Events(result, run, call, stack).finding()
+def finding_of(result: BadResult, run: Run, call: CheckedCall) -> Finding:
+    return _Events(result, run, call).finding()
 
 
 class _Events:
     """Collects the events of one bad result, from its birth on."""
 
-    def __init__(self, result: BadResult, run: Run, call: CheckedCall, stack: Stack) -> None:
-        self.result, self.run, self.call, self.stack = result, run, call, stack
+    def __init__(self, result: BadResult, run: Run, call: CheckedCall) -> None:
+        self.result, self.run, self.call, self.stack = result, run, call, call.stack
         self.way = result.way
-        self.graph = graph_of(run, call, stack)
+        self.graph = graph_of(run, call)
         self.backward = result.kind == "backward-nonfinite"
         self.events: list[Event] = []
         #: For the events that ops of this run gave.
@@ -65,11 +65,15 @@ class _Events:
         culprit: Event | None = rules.culprit(self.events, loss_is_finite=self.backward)
         assert culprit is not None  # every birth that JAX knows has a line
         facts: frozenset[str] = frozenset()
+        order, place = self._order(), None
         if (occasion := self.occasions.get(culprit)) is not None:
             facts = frozenset(occasion.facts())
             self.position = tuple(LoopIndex(*each) for each in occasion.position)
             at = self.events.index(culprit)
-            in_rule = list(self._rule_around(occasion))
+            place, in_rule = occasion.place, []
+            if self.backward and (user := user_of_rule(place)) is not None:
+                place, in_rule = user, [self._in_rule(user, occasion)]
+                order = occasion.op.where.order + 1
             self.events[at : at + 1] = [*self._loop(occasion), culprit, *in_rule]
             culprit = in_rule[0] if in_rule else culprit
         arrival, detail = self._arrival(), self.run.detail
@@ -82,10 +86,16 @@ class _Events:
             facts=facts,
             position=self.position,
             graph=self.graph,
-            node=culprit.site.node if culprit.site else None,
+            node=self.graph.node_of(place, order) if place else None,
+            order=order if self.backward else None,
             call=() if arrival.place == "result" else self.stack,
             remarks=() if detail == "traced" else (VariablesMissing(detail != "cached"),),
         )
+
+    def _order(self) -> int:
+        """Of the first derivative that had the bad value."""
+        orders = (each.value.op.where.order for each in self.way if each.value.op)
+        return next(filter(None, orders), 1) if self.backward else 1
 
     def _came_in(self, source: Element) -> Element:
         """The events of a value that no op of this run made. Returns the last one's element."""
@@ -97,6 +107,7 @@ class _Events:
             made = v.Made(op=birth.op, site=Site(birth.stack), value=source.number, earlier=True)
             made.index, made.operands, self.position = birth.at, birth.operands, birth.position
             made.value = source.number if birth.result is None else birth.result
+            made.out_of_range = birth.out_of_range
             self.events.append(made)
             if (use := self._first_use()) is not None:
                 self.events.append(v.Used(op=use.name, site=use.site, **held))
@@ -187,23 +198,26 @@ class _Events:
         """A custom rule's ops look like forward ops, but their results never reach a variable."""
         if op.where.transposed or (op.where.mark and op.where.mark.shots):
             return True
-        ops = (each for each in self.run.tape.ops[op.time :] if not each.where.transposed)
+        ops = (each for each in self.run.tape.ops if each.time >= op.time)
+        ops = (each for each in ops if not each.where.transposed)
         outputs = (value for each in ops if each.place == op.place for value in each.outputs)
-        return any(value.named and value.bad is not None for value in outputs)
+        return any(value.named and value.has_bad for value in outputs)
 
-    def _rule_around(self, occasion: Occasion) -> Iterator[v.InRule]:
+    def _in_rule(self, user: Execution, occasion: Occasion) -> v.InRule:
         """A derivative rule is no forward line: the line that used it is."""
-        users = [user for rule, user in pairwise(callers(occasion.place)) if rule.mark.scope.rule]
-        if self.backward and users:
-            place = users[-1]
-            self.graph.batches.setdefault(place, occasion.spot.batch)
-            site = Site(self.graph.stack_at(place, occasion.spot.batch), self.graph.node(place))
-            yield v.InRule(op=name_of(place), site=site)
+        self.graph.batches.setdefault(user, occasion.spot.batch)
+        stack = self.graph.stack_at(user, occasion.spot.batch)
+        name = name_of(user)
+        while stack[-1].code and libraries.wraps_rules(stack[-1].code) and len(stack) > 1:
+            stack, name = stack[:-1], libraries.wrapped_name(stack[-1].locals) or name
+        return v.InRule(op=name, site=Site(stack, self.graph.node(user)))
 
     def _loop(self, occasion: Occasion) -> Iterator[v.Iteration]:
         """The iteration of the innermost loop, with its carry."""
         for mark, path in callers(occasion.place):
             turn = next((t for t in reversed(path) if t.mark and t.mark.shots), None)
+            if turn and libraries.is_loop_machinery(turn.mark):
+                return
             entry = mark.scope.entry
             if turn and turn.mark and turn.kind == "loop" and entry and not mark.scope.jitted:
                 frame = frame_of(self.run.tape, entry, path, occasion.spot.batch)
@@ -222,7 +236,7 @@ class _Events:
     def _consequences(self, start: Element) -> None:
         """From that element on: the mask that did not help, or an inf that turned into NaN."""
         rest = self.way[self.way.index(start) :]
-        if self.backward and (masking := _mask(rest)):
+        if self.backward and (masking := _mask(self.run.tape, rest)):
             if isinstance(last := self.events[-1], v.Derivative):
                 # JAX computes the slope first, and multiplies it by the mask's zero much later.
                 last.value, last.incoming = math.nan, 0.0
@@ -296,13 +310,22 @@ def _is(value: TapeValue, array: Any) -> bool:
         return np.array_equal(host.astype(value.numbers.dtype), value.numbers, equal_nan=True)
 
 
-def _mask(way: Way) -> Element | None:
+def _puts_in_zero(selected: Element) -> bool:
+    """Whether a select gave a zero of its own, and not a gradient that was zero already."""
+    maker = next(readings(selected)).value.op
+    while maker and maker.name in ("broadcast_in_dim", "convert_element_type"):
+        maker = maker.inputs[0].op
+    return maker is None or not maker.where.transposed
+
+
+def _mask(tape: Tape, way: Way) -> Element | None:
     """The `where` whose zero gradient met the bad value."""
     current = next((each for each in way if each.is_cotangent and each.is_nan), None)
     for _ in range(_MOST_FOLLOWED):
         if current is None or current.value.op is None:
             break
-        if current.value.op.name == "select_n" and not current.is_bad:
-            return current
+        if current.value.op.name == "select_n" and not current.is_bad and _puts_in_zero(current):
+            primal = tape.primal_of(current.value.op)  # the derivative of `abs` selects too
+            return current if primal is None or primal.name == "select_n" else None
         current = next((e for e in readings(current) if e.is_cotangent and e.number == 0), None)
     return None

@@ -1,8 +1,5 @@
 """From a call with a non-finite result to a `Finding`, or to the verdict that it is none."""
 
-import math
-import sys
-import traceback
 import weakref
 from collections import defaultdict
 from contextlib import suppress
@@ -14,29 +11,31 @@ from typing import Any
 import jax
 import numpy as np
 
-from ... import frames
 from ...explain import obstacle_words
-from ...model import Finding, Site, Stack
+from ...model import Finding, Site
 from ...model.findings import doubts
 from ...model.findings.doubts import CannotRerunError, Obstacle
-from ...model.findings.finding import Doubt
 from ...model.findings.graphs import Checked, CheckFired
-from ...model.findings.values import Arrival, Target
-from ...runtime.faults import say_once
+from ...model.findings.values import Made
+from ...runtime.faults import report_fault, say_once
 from ...runtime.options import Options
-from . import FRAMEWORK, earlier, private
+from . import FRAMEWORK, earlier, private, progress
 from .arrays import floats
 from .blame import BadResult, UndecidedError, bad_elements, judge
-from .calls import CheckedCall, Leaf, badness
+from .calls import CheckedCall, Leaf, badness, program_stack
 from .events import finding_of, graph_of
 from .interpreter import inside
-from .rerun import Run, one_device, rerun, unobserved
+from .isolation import one_device, unobserved
+from .rerun import Run, rerun
 from .tape import Where
-from .walk import find_made, trace
+from .unexplained import not_rerun, obstacle_of, without_culprit
+from .walk import find_made, is_made, trace
 
 #: Calls that end without a raise may be run again for this many ops, then ever more rarely.
 PATIENCE = 20_000
 _CHEAPEST_RUN = 200
+_TOO_LARGE = (Obstacle.TOO_MANY_OPS, Obstacle.TOO_MANY_GIGABYTES, Obstacle.NO_TEMPORARY_FILE)
+_COMPARED_AT_ONCE = 2**20
 
 
 @dataclass
@@ -89,13 +88,6 @@ def differentiates(jaxpr: Any) -> bool:
     return _differentiating[jaxpr]
 
 
-def _call_stack() -> Stack:
-    stack = frames.stack_of_frame(sys._getframe())
-    while stack and stack[-1].owner == "framework":
-        stack = stack[:-1]
-    return stack
-
-
 def examine(call: CheckedCall, output: Any, options: Options) -> Finding | None:
     leaves = call.results(output)
     found = [badness(leaf.array) for leaf in leaves]
@@ -108,7 +100,7 @@ def examine(call: CheckedCall, output: Any, options: Options) -> Finding | None:
     if suspect:
         habit = memory.habits[(*found, *map(badness, inputs))]
         if habit.due():
-            finding = _diagnose(call, leaves, options, habit)
+            finding = _diagnose(call, output, options, habit)
         if finding and not options.keep_going:
             habit.ops = 0  # a program that catches the error must get the next one too
             return finding
@@ -134,9 +126,10 @@ def _birth(call: CheckedCall, number: int, where: earlier.Origin) -> earlier.Ear
         with one_device():
             find_made(run.tape)
             element = next(bad_elements(run.value_of(leaf.array)))
-            if outer and element.is_made:
-                result = BadResult("forward-nonfinite", trace(element), leaf, element)
-                return _as_birth(finding_of(result, run, call, outer.stack))
+            if outer and is_made(way := trace(element)):
+                call.stack = outer.stack
+                result = BadResult("forward-nonfinite", way, leaf, element)
+                return _as_birth(finding_of(result, run, call))
     return None
 
 
@@ -144,30 +137,54 @@ def _as_birth(finding: Finding) -> earlier.EarlierBirth | None:
     culprit = finding.culprit
     if culprit is None or culprit.site is None:
         return None
-    return earlier.EarlierBirth(culprit.site.stack, culprit.op, finding.position)
+    outside = culprit.out_of_range if isinstance(culprit, Made) else None
+    birth = earlier.EarlierBirth(culprit.site.stack, culprit.op, finding.position)
+    return birth._replace(out_of_range=outside)
 
 
-def _diagnose(
+def _diagnose(call: CheckedCall, output: Any, options: Options, habit: _Habit) -> Finding | None:
+    """Whatever goes wrong in here, the bad result is not dropped."""
+    call.take_names_from(program_stack())
+    leaves = call.results(output)
+    try:
+        with progress.announced(call.name):
+            return _run_again(call, leaves, options, habit)
+    except CannotRerunError as error:
+        why = error
+    except Exception as error:
+        report_fault("diagnosing a JAX call", error)
+        why = CannotRerunError(Obstacle.UNKNOWN)
+    habit.ops = PATIENCE
+    return not_rerun(call, leaves, options, why)
+
+
+def _run_again(
     call: CheckedCall, leaves: list[Leaf], options: Options, habit: _Habit
 ) -> Finding | None:
     def attempt(detail: Any) -> Run:
         run = rerun(call.again, detail)
-        habit.ops += max(len(run.tape.ops), _CHEAPEST_RUN)
+        habit.ops += max(len(run.tape.ops) + run.tape.iterations, _CHEAPEST_RUN)
         return run
 
     def verdict(run: Run) -> Finding | None:
         with one_device():
             result = judge(run, call, options)
-            return finding_of(result, run, call, _call_stack()) if result else None
+            return finding_of(result, run, call) if result else None
 
     def traced_again(like: list[Leaf], exactly: bool) -> Run | None:
         for detail in ("traced", "python"):
-            # The user's code runs here: whatever it raises, there is a plainer way left.
-            with suppress(Exception):
+            try:
                 run = attempt(detail)
                 return run if _repeats(like, call.results(run.output), exactly) else None
+            except Exception as error:  # the user's code runs here, and a plainer way is left
+                if call.split and obstacle_of(error).obstacle in _TOO_LARGE:
+                    raise
         return None
 
+    if any(getattr(array, "is_deleted", bool)() for _, array in call.inputs()):
+        raise CannotRerunError(
+            Obstacle.DONATION_KEPT if options.keep_donation else Obstacle.DONATED
+        )
     # An eager call runs its Python code again in any case. A compiled one is first replayed from
     # its jaxpr, so that a healthy program is not traced again.
     if call.split and (run := traced_again(leaves, exactly=False)):
@@ -175,8 +192,7 @@ def _diagnose(
     try:
         cached = attempt("cached")
     except Exception as error:
-        habit.ops = PATIENCE
-        return _not_rerun(call, leaves, options, error)
+        raise obstacle_of(error) from None
     replayed = call.results(cached.output)
     if not _repeats(leaves, replayed, exactly=False):
         return _not_repeated(call, leaves, replayed, options)
@@ -190,6 +206,7 @@ def _diagnose(
     except UndecidedError:
         decided = False
     if decided or not habit.is_healthy:
+        cached.tape.storage.shrink()
         run = traced_again(replayed, exactly=True)
         if run and (run.detail == "traced" or decided) and (finding := verdict(run)):
             return finding
@@ -207,49 +224,15 @@ def _repeats(first: list[Leaf], second: list[Leaf], exactly: bool) -> bool:
     known = [(a, b) for a, b in pairs if a is not None and b is not None]
     with np.errstate(all="ignore"):
         if exactly:
-            return all(np.allclose(a, b, rtol=1e-2, atol=1e-4, equal_nan=True) for a, b in known)
+            return all(_is_close(a.reshape(-1), b.reshape(-1)) for a, b in known)
         return any((~np.isfinite(a) & ~np.isfinite(b)).any() for a, b in known)
 
 
-def _unexplained(call: CheckedCall, leaves: list[Leaf], options: Options, doubt: Doubt) -> Finding:
-    leaf = next(leaf for leaf in leaves if options.fails(*badness(leaf.array)))
-    is_gradient, stack = leaf.role == "gradient", _call_stack()
-    arrival = Arrival(
-        place="gradient" if is_gradient else "result",
-        value=math.nan if badness(leaf.array)[0] else math.inf,
-        site=Site(stack),
-        targets=(Target(leaf.label, "itself"),),
-        function=call.name,
+def _is_close(a: np.ndarray, b: np.ndarray) -> bool:
+    parts = (slice(at, at + _COMPARED_AT_ONCE) for at in range(0, a.size, _COMPARED_AT_ONCE))
+    return all(
+        np.allclose(a[part], b[part], rtol=1e-2, atol=1e-4, equal_nan=True) for part in parts
     )
-    return Finding(
-        framework=FRAMEWORK,
-        kind="backward-nonfinite" if is_gradient else "forward-nonfinite",
-        symptom=arrival,
-        doubt=doubt,
-        call=stack if is_gradient else (),
-    )
-
-
-def _not_rerun(
-    call: CheckedCall, leaves: list[Leaf], options: Options, error: Exception
-) -> Finding | None:
-    if any(getattr(array, "is_deleted", bool)() for _, array in call.inputs()):
-        obstacle, detail = Obstacle.DONATED, ""
-    elif isinstance(error, CannotRerunError):
-        obstacle, detail = error.obstacle, error.detail
-    else:
-        obstacle, detail = (
-            Obstacle.RAISED,
-            traceback.format_exception_only(error)[0].splitlines()[0],
-        )
-    if any(leaf.role == "gradient" and options.fails(*badness(leaf.array)) for leaf in leaves):
-        doubt = doubts.CannotInterpret(call.name, obstacle, detail)
-        return _unexplained(call, leaves, options, doubt)
-    say_once(
-        f"{call.name} returned NaN or inf, maybe on purpose; {call.name} could not be run again "
-        f"op by op: {obstacle_words(obstacle, detail)}"
-    )
-    return None
 
 
 def _not_repeated(
@@ -260,7 +243,7 @@ def _not_repeated(
         jax.effects_barrier()
     is_finite = steady and not any(any(badness(leaf.array)) for leaf in replayed)
     doubt = doubts.OnlyWhenOptimised() if is_finite else doubts.Impure()
-    return _unexplained(call, leaves, options, doubt)
+    return without_culprit(call, leaves, options, doubt)
 
 
 def filtered(call: CheckedCall, options: Options) -> Finding | None:
@@ -268,13 +251,13 @@ def filtered(call: CheckedCall, options: Options) -> Finding | None:
     if options.predicate is None or (call.jaxpr and not differentiates(call.jaxpr())):
         return None
     try:
-        run = rerun(call.again, "traced")
+        run = rerun(call.again, "traced", every_iteration=True)
     except CannotRerunError as error:
         why = obstacle_words(error.obstacle, error.detail)
         say_once(f"check= is not applied to {call.name}: {why}")
         return None
-    stack = _call_stack()
-    graph = graph_of(run, call, stack)
+    call.take_names_from(program_stack())
+    graph = graph_of(run, call)
     for node in graph.differentiated():
         if (grads := graph.grads(node)) and options.predicate(node, *grads):
             checked = Checked(op=node.name, site=Site(graph.stack(node), node))
@@ -286,6 +269,6 @@ def filtered(call: CheckedCall, options: Options) -> Finding | None:
                 culprit=checked,
                 graph=graph,
                 node=node,
-                call=stack,
+                call=call.stack,
             )
     return None

@@ -1,20 +1,36 @@
-"""The model's `Graph` over a tape. A node is one execution of one call in the user's code."""
+"""The model's `Graph` over a tape.
+
+A node is one execution of one call in the user's code, with its first derivative for a backward.
+That derivative, where it is differentiated again, is a node too: the child of the first.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...explain import derivative_words
 from ...frames.code import info_of
-from ...model import Gradients, Node, Stack
+from ...model import Gradients, Node, Stack, blamed_frame
 from .arrays import floats
-from .places import Batch, as_array, stack_of
+from .calls import to_users_line
+from .places import Batch, as_array, derivative_depths, stack_of
 from .tape import Equation, Execution, Tape, TapeValue
 
 _OPERATORS = {"true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub"}
 _OPERATORS |= {"power": "pow", "negative": "neg", "dot_general": "dot", "select_n": "select"}
+
+
+class _Derivative(NamedTuple):
+    """The derivative of a call, of this order, as something that is itself differentiated."""
+
+    place: Execution
+    order: int
+
+
+_Key = Execution | _Derivative | TapeValue
 
 
 def name_of(place: Execution) -> str:
@@ -36,20 +52,27 @@ class TapeGraph:
         self.tape = tape
         self._call = call
         self._name_input = cache(name_input)
-        self._nodes: dict[Execution | TapeValue, Node] = {}
-        self._keys: list[Execution | TapeValue] = []
+        self._nodes: dict[_Key, Node] = {}
+        self._keys: list[_Key] = []
         #: For the nodes of the trail, the batch element that their variables are shown for.
         self.batches: dict[Execution, Batch] = {}
 
-    def node(self, key: Execution | TapeValue) -> Node:
+    def node(self, key: _Key) -> Node:
         if key not in self._nodes:
             number = len(self._keys)
             self._keys.append(key)
             if isinstance(key, TapeValue):
                 self._nodes[key] = Node(number, "argument", leaf=self._name_input(key))
+            elif isinstance(key, _Derivative):
+                name = f"{derivative_words(key.order)} of {name_of(key.place)}"
+                self._nodes[key] = Node(number, name)
             else:
                 self._nodes[key] = Node(number, name_of(key))
         return self._nodes[key]
+
+    def node_of(self, place: Execution, order: int) -> Node:
+        """The node whose backward computes the call's derivative of this order."""
+        return self.node(_key(place, order))
 
     def stack_at(self, place: Execution | None, batch: Batch = ()) -> Stack:
         return (*self._call, *stack_of(self.tape, place, batch))
@@ -60,29 +83,29 @@ class TapeGraph:
         return map(self.node, dict.fromkeys(filter(None, map(_owner, ops))))
 
     @cached_property
-    def _ops(self) -> dict[Execution | TapeValue, list[Equation]]:
-        ops = defaultdict(list)
+    def _ops(self) -> dict[_Key, list[Equation]]:
+        ops: dict[_Key, list[Equation]] = defaultdict(list)
         for op in self.tape.ops:
             if owner := _owner(op):
                 ops[owner].append(op)
-        return dict(ops)  # type: ignore[arg-type]
+        return dict(ops)
 
     @cached_property
-    def _users(self) -> dict[Execution | TapeValue, list[Execution | TapeValue]]:
+    def _users(self) -> dict[_Key, list[_Key]]:
         users = defaultdict(list)
         for key in self._ops:
             for maker in self._makers(key):
                 users[maker].append(key)
         return dict(users)
 
-    def _makers(self, key: Execution | TapeValue) -> list[Execution | TapeValue]:
+    def _makers(self, key: _Key) -> list[_Key]:
         """Looks through the ops that no line of the user's stands for."""
         ops = self._ops.get(key, ())
         forward = [op for op in ops if not op.where.transposed] or ops
         waiting = [value for op in reversed(forward) for value in reversed(op.inputs)]
         # An optimizer's op reads gradients, which are not the results of their nodes.
         reads_gradients = any(op.where.differentiated for op in forward)
-        makers: dict[Execution | TapeValue, None] = {}
+        makers: dict[_Key, None] = {}
         seen = set()
         while waiting:
             value = waiting.pop()
@@ -110,18 +133,27 @@ class TapeGraph:
         return [self.node(key) for key in self._users.get(self._keys[node.id], ())]
 
     def parent(self, node: Node) -> Node | None:
-        return None  # a derivative of any order belongs to the node of its forward line
+        key = self._keys[node.id]
+        return self.node_of(key.place, key.order) if isinstance(key, _Derivative) else None
 
     def stack(self, node: Node) -> Stack:
         key = self._keys[node.id]
         if isinstance(key, TapeValue):
             return ()
-        return self.stack_at(key, self.batches.get(key, ()))
+        place = key.place if isinstance(key, _Derivative) else key
+        stack = self.stack_at(place, self.batches.get(place, ()))
+        if not isinstance(key, _Derivative):
+            return stack
+        depths = derivative_depths(place)[key.order - 1 :]
+        return to_users_line(stack[: len(self._call) + (depths[0] if depths else 0)])
 
     def origin(self, node: Node) -> tuple[str, int] | None:
         key = self._keys[node.id]
         if isinstance(key, TapeValue):
             return None
+        if isinstance(key, _Derivative):
+            frame = blamed_frame(self.stack(node))
+            return None if frame is None else (frame.file, frame.line)
         shot = key.mark.shots[-1]
         return shot.code.co_filename, info_of(shot.code, shot.globals).line(shot.lasti)
 
@@ -163,9 +195,14 @@ class TapeGraph:
         return None
 
 
-def _owner(op: Equation) -> Execution | None:
+def _key(place: Execution, order: int) -> Execution | _Derivative:
+    return _Derivative(place, order - 1) if order > 1 else place
+
+
+def _owner(op: Equation) -> Execution | _Derivative | None:
     """None for slicing between iterations or shards, and for the sum of a value's gradients."""
-    return None if op.moves or op.name == "add_any" else op.place
+    place = None if op.moves or op.name == "add_any" else op.place
+    return None if place is None else _key(place, op.where.order)
 
 
 def _arrays(values: Iterable[TapeValue]) -> tuple[Any, ...]:

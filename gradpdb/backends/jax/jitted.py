@@ -15,7 +15,7 @@ from typing import Any
 
 from ...runtime import session
 from ...runtime.patching import patch
-from . import checking, earlier, private
+from . import checking, earlier, jaxprs, private
 from .calls import CheckedCall
 
 _OURS = os.path.dirname(__file__)
@@ -37,6 +37,8 @@ def _is_the_users(function: Any) -> bool:
         if code is None:
             if not type(function).__module__.startswith(("jax.", "jaxlib.")):
                 return True
+        elif code.co_filename.startswith(_OURS) and not hasattr(function, "__wrapped__"):
+            return False
         elif not code.co_filename.startswith(private.DIRECTORY) or function in _adopted:
             return True
         elif code in _TRANSFORMED:
@@ -60,15 +62,15 @@ def _returned(inner: Any, jitted: Callable[[], Any], args: Any, kwargs: Any, out
         if earlier.may_concern(getattr(inner, "__name__", ""), args, output):
             checking.follow_op(inner, args, kwargs, output)
         return
+    checking.check(functools.partial(_describe, inner, jitted, args, kwargs), output, output)
 
-    def describe() -> CheckedCall:
-        function = jitted()
-        again = functools.partial(function, *args, **kwargs)
-        return CheckedCall(
-            inner, args, kwargs, again, jaxpr=lambda: function.trace(*args, **kwargs).jaxpr.jaxpr
-        )
 
-    checking.check(describe, output, output)
+def _describe(inner: Any, jitted: Callable[[], Any], args: Any, kwargs: Any) -> CheckedCall:
+    function = jitted()
+    again = functools.partial(function, *args, **kwargs)
+    return CheckedCall(
+        inner, args, kwargs, again, jaxpr=lambda: function.trace(*args, **kwargs).jaxpr.jaxpr
+    )
 
 
 def _after_fast_call(function: Any, args: Any, kwargs: Any, output: Any) -> None:
@@ -91,7 +93,8 @@ class _Undonated:
         vars(self).update(vars(donating), _donating=donating, _keeping=keeping)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        keep = session.options().checks_anything
+        options = session.options()
+        keep = options.checks_anything and not options.keep_donation
         return (self._keeping if keep else self._donating)(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -152,9 +155,13 @@ def _check_slow_calls(undo: ExitStack) -> None:
         if not checking.is_outermost():
             checking.state.nested += checking.state.busy and _is_the_users(fun)
             return run_python(*given, **named)
-        result = checking.run(run_python, given, named)
-        _returned(fun, functools.partial(_being_called, fun), args, kwargs, result[0])
-        return result
+        jitted = functools.partial(_being_called, fun)
+        describe = functools.partial(_describe, fun, jitted, args, kwargs)
+        result = checking.run_outermost(describe, run_python, given, named)
+        _returned(fun, jitted, args, kwargs, result[0])
+        # No hook hears of a fast call that raises, so a function that may raise is kept slow.
+        may_raise = jaxprs.calls_back(private.jaxpr_of_slow_call(result))
+        return private.without_fast_path(result) if may_raise else result
 
     patch(undo, private.pjit, private.SLOW_CALL, run_slow_call)
 

@@ -4,13 +4,16 @@ A snapshot has a `Slot` in place of each tracer. The `note` primitive takes that
 effect, so no transformation drops it, and the interpreter files its value under the slot's key.
 """
 
+import itertools
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+from jax.interpreters import mlir
 
 from ...model import Absent, describe
 from . import private
@@ -22,6 +25,9 @@ _ATOMS = (type(None), bool, int, float, str, type)
 note_p = private.Primitive("gradpdb_note")
 note_p.multiple_results = True
 note_p.def_effectful_abstract_eval(lambda aval, **params: ([], {private.debug_effect}))
+# A library's primitive may evaluate a jaxpr of the user's by itself.
+note_p.def_impl(lambda value, **params: [])
+mlir.register_lowering(note_p, lambda context, value, **params: [])
 # Arguments of any mesh may meet here, as they do in a Python frame.
 note_p.skip_canonicalization = True
 
@@ -56,6 +62,17 @@ if not private.VARIABLES.missing:
     private.remat_rules[note_p] = partial(private.debug_remat_rule, primitive=note_p)
 
 
+_keys: dict[int, tuple[Any, int]] = {}
+_serials = itertools.count()
+
+
+def key_of(tracer: Any) -> int:
+    """A number that no other tracer ever has. Holding a tracer would hold its array too."""
+    if (identity := id(tracer)) not in _keys:
+        _keys[identity] = weakref.ref(tracer, partial(_keys.pop, identity)), next(_serials)
+    return _keys[identity][1]
+
+
 class Slot(NamedTuple):
     """Stands for a traced variable, whose value is known only once the jaxpr runs."""
 
@@ -88,7 +105,7 @@ def freeze(value: Any, tracers: list[Any], depth: int = 0) -> Any:
         if not hasattr(aval, "weak_type") or hasattr(aval, "inner_aval"):
             return Absent(f"traced {aval}")
         tracers.append(value)
-        return Slot(id(value), describe(str(aval.dtype), aval.shape))
+        return Slot(key_of(value), describe(str(aval.dtype), aval.shape))
     if cls in (list, tuple, dict):
         if depth >= _DEPTH or len(value) > _MOST_ITEMS:
             return value

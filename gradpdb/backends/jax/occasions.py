@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...model import Site
-from ...model.findings.values import BadValue
+from ...model.findings.values import BadValue, Derivative, Made
+from . import indexing
 from .graph import TapeGraph, name_of
-from .places import as_array, position_of, primal_element, primal_of, spot_of
+from .places import as_array, position_of, primal_element, spot_of
 from .walk import ELEMENTWISE, Element, operands
 
 _Event = TypeVar("_Event", bound=BadValue)
@@ -23,7 +24,7 @@ class Occasion:
         self.element, self.op = element, element.value.op
         self.place = place = self.op.place
         self.spot = spot_of(tape, element, via)
-        primal = primal_of(tape, self.op) or self.op
+        primal = tape.primal_of(self.op) or self.op
         mark = self.op.where.mark
         self.inner = (mark and mark.primitive) or primal.name
         self.name = name_of(place) if place and place.mark.name else self.inner
@@ -33,7 +34,7 @@ class Occasion:
         values["result"] = as_array(primal.outputs[0].data)
         stack = graph.stack_at(place, self.spot.batch)
         self.site = Site(stack, graph.node(place) if place else None, values)
-        self.position = position_of(self.op, self.spot.batch)
+        self.position = position_of(tape, self.op, self.spot.batch)
         forward = element if self.op.primal else primal_element(tape, element)
         lines_up = forward and forward.value.op and forward.value.op.name in ELEMENTWISE
         self.operands = operands(primal, forward.index) if forward and lines_up else []
@@ -42,7 +43,7 @@ class Occasion:
     def event(self, sort: type[_Event], **fields: Any) -> _Event:
         """An event about this element."""
         numbers = [each.number for each in self.operands]
-        numbers += [self.exponent] if numbers and self.inner == "integer_pow" else []
+        numbers += [int(self._params["y"])] if numbers and self.inner == "integer_pow" else []
         # `jnp.arccos` is no more than `acos`, but `softmax` is more than the `sub` inside it.
         is_whole = self.inner.lstrip("a").replace("integer_", "") in self.name
         usual = {
@@ -51,10 +52,21 @@ class Occasion:
             "value": self.element.number,
             "index": self.spot.index,
             "shape": self.shape,
-            "dtype": str(self.element.value.data.dtype),
+            "dtype": str(self.element.value.dtype),
             "operands": tuple(numbers),
             "part": None if is_whole or not numbers else self.inner,
         }
+        if sort is Derivative:
+            usual["order"] = max(self.op.where.order, 1)
+        elif sort is Made and self.op.name == "gather":
+            table, indices = self.op.inputs
+            usual["out_of_range"] = indexing.in_gather(
+                self._params,
+                table.shape,
+                indices.numbers,
+                self.element.index,
+                self.name != "gather",
+            )
         return sort(**{**usual, **fields})
 
     @property
@@ -63,15 +75,15 @@ class Occasion:
         return tuple(self.element.value.shape) if self.spot.index == self.element.index else ()
 
     @property
-    def exponent(self) -> int:
-        return int(self.primal.evaluate.args[1]["y"])  # type: ignore[attr-defined]
+    def _params(self) -> Any:
+        return self.primal.evaluate.args[1]  # type: ignore[attr-defined]
 
     def facts(self) -> Iterator[str]:
         """What the hints want to know of the forward op."""
         if self.name in ("mean", "average") and self.operands and self.operands[-1].number == 0:
             yield "empty"
-        for op in self.tape.ops[: self.op.time]:
-            if op.name in ("eigh", "svd") and op.place == self.place:
+        for op in self.tape.ops:
+            if op.name in ("eigh", "svd") and op.place == self.place and op.time < self.op.time:
                 values = min(op.outputs, key=lambda value: len(value.shape)).numbers
                 if np.any(np.diff(values) == 0):
                     yield "repeated-values"

@@ -1,18 +1,21 @@
 """Stand at an op of the tape: its stack with concrete variables, its iteration, shard and batch."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice, pairwise, takewhile
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from ...frames.code import info_of
 from ...model import Absent, Frame, Stack
-from . import private
+from . import libraries, private
 from .arrays import is_key, to_host
+from .isolation import one_device
+from .marks import is_users
 from .notes import Slot, thaw
-from .rerun import one_device
-from .tape import Equation, Execution, Index, Mark, Noted, Path, Shot, Tape
+from .tape import Equation, Execution, Index, Mark, Noted, Path, Shot, Tape, TracedScope
 from .walk import ELEMENTWISE, Element, readings
 
 _MOST_READ = 300
@@ -63,28 +66,29 @@ def spot_of(tape: Tape, element: Element, via: Element | None = None) -> Spot:
     return Spot(tuple(batch), index)
 
 
-def primal_of(tape: Tape, op: Equation) -> Equation | None:
-    """The forward op that this one is, or is part of the derivative of."""
-    return tape.primals.get((op.where.mark, op.where.path))
-
-
 def primal_element(tape: Tape, element: Element) -> Element | None:
     """The matching element of the forward op's result, where the two line up."""
-    primal = element.value.op and primal_of(tape, element.value.op)
+    primal = element.value.op and tape.primal_of(element.value.op)
     if primal and primal.name in ELEMENTWISE and primal.outputs[0].shape == element.value.shape:
         return Element(primal.outputs[0], element.index)
     return None
 
 
-def position_of(op: Equation, batch: Batch) -> list[tuple[str, int]]:
+def position_of(tape: Tape, op: Equation, batch: Batch) -> list[tuple[str, int]]:
     """Each iteration, shard and batch element that the op lies in, outermost first."""
     place = op.place
     depth = len(place.path) if place else 0
-    turns = deque(
-        ("shard" if turn.kind == "shard" else "iteration", turn.number)
+    rounds = [
+        turn
         for at, turn in enumerate(op.where.path)
         if turn.kind == "shard" or (turn.kind == "loop" and at < depth)
-    )
+    ]
+    steps = (("iteration", step) for step in _forward_steps(tape, place, batch))
+    turns: deque[tuple[str, int]] = deque()
+    for is_machinery, run in groupby(rounds, lambda turn: libraries.is_loop_machinery(turn.mark)):
+        own = (("shard" if turn.kind == "shard" else "iteration", turn.number) for turn in run)
+        turns.extend(islice(steps, 1) if is_machinery else own)
+    turns.extend(steps)
     maps = deque(("batch element", index) for index in batch)
     ordered: list[tuple[str, int | None]] = []
     for kind in place.mark.nesting if place else ():
@@ -94,13 +98,63 @@ def position_of(op: Equation, batch: Batch) -> list[tuple[str, int]]:
     return [(word, number) for word, number in (*ordered, *turns, *maps) if number is not None]
 
 
+def _forward_steps(tape: Tape, place: Execution | None, batch: Batch) -> Iterator[int]:
+    """The step of each solver that the user's code has called, by the solver's own count.
+
+    Its inner loops, such as that over the stages of one step, are left out. So is a solve that a
+    backward rule makes, whose steps are not those of the forward pass.
+    """
+    is_outermost = True
+    for mark, path in reversed(callers(place)):
+        if mark.scope.rule == "bwd":
+            return
+        for shot in mark.shots:
+            is_outermost |= is_users(shot)
+            if is_outermost and libraries.counts_steps(shot.code):
+                is_outermost = False
+                step = frame_of(tape, shot, path, batch).locals.get(libraries.STEP)
+                if isinstance(step, jax.Array | int):
+                    yield int(np.max(step))
+
+
+def user_of_rule(place: Execution | None) -> Execution | None:
+    """If the op is a derivative rule's own work: the call of the function that has the rule.
+
+    It is not if the rule only differentiates the code that the op is in, or if a library's rule
+    calls the user's code.
+    """
+    found = None
+    shots: tuple[Shot, ...] = ()
+    for inner, outer in pairwise(callers(place)):
+        if inner.mark.derivatives:
+            break
+        shots = (*inner.mark.shots, *shots)
+        if inner.mark.scope.rule:
+            author = next((each for each in shots if not libraries.wraps_rules(each.code)), None)
+            if author and (is_users(author) or not any(map(is_users, shots))):
+                found = outer
+    return found
+
+
+def derivative_depths(place: Execution) -> list[int]:
+    """For each `grad` or the like around it, innermost first: how many frames lie outside it."""
+    depths: list[int] = []
+    outside = 0
+    for mark, _ in reversed(callers(place)):
+        depths[:0] = [outside + depth for depth in mark.derivatives]
+        outside += len(mark.shots)
+    return depths
+
+
 def callers(place: Execution | None) -> list[Execution]:
     """The place, and that of each call that it is inside, innermost first."""
     chain = []
     while place is not None:
         chain.append(place)
         mark, path = place
-        turns = (Execution(t.mark, path[:i]) for i, t in reversed(list(enumerate(path))) if t.mark)
+        # The way here may have led through turns of this very scope, to a jaxpr that it pasted.
+        outer = list(takewhile(lambda turn: not _lies_in(turn.mark, mark.scope), path))  # noqa: B023
+        turns = (Execution(t.mark, path[:i]) for i, t in reversed(list(enumerate(outer))) if t.mark)
         entered = next((each for each in turns if each.mark.shots), None)
         caller: Mark | None = mark.scope.caller
         if mark.scope.jitted or (entered and caller and entered.mark.scope is caller.scope):
@@ -108,6 +162,12 @@ def callers(place: Execution | None) -> list[Execution]:
         else:
             place = Execution(caller, path) if caller else None
     return chain
+
+
+def _lies_in(mark: Mark | None, scope: TracedScope) -> bool:
+    while mark is not None and mark.scope is not scope and not mark.scope.jitted:
+        mark = mark.scope.caller
+    return mark is not None and mark.scope is scope
 
 
 def stack_of(tape: Tape, place: Execution | None, batch: Batch = ()) -> Stack:

@@ -1,5 +1,6 @@
 """Evaluate one primitive, away from any mesh or device that the program had it on."""
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,40 +9,51 @@ import jax
 import numpy as np
 
 from .arrays import is_key, to_host
+from .with_numpy import with_numpy
 
 
-def evaluator(primitive: Any, params: dict[str, Any]) -> Callable[..., Sequence[Any]]:
+def on_one_device(primitive: Any, params: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if primitive.name == "add_any":  # in some versions, its own rule refuses a literal
         primitive = jax.lax.add_p
     if "sharding" in params or "out_sharding" in params:
         params = {k: None if k in ("sharding", "out_sharding") else v for k, v in params.items()}
-    return partial(_evaluate, primitive, params)
+    return primitive, params
 
 
-def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
-    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
-    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
-
-
-def _reshape(x: np.ndarray, new_sizes: Any, dimensions: Any, **_: Any) -> np.ndarray:
-    return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
-
-
-#: Half of a typical program. They round nothing, and numpy spares compiling each for each shape.
-_WITH_NUMPY: dict[str, Callable[..., np.ndarray]] = {
-    "broadcast_in_dim": _broadcast,
-    "reshape": _reshape,
-    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
-    "transpose": lambda x, permutation: x.transpose(permutation),
-    "stop_gradient": lambda x: x,
-}
+def evaluator(primitive: Any, params: dict[str, Any]) -> Callable[..., Sequence[Any]]:
+    return partial(_evaluate, *on_one_device(primitive, params))
 
 
 def _evaluate(primitive: Any, params: dict[str, Any], *operands: Any) -> Sequence[Any]:
-    if primitive.name in _WITH_NUMPY and not is_key(operands[0]):
-        return [_WITH_NUMPY[primitive.name](to_host(operands[0]), **params)]
+    if is_foreign(primitive):  # its code expects JAX's arrays
+        operands = tuple(map(as_operand, operands))
+    elif (result := with_numpy(primitive.name, params, operands)) is not None:
+        return [result]
     results = primitive.impl(*operands, **params)
     return results if primitive.multiple_results else [results]
+
+
+@functools.cache
+def is_foreign(primitive: Any) -> bool:
+    """Whether a library has defined it, by a Python function that computes with JAX."""
+    function = primitive.impl
+    while isinstance(function, partial):
+        function = function.func
+    return (getattr(function, "__module__", None) or "jax").partition(".")[0] != "jax"
+
+
+def as_operand(data: Any) -> Any:
+    if isinstance(data, jax.Array) or not hasattr(data, "dtype") or data.dtype == jax.dtypes.float0:
+        return data
+    return jax.device_put(to_host(data))
+
+
+def opened(primitive: Any, params: dict[str, Any], operands: Sequence[Any]) -> Any:
+    """The jaxpr of what a foreign primitive computes. None if its code cannot be traced."""
+    try:
+        return jax.make_jaxpr(partial(primitive.impl, **params))(*map(as_operand, operands))
+    except Exception:
+        return None
 
 
 def local(array: Any) -> Any:

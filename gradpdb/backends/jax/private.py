@@ -103,7 +103,7 @@ api, pjit, ad = _lookup("api"), _lookup("pjit"), _lookup("interpreters.ad")
 # ---- Noticing a failure
 
 EAGER_VALUES = Feature("a NaN of eager code is not followed, and arrays are not shown")
-ArrayImpl = EAGER_VALUES.find("array:ArrayImpl", "lib:_jax.ArrayImpl") or type("NoArray", (), {})
+ArrayImpl: Any = EAGER_VALUES.find("array:ArrayImpl", "lib:_jax.ArrayImpl") or type("None", (), {})
 
 OUTERMOST = Feature("a call on constants inside a traced function is checked as if it stood alone")
 is_top_level: Callable[[], bool] = OUTERMOST.find("core:trace_state_clean") or (lambda: True)
@@ -130,6 +130,15 @@ FIRST_CALLS.variables(f"pjit:{SLOW_CALL}", "fun", "args", "kwargs")
 def parts_of_slow_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
     """From the arguments of `SLOW_CALL`: the function that was jitted, and its own arguments."""
     return args[2:5] if SLOW_CALL == "_run_python_pjit" else (args[0], args[2:], kwargs)
+
+
+def jaxpr_of_slow_call(result: tuple[Any, ...]) -> Any:
+    return result[4]
+
+
+def without_fast_path(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The result of `SLOW_CALL`, without the executable that the C++ cache would keep."""
+    return (*result[:5], None, *result[6:])
 
 
 class _HookInJitState:
@@ -183,10 +192,19 @@ def is_plain_pullback(args: Sequence[Any]) -> bool:
     )
 
 
+CALLBACK_LOGGER = "jax._src.callback"
+
+
+def is_callback_error(error: BaseException) -> bool:
+    """Whether it is how JAX passes on what a callback raised. A repeated call gives ValueError."""
+    is_jaxs = isinstance(error, jax.errors.JaxRuntimeError) or type(error) is ValueError
+    return is_jaxs and "error calling callback" in str(error)
+
+
 # ---- Running again
 
 SECOND_RUN = Feature("a call that fails cannot be run again, and no line is named")
-EvalTrace = SECOND_RUN.find("core:EvalTrace") or object
+EvalTrace: Any = SECOND_RUN.find("core:EvalTrace") or object
 eval_trace = SECOND_RUN.find("core:eval_trace")
 trace_context = SECOND_RUN.find("core:trace_ctx")
 set_current_trace = SECOND_RUN.find("core:set_current_trace")
@@ -200,8 +218,8 @@ NO_CONCRETE_MESH = SECOND_RUN.find("mesh:empty_concrete_mesh")
 NO_ABSTRACT_MESH = SECOND_RUN.find("mesh:empty_abstract_mesh")
 Transform = SECOND_RUN.find("source_info_util:Transform")
 current_source = SECOND_RUN.find("source_info_util:current")
-SECOND_RUN.find("interpreters.ad:linearize")
-SECOND_RUN.find("api:_jvp")
+#: Frames that differentiate a function.
+DIFFERENTIATING = SECOND_RUN.code("interpreters.ad:linearize"), SECOND_RUN.code("api:_jvp")
 _SCAN = "lax.control_flow.loops:_scan_impl"
 if not _has_variable(_SCAN, "ft_in"):
     SECOND_RUN.variables(_SCAN, "num_consts", "num_carry")
@@ -287,10 +305,18 @@ def replayed_traceback(frame: Any) -> Any:
 
 
 #: Frames that call the user's own derivative rules.
-RULES = ("_flatten_jvp", "_flatten_fwd", "_flatten_bwd")
+RULES = JVP_RULE, _, BACKWARD_RULE = "_flatten_jvp", "_flatten_fwd", "_flatten_bwd"
 for _name in RULES:
     VARIABLES.find(f"custom_derivatives:{_name}")
 JIT_TRACING = VARIABLES.code("pjit:_trace_for_jit", "pjit:_create_pjit_jaxpr")
+
+ORDERS = Feature("a derivative of any order is taken for the first")
+#: Frames that call the derivative rule of one op.
+DERIVING = [
+    ORDERS.code(f"interpreters.ad:{trace}.process_{op}")
+    for trace in ("JVPTrace", "LinearizeTrace")
+    for op in ("primitive", "custom_jvp_call", "custom_vjp_call")
+]
 
 NESTED_POSITIONS = Feature("the numbers of a position in nested loops and maps may be out of order")
 #: Frames that each add a number to a position.

@@ -1,27 +1,19 @@
 """Run a call a second time, op by op, and leave the program as it was."""
 
-import random
 import sys
 import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any, Literal, NamedTuple
 
 import jax
-import numpy as np
 
 from ...model.findings.doubts import CannotRerunError, Obstacle
 from ...runtime.patching import patch
 from . import private
-from .interpreter import (
-    PASTED,
-    SKIPPED,
-    STEPPED_INTO,
-    Interpreter,
-    inside,
-    refuse_effects,
-)
+from .interpreter import RECOMPUTED, CallbackRaisedError, Interpreter, inside, refuse_effects
+from .isolation import one_device, unobserved
+from .jaxprs import PASTED, SKIPPED, STEPPED_INTO
 from .marks import Marker, Marks, call_program
 from .notes import note_p
 from .primitives import evaluator, local
@@ -45,50 +37,16 @@ class Run(NamedTuple):
     output: Any
     value_of: Callable[[Any], TapeValue]
     detail: Detail
+    #: For one that had no output, because a callback raised.
+    stop: CallbackRaisedError | None = None
 
 
-@contextmanager
-def one_device() -> Iterator[None]:
-    """The context in which a tape's ops are evaluated."""
-    with (
-        private.use_abstract_mesh(private.NO_ABSTRACT_MESH),
-        private.use_concrete_mesh(private.NO_CONCRETE_MESH),
-    ):
-        yield
-
-
-class _Muted:
-    """A stream that drops what this thread writes, and nothing of the other threads'."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._thread = stream, threading.get_ident()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def write(self, text: str) -> int:
-        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Drop what the program prints, pass its breakpoints, and put its global generators back."""
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        patch(undo, sys, "stdout", _Muted(sys.stdout))
-        patch(undo, sys, "stderr", _Muted(sys.stderr))
-        patch(undo, sys, "breakpointhook", lambda *args, **kwargs: None)
-        undo.enter_context(warnings.catch_warnings(action="ignore"))
-        yield
-
-
-class _Stepper(private.EvalTrace):  # type: ignore[name-defined,misc]
+class _Stepper(private.EvalTrace):  # type: ignore[misc]
     """The trace below all others. Python code that branches on values runs under it as usual."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: Marks, every_iteration: bool) -> None:
         super().__init__()
-        self.interpreter = Interpreter(Tape(), marks)
+        self.interpreter = Interpreter(Tape(), marks, every_iteration)
         self._marks = marks
         self._cache_key = private.cache_key.value
         self._meshes: list[Any] = []
@@ -98,7 +56,8 @@ class _Stepper(private.EvalTrace):  # type: ignore[name-defined,misc]
             return []
         refuse_effects(primitive.name)
         source = private.current_source()
-        where = inside(Where(self._marks.of(source.traceback)), source.name_stack)
+        mark, order = self._marks.of(source.traceback)
+        where = inside(Where(mark, order=order), source.name_stack)
         # Under the program's own cache key, so that each op is compiled once for all runs.
         key = private.cache_key.swap_local(self._cache_key)
         self._marks.evaluating = True
@@ -178,12 +137,23 @@ class _Stepper(private.EvalTrace):  # type: ignore[name-defined,misc]
         return trees[0].update(results) if hasattr(trees[0], "update") else results
 
 
+def _is_in_backward_rule() -> bool:
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not call_program.__code__:
+        if frame.f_code.co_name == private.BACKWARD_RULE:
+            return True
+        frame = frame.f_back
+    return False
+
+
 def _note_results(undo: ExitStack, stepper: _Stepper, traced: bool) -> None:
     """Tell the tape what each differentiated function returned."""
 
     def noting(differentiate: Callable[..., Any], roles: tuple[str, ...]) -> Callable[..., Any]:
         def differentiated(*args: Any, **kwargs: Any) -> Any:
-            results = differentiate(*args, **kwargs)
+            # What a backward rule computes in order to differentiate it is a forward pass again.
+            with jax.named_scope(RECOMPUTED) if _is_in_backward_rule() else nullcontext():
+                results = differentiate(*args, **kwargs)
             trace = private.trace_context.trace
             ours = trace is stepper or (traced and threading.get_ident() == thread)
             if ours and (roles[-1] == "tangent" or private.is_differentiating(sys._getframe(1))):
@@ -201,18 +171,32 @@ def _note_results(undo: ExitStack, stepper: _Stepper, traced: bool) -> None:
     patch(undo, private.api, "_jvp", noting(private.api._jvp, ("primal", "tangent")))
 
 
-def rerun(function: Callable[[], Any], detail: Detail) -> Run:
+def rerun(
+    function: Callable[[], Any],
+    detail: Detail,
+    *,
+    every_iteration: bool = False,
+    may_stop: bool = False,
+) -> Run:
+    """Long loops run compiled, unless `every_iteration`. With `may_stop`, a callback may raise."""
     if not private.SECOND_RUN.usable():
         raise CannotRerunError(Obstacle.PRIVATE_NAME, private.SECOND_RUN.missing or "")
     if detail != "cached" and not private.VARIABLES.usable():
         raise CannotRerunError(Obstacle.PRIVATE_NAME, private.VARIABLES.missing or "")
     private.NESTED_POSITIONS.usable()
+    private.ORDERS.usable()
+    output = stop = None
     with _one_at_a_time, unobserved(), jax.check_tracer_leaks(False), ExitStack() as undo:
         marks = Marks() if detail == "cached" else Marker(undo, notes=detail == "traced")
-        stepper = _Stepper(marks)
+        stepper = _Stepper(marks, every_iteration)
         _note_results(undo, stepper, detail != "cached")
         if detail != "cached":  # a jaxpr from the cache has no marks
             undo.callback(private.cache_key.set_local, private.cache_key.swap_local(object()))
-        with private.set_current_trace(stepper):
-            output = call_program(function)
-    return Run(stepper.interpreter.tape, output, stepper.interpreter.value_of, detail)
+        try:
+            with private.set_current_trace(stepper):
+                output = call_program(function)
+        except CallbackRaisedError as error:
+            if not may_stop:
+                raise
+            stop = error
+    return Run(stepper.interpreter.tape, output, stepper.interpreter.value_of, detail, stop)

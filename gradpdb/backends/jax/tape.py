@@ -1,20 +1,27 @@
 """The record of a second run: each op that was evaluated, with its values and its place."""
 
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from ...model.findings.doubts import CannotRerunError, Obstacle
-from .arrays import floats
+from .arrays import floats, is_finite
+from .progress import status
+from .storage import SMALL, Storage, Stored
 
-MOST_OPS = 2_000_000
-MOST_BYTES = 4 * 2**30
+MOST_OPS = 500_000
 
 Index = tuple[int, ...]
+#: Orders ops as the program ran them: a count, before which come the loop's time and the iteration
+#: for each compiled loop that the op is in.
+Time = tuple[int, ...]
+NEVER: Time = (sys.maxsize,)
 
 
 class Shot(NamedTuple):
@@ -36,6 +43,8 @@ class TracedScope:
     jitted: bool = False
     #: For a `custom_jvp` or `custom_vjp` rule, which of them.
     rule: str | None = None
+    #: Whether it is a `custom_jvp` rule, or one of the rules of a library's own primitive.
+    has_tangents: bool = False
     #: Its outermost frame at its first op, when the arguments were not yet rebound.
     entry: Shot | None = None
 
@@ -54,6 +63,8 @@ class Mark:
     #: "map" or "loop" for each one around it, outermost first.
     nesting: tuple[str, ...] = ()
     in_scipy: bool = False
+    #: For each `grad` or the like among those frames, innermost first: how many lie outside it.
+    derivatives: tuple[int, ...] = ()
 
 
 class Turn(NamedTuple):
@@ -78,6 +89,10 @@ class Where(NamedTuple):
     internal: str = ""
     #: Inside one that answers NaN with a NaN of its own, such as `median`: the operand with NaN.
     echoing: "TapeValue | None" = None
+    #: Which derivative of its line the op helps to compute; 0 for the line's own value.
+    order: int = 0
+    #: What chose the branch of the innermost `cond`.
+    chosen_by: "TapeValue | None" = None
 
 
 class Execution(NamedTuple):
@@ -90,10 +105,17 @@ class Execution(NamedTuple):
 class TapeValue:
     """An array of the second run, with the op that made it."""
 
-    __slots__ = ("_bad", "data", "literal", "made", "named", "op", "since", "source", "verdict")
+    __slots__ = (
+        *("_data", "_has_bad", "_made", "dtype", "literal", "named"),
+        *("op", "shape", "since", "source", "verdict"),
+    )
 
-    def __init__(self, data: Any, op: "Equation | None" = None) -> None:
-        self.data = data
+    def __init__(
+        self, data: Any, op: "Equation | None" = None, storage: Storage | None = None
+    ) -> None:
+        self._data = data
+        self.shape: Index = tuple(getattr(data, "shape", ()))
+        self.dtype = getattr(data, "dtype", np.dtype(type(data)))
         #: None for what came from outside the run: an argument, a constant or a literal.
         self.op = op
         self.source: Any = None
@@ -102,28 +124,78 @@ class TapeValue:
         self.verdict = False
         #: Whether the user's code had it in hand.
         self.named = False
-        #: Those of its bad elements that go back to an op, and the time of the earliest such op.
-        self.made: np.ndarray | None = None
-        self.since = MOST_OPS
-        self._bad: Any = False
+        #: The time of the earliest op that one of its bad elements goes back to.
+        self.since = NEVER
+        self._made: Any = None
+        self._has_bad: bool | None = None
+        if storage and isinstance(self.dtype, np.dtype) and self.shape and data.nbytes > SMALL:
+            self._has_bad = self.has_bad  # while it is at hand
+            self._data = Stored(data, storage)
 
     @property
-    def shape(self) -> Index:
-        return tuple(getattr(self.data, "shape", ()))
+    def data(self) -> Any:
+        return self._data.get() if type(self._data) is Stored else self._data
 
     @property
     def numbers(self) -> np.ndarray:
-        host = floats(self.data)
-        return np.asarray(self.data) if host is None else host
+        host = floats(data := self.data)
+        return np.asarray(data) if host is None else host
+
+    @property
+    def has_bad(self) -> bool:
+        if self._has_bad is None:
+            host = floats(self.data)
+            self._has_bad = host is not None and not is_finite(host)
+        return self._has_bad
 
     @property
     def bad(self) -> np.ndarray | None:
         """Where it is NaN or inf; None if nowhere."""
-        if self._bad is False:
-            host = floats(self.data)
-            finite = np.True_ if host is None else np.isfinite(host)
-            self._bad = None if finite.all() else np.asarray(~finite)
-        return self._bad
+        return np.asarray(~np.isfinite(self.numbers)) if self.has_bad else None
+
+    @property
+    def has_made(self) -> bool:
+        return self._made is not None
+
+    @property
+    def is_all_made(self) -> bool:
+        return self._made is True
+
+    @property
+    def made(self) -> np.ndarray | None:
+        """Those of its bad elements that go back to an op; None if there are none."""
+        if self._made is None or self._made is True:
+            return self.bad if self._made else None
+        return np.unpackbits(self._made, count=math.prod(self.shape)).view(bool).reshape(self.shape)
+
+    def set_made(self, made: Any, since: Time) -> None:
+        """Of the elements in the mask `made`, only the bad ones count."""
+        if np.all(made):
+            self._made, self.since = True, since
+        elif np.any(made := (bad := self.bad) & made):
+            self._made, self.since = np.array_equal(made, bad) or np.packbits(made), since
+
+
+class Skipped(Protocol):
+    """The iterations of a loop that ran compiled, up to some point."""
+
+    def cause(self, slot: int, index: Index) -> tuple[TapeValue, Index]:
+        """A bad element of a result, as the iteration that made it so gave it."""
+
+    def earliest(self, slot: int, among: np.ndarray) -> np.ndarray:
+        """Of these bad elements of a result, the ones that went bad first."""
+
+    def last(self, slot: int) -> TapeValue | None:
+        """A carried result as the last iteration gave it; for one float, the last to change it."""
+
+
+class Loop(Protocol):
+    """A loop that ran compiled."""
+
+    where: Where
+
+    def reach(self, number: int) -> None:
+        """Put this iteration on the tape, if it is not there yet."""
 
 
 @dataclass(eq=False, slots=True)
@@ -137,10 +209,12 @@ class Equation:
     evaluate: Callable[..., Sequence[Any]]
     #: Our own slicing and stacking, which only moves elements and so takes any dtype.
     moves: bool
-    time: int
+    time: Time
     #: Whether it is the op that its mark names, and not part of that op's derivative.
     primal: bool
     outputs: Sequence[TapeValue] = ()
+    #: For the results of a loop that ran compiled.
+    skipped: Skipped | None = None
 
     @property
     def place(self) -> Execution | None:
@@ -164,21 +238,40 @@ class Returned(NamedTuple):
 
     role: str
     value: TapeValue
-    time: int
+    time: Time
     path: Path
 
 
 class Tape:
-    """The ops of a second run, in order."""
+    """The ops of a second run. Iterations of a compiled loop are added when they are asked for."""
 
     def __init__(self) -> None:
         self.ops: list[Equation] = []
         #: Under `checkpoint` a variable is computed twice.
         self.notes: dict[tuple[int, Path], list[Noted]] = {}
         self.returned: list[Returned] = []
+        self.loops: list[Loop] = []
+        #: How many iterations those ran.
+        self.iterations = 0
+        #: How many of `ops` have had `TapeValue.made` set for their results.
+        self.sorted_out = 0
         #: The op that each mark names, at each path.
-        self.primals: dict[tuple[Mark | None, Path], Equation] = {}
-        self._bytes = 0
+        self._primals: dict[tuple[Mark | None, Path], Equation] = {}
+        self.storage = Storage()
+        self._epoch: Time = ()
+        self._reached: set[Path] = set()
+
+    def now(self) -> Time:
+        return (*self._epoch, len(self.ops))
+
+    @contextmanager
+    def at(self, epoch: Time) -> Iterator[None]:
+        """The ops that are added meanwhile ran just after that time."""
+        before, self._epoch = self._epoch, epoch
+        try:
+            yield
+        finally:
+            self._epoch = before
 
     def add(
         self,
@@ -189,35 +282,67 @@ class Tape:
         results: Sequence[Any],
         moves: bool = False,
     ) -> Sequence[TapeValue]:
-        op = Equation(name, inputs, where, evaluate, moves, len(self.ops), primal=False)
+        op = Equation(name, inputs, where, evaluate, moves, self.now(), primal=False)
         # A hand-written backward function is forward code, though the transposition calls it.
         place = op.place if where.transposed else None
         if not moves and (not where.transposed or (place and place.mark.scope.rule == "bwd")):
             named = where.mark is None or where.mark.primitive in (name, None)
-            op.primal = named and self.primals.setdefault((where.mark, where.path), op) is op
-        op.outputs = [TapeValue(result, op) for result in results]
+            op.primal = named and self._primals.setdefault((where.mark, where.path), op) is op
+        return self._append(op, results)
+
+    def add_skipped(
+        self,
+        name: str,
+        inputs: Sequence[TapeValue],
+        where: Where,
+        time: Time,
+        skipped: Skipped,
+        results: Sequence[Any],
+    ) -> Sequence[TapeValue]:
+        op = Equation(name, inputs, where, _not_one_op, True, time, primal=False, skipped=skipped)
+        return self._append(op, results)
+
+    def _append(self, op: Equation, results: Sequence[Any]) -> Sequence[TapeValue]:
+        op.outputs = [TapeValue(result, op, self.storage) for result in results]
         self.ops.append(op)
-        for result in () if moves else results:
-            if shape := getattr(result, "shape", ()):
-                self._bytes += math.prod(shape) * result.dtype.itemsize
+        status.ops += 1
         if len(self.ops) >= MOST_OPS:
             raise CannotRerunError(Obstacle.TOO_MANY_OPS, f"{MOST_OPS:,}")
-        if self._bytes > MOST_BYTES:
-            raise CannotRerunError(Obstacle.TOO_MANY_GIGABYTES, str(MOST_BYTES >> 30))
         return op.outputs
 
     def note(
         self, value: TapeValue, path: Path, label: int | str, axes: tuple[int | None, ...]
     ) -> None:
         if isinstance(label, str):
-            self.returned.append(Returned(label, value, len(self.ops), path))
+            self.returned.append(Returned(label, value, self.now(), path))
         else:
             value.named = True
             self.notes.setdefault((label, path), []).append(Noted(value, axes))
 
     def lookup(self, key: int, path: Path) -> list[Noted]:
         """JAX lifts what does not change out of a loop, so a note may be on a shorter path."""
+        self._reach(path)
         for depth in range(len(path), -1, -1):
             if found := self.notes.get((key, path[:depth])):
                 return found
         return []
+
+    def primal_of(self, op: Equation) -> Equation | None:
+        """The forward op that this one is, or is part of the derivative of."""
+        self._reach(op.where.path)
+        return self._primals.get((op.where.mark, op.where.path))
+
+    def _reach(self, path: Path) -> None:
+        """An iteration of a backward loop needs that of its forward loop, for the variables."""
+        if not self.loops or path in self._reached:
+            return
+        self._reached.add(path)
+        for depth, turn in enumerate(path):
+            for loop in list(self.loops) if turn.kind == "loop" else ():
+                where = loop.where
+                if where.mark is turn.mark and where.path == path[:depth] and not where.transposed:
+                    loop.reach(turn.number)
+
+
+def _not_one_op(*operands: Any) -> Sequence[Any]:
+    raise TypeError("skipped iterations are not evaluated as one op")

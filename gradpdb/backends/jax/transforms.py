@@ -12,8 +12,8 @@ import jax
 
 from ...frames import owner_of
 from ...runtime.patching import patch
-from . import checking, private
-from .calls import COTANGENT, TANGENT, CheckedCall, Role, argument_names
+from . import checking, libraries, private
+from .calls import COTANGENT, TANGENT, CheckedCall, Role, argument_names, gradient_label
 
 Parts = list[tuple[Role, str, Any]]
 
@@ -26,7 +26,7 @@ def _gradients(function: Any, argnums: Any, count: int, gradient: Any) -> Parts:
     if not isinstance(gradient, tuple) or not hasattr(argnums, "__iter__"):
         argnums, gradient = (argnums,), (gradient,)
     pairs = zip(argnums, gradient, strict=True)
-    return [("gradient", f"the gradient of {names[number]}", tree) for number, tree in pairs]
+    return [("gradient", gradient_label(names[number]), tree) for number, tree in pairs]
 
 
 def _derivative(transform: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,9 +59,9 @@ def _derivative(transform: Callable[..., Any]) -> Callable[..., Any]:
             if not checking.is_outermost():
                 checking.state.nested += 1
                 return real(*args, **kwargs)
-            output = checking.run(real, args, kwargs)
-            again = partial(real, *args, **kwargs)
+            again = libraries.repeatable(fun, partial(real, *args, **kwargs))
             describe = partial(CheckedCall, fun, args, kwargs, again, partial(split, len(args)))
+            output = checking.run_outermost(describe, real, args, kwargs)
             checking.check(describe, output, counted(output))
             return output
 
@@ -79,9 +79,10 @@ def _jvp(real: Callable[..., Any]) -> Callable[..., Any]:
         if not checking.is_outermost():
             checking.state.nested += 1
             return real(*args)
-        output = checking.run(real, args, {})
         call = partial(CheckedCall, fun, primals, {}, partial(real, *args), split)
-        checking.check(partial(call, extra={TANGENT: tangents}), output, output[:2])
+        describe = partial(call, extra={TANGENT: tangents})
+        output = checking.run_outermost(describe, real, args, {})
+        checking.check(describe, output, output[:2])
         return output
 
     return jvp
@@ -102,13 +103,14 @@ class _Pullback(partial):  # type: ignore[type-arg]
         return partial(self._pull, real)
 
     def _pull(self, real: Callable[[Any], Any], cotangent: Any) -> Any:
-        output = checking.run(real, (cotangent,), {})
         count = len(self.primals)
         split = partial(_gradients, self.function, range(count), count)
         call = partial(
             CheckedCall, self.function, self.primals, {}, lambda: self.forward()[1](cotangent)
         )
-        checking.check(partial(call, split, extra={COTANGENT: cotangent}), output, output)
+        describe = partial(call, split, extra={COTANGENT: cotangent})
+        output = checking.run_outermost(describe, real, (cotangent,), {})
+        checking.check(describe, output, output)
         return output
 
 
@@ -128,7 +130,10 @@ def _vjp(real: Callable[..., Any]) -> Callable[..., Any]:
         if not checking.is_outermost():
             checking.state.nested += 1
             return real(fun, *primals, **settings)
-        output = checking.run(real, (fun, *primals), settings)
+        forward = partial(real, fun, *primals, **settings)
+        output = checking.run_outermost(
+            partial(CheckedCall, fun, primals, {}, forward), forward, (), {}
+        )
         if not private.PULLBACKS.usable():
             return output
         pullback: _Pullback
@@ -138,7 +143,7 @@ def _vjp(real: Callable[..., Any]) -> Callable[..., Any]:
         else:
             inner = output[1].fun
             pullback = output[1].fun = _Pullback(inner.func, *inner.args, **inner.keywords)
-        pullback.forward = partial(real, fun, *primals, **settings)
+        pullback.forward = forward
         pullback.function, pullback.primals = fun, primals
         return output
 
@@ -148,15 +153,15 @@ def _vjp(real: Callable[..., Any]) -> Callable[..., Any]:
 def _around(real: Any, body: Any, args: Any, kwargs: Any, signature: Any) -> Any:
     """Call a map or a loop. It is checked if it holds something that would be on its own."""
     before = checking.state.nested
-    output = checking.run(real, args, kwargs)
+    describe = partial(_describe, body, signature, args, kwargs, partial(real, *args, **kwargs))
+    output = checking.run_outermost(describe, real, args, kwargs)
     holds_one = checking.state.nested != before
     with suppress(TypeError):  # it takes no weak reference
         if holds_one:
             _checked_bodies.add(body)
         holds_one = body in _checked_bodies
     if holds_one:
-        again = partial(real, *args, **kwargs)
-        checking.check(partial(_describe, body, signature, args, kwargs, again), output, output)
+        checking.check(describe, output, output)
     return output
 
 
@@ -201,8 +206,9 @@ def _shard_map(transform: Callable[..., Any]) -> Callable[..., Any]:
             if not checking.is_outermost():
                 checking.state.nested += 1
                 return real(*args)
-            output = checking.run(real, args, {})
-            checking.check(partial(CheckedCall, f, args, {}, partial(real, *args)), output, output)
+            describe = partial(CheckedCall, f, args, {}, partial(real, *args))
+            output = checking.run_outermost(describe, real, args, {})
+            checking.check(describe, output, output)
             return output
 
         return sharded

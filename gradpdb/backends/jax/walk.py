@@ -47,11 +47,13 @@ class Element(NamedTuple):
 
     @property
     def is_bad(self) -> bool:
-        return self.value.bad is not None and bool(self.value.bad[self.index])
+        return self.value.has_bad and not np.isfinite(self.value.numbers[self.index])
 
     @property
     def is_made(self) -> bool:
-        return self.value.made is not None and bool(self.value.made[self.index])
+        if self.value.is_all_made:
+            return self.is_bad
+        return (made := self.value.made) is not None and bool(made[self.index])
 
     @property
     def is_cotangent(self) -> bool:
@@ -80,7 +82,7 @@ def _probe(op: Equation, healed: Masks, planted: Masks | None = None) -> list[An
         data, spoiled = value.data, planted[position] if planted else None
         for mask, number in ((healed[position], 1), (spoiled, np.nan)):
             if mask is not None:
-                data = np.array(data, getattr(value.data, "dtype", None))
+                data = np.array(data, value.dtype)
                 data[mask] = number
         inputs.append(data)
     return [floats(result) for result in op.evaluate(*inputs)]
@@ -88,35 +90,34 @@ def _probe(op: Equation, healed: Masks, planted: Masks | None = None) -> list[An
 
 def find_made(tape: Tape) -> None:
     """Set `Value.made`: tell what an op made from what was written on purpose or passed in."""
-    for op in tape.ops:
-        if all(output.bad is None for output in op.outputs):
+    ops, tape.sorted_out = tape.ops[tape.sorted_out :], len(tape.ops)
+    for op in ops:
+        if op.skipped or not any(output.has_bad for output in op.outputs):
             continue
-        since = min((v.since for v in op.inputs if v.made is not None), default=op.time)
+        since = min((v.since for v in op.inputs if v.has_made), default=op.time)
         for output, made in zip(op.outputs, _made(op), strict=True):
-            if output.bad is not None and np.any(made):
-                output.made, output.since = np.asarray(output.bad & made), since
+            if output.has_bad:
+                output.set_made(made, since)
 
 
 def _made(op: Equation) -> Sequence[Any]:
-    given = [_given(value) for value in op.inputs]
-    if all(mask is None for mask in given):
+    masks = [given(value) for value in op.inputs]
+    if all(mask is None for mask in masks):
         echoed = op.where.echoing
-        made = (echoed is None or echoed.made is not None) and not _asks_for_filling(op)
+        made = (echoed is None or echoed.has_made) and not _asks_for_filling(op)
         return [made] * len(op.outputs)
     if op.moves:
-        return op.evaluate(
-            *(np.zeros(v.shape, bool) if v.made is None else v.made for v in op.inputs)
-        )
+        return op.evaluate(*(v.made if v.has_made else np.zeros(v.shape, bool) for v in op.inputs))
     nans = [
-        m if m is None else m & np.isnan(v.numbers) for v, m in zip(op.inputs, given, strict=True)
+        m if m is None else m & np.isnan(v.numbers) for v, m in zip(op.inputs, masks, strict=True)
     ]
     if op.name in _FACTORINGS:
         return [not any(np.any(mask) for mask in nans)] * len(op.outputs)
     results = []
     for output, but_nans, but_all in zip(
-        op.outputs, _probe(op, nans), _probe(op, given), strict=True
+        op.outputs, _probe(op, nans), _probe(op, masks), strict=True
     ):
-        numbers = None if output.bad is None else output.numbers
+        numbers = output.numbers if output.has_bad else None
         results.append(
             numbers is not None
             and np.where(np.isnan(numbers), np.isnan(but_nans), np.isinf(but_all))
@@ -133,12 +134,12 @@ def _asks_for_filling(op: Equation) -> bool:
     return not source.keywords(call).isdisjoint({"mode", "fill_value"})
 
 
-def _given(value: TapeValue) -> np.ndarray | None:
+def given(value: TapeValue) -> np.ndarray | None:
     """The bad elements that no op made."""
-    if value.bad is None or value.verdict:
+    if not value.has_bad or value.verdict or value.is_all_made:
         return None
-    given = value.bad if value.made is None else value.bad & ~value.made
-    return np.asarray(given) if given.any() else None
+    bad, made = value.bad, value.made
+    return bad if made is None else np.asarray(bad & ~made)
 
 
 def trace(element: Element) -> list[Element]:
@@ -149,10 +150,21 @@ def trace(element: Element) -> list[Element]:
     return way[::-1]
 
 
+def is_made(way: Sequence[Element]) -> bool:
+    """Whether an op made the last element. After a compiled loop, only its way tells."""
+    last = way[-1]
+    if not any(each.value.op and each.value.op.skipped for each in way):
+        return last.is_made
+    is_nan = last.is_nan
+    return next(each for each in way if each.is_nan == is_nan).is_made
+
+
 def _cause(element: Element) -> Element | None:
     op = element.value.op
     if op is None:
         return None
+    if op.skipped:
+        return Element(*op.skipped.cause(op.outputs.index(element.value), element.index))
     if op.moves:
         return _moved_from(op, element)
     if op.name in ELEMENTWISE:
@@ -176,10 +188,10 @@ def _rank(effect: Element, cause: Element) -> tuple[Any, ...]:
 def _moved_from(op: Equation, element: Element) -> Element | None:
     starts = np.cumsum([0, *(math.prod(value.shape) for value in op.inputs)])
     numbered = [
-        np.arange(start, stop).reshape(value.shape)
+        np.arange(start, stop, dtype=np.min_scalar_type(starts[-1])).reshape(value.shape)
         for value, start, stop in zip(op.inputs, starts, starts[1:], strict=False)
     ]
-    number = np.asarray(op.evaluate(*numbered)[0])[element.index]
+    number = int(np.asarray(op.evaluate(*numbered)[0])[element.index])
     position = int(np.searchsorted(starts, number, "right")) - 1
     value = op.inputs[position]
     return Element(value, tuple(map(int, np.unravel_index(number - starts[position], value.shape))))
@@ -189,11 +201,11 @@ def _suspects(op: Equation, effect: Element) -> list[tuple[int, np.ndarray]]:
     """The op's bad input elements in groups of like ones, the likeliest cause first."""
     groups = []
     for position, value in enumerate(op.inputs):
-        if value.bad is not None:
+        if (bad := value.bad) is not None:
             nan = np.isnan(value.numbers)
-            made = np.False_ if value.made is None else value.made
+            made: Any = value.made if value.has_made else np.False_
             for kind in (nan & made, nan & ~made, ~nan & made, ~nan & ~made):
-                if example := first(value, mask := value.bad & kind):
+                if example := first(value, mask := bad & kind):
                     groups.append((_rank(effect, example), position, np.flatnonzero(mask)))
     groups.sort(key=lambda group: group[0])
     return [group[1:] for group in groups]
@@ -205,8 +217,10 @@ def _search(op: Equation, element: Element) -> Element | None:
         return None
     slot = op.outputs.index(element.value)
 
+    bad = [value.bad for value in op.inputs]
+
     def spoils(position: int, kept: np.ndarray) -> bool:
-        healed = [value.bad for value in op.inputs]
+        healed = list(bad)
         healed[position] = mask = np.array(healed[position])
         mask.flat[kept] = False
         return not np.isfinite(_probe(op, healed)[slot][element.index])
@@ -240,7 +254,7 @@ def _in_same_matrix(op: Equation, element: Element, groups: list[Any]) -> Elemen
 def readings(element: Element) -> Iterator[Element]:
     """One element of each floating-point input that this element was computed from."""
     op = element.value.op
-    if op is None:
+    if op is None or op.skipped:
         return
     if op.moves:
         yield from filter(None, [_moved_from(op, element)])

@@ -1,0 +1,102 @@
+"""What is known of the insides of Equinox and Flax, to speak of a program as its author would.
+
+Diffrax, Optimistix and Lineax are built on Equinox. If any of this no longer fits, a position or a
+name is less telling, and no line changes.
+"""
+
+import os
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from .tape import Mark
+
+_EQUINOX = f"-packages{os.sep}equinox{os.sep}"
+_EQUINOX_LAYERS = os.path.join("equinox", "nn", "")
+_LOOPS = os.path.join("equinox", "internal", "_loop", "")
+#: Where a library passes a derivative rule of the user's on to JAX.
+_RULE_WRAPPERS = (
+    os.path.join("equinox", "_ad.py"),
+    os.path.join("flax", "core", "lift.py"),
+    os.path.join("flax", "linen", "transforms.py"),
+    os.path.join("flax", "nnx", "transforms", "autodiff.py"),
+)
+#: The variable that counts the forward steps, in a frame for which `counts_steps` holds.
+STEP = "step"
+
+
+def is_plumbing(code: CodeType) -> bool:
+    """Equinox's transformations hand whole models around. Noting those would double the tracing."""
+    return _EQUINOX in code.co_filename and _EQUINOX_LAYERS not in code.co_filename
+
+
+def worth_noting(code: CodeType, variables: dict[str, Any]) -> dict[str, Any]:
+    if not is_plumbing(code):
+        return variables
+    name = STEP if counts_steps(code) else "self" if wraps_rules(code) else None
+    return {name: variables[name]} if name in variables else {}
+
+
+def is_loop_code(code: CodeType) -> bool:
+    return _LOOPS in code.co_filename
+
+
+def is_loop_machinery(mark: Mark | None) -> bool:
+    """Whether a loop or a branch is one of those of which Equinox builds a differentiable while.
+
+    Their iterations are not the steps of that while: they nest, or recompute from checkpoints.
+    """
+    return bool(mark and mark.shots and is_loop_code(mark.shots[-1].code))
+
+
+def counts_steps(code: CodeType) -> bool:
+    return code.co_name == "new_body_fun" and is_loop_code(code)
+
+
+def wraps_rules(code: CodeType) -> bool:
+    return code.co_filename.endswith(_RULE_WRAPPERS)
+
+
+def wrapped_name(variables: dict[str, Any]) -> str | None:
+    """From a frame for which `wraps_rules` holds, the name of the function that has the rule."""
+    return getattr(getattr(variables.get("self"), "fn", None), "__name__", None)
+
+
+def wraps_results(file: str) -> bool:
+    """Whether this is a `jit` of a library's, which returns the user's result in a tuple."""
+    return file.endswith(os.path.join("equinox", "_jit.py")) or returns_arguments(file)
+
+
+def returns_arguments(file: str) -> bool:
+    """Whether that tuple begins with the arguments as the call has left them."""
+    return file.endswith(os.path.join("flax", "nnx", "transforms", "compilation.py"))
+
+
+def repeatable(function: Any, call: Callable[[], Any]) -> Callable[[], Any]:
+    """To be asked before the first call. The function that `nnx.grad` makes uses up a queue."""
+    if type(function).__name__ != "GradFn" or not hasattr(function, "nondiff_states"):
+        return call
+    queued = list(function.nondiff_states)
+
+    def again() -> Any:
+        function.nondiff_states.clear()
+        function.nondiff_states.extend(queued)
+        return call()
+
+    return again
+
+
+def is_packaging(node: Any) -> bool:
+    """Whether it is a pytree node of Flax's that the user does not write in a path."""
+    return any(
+        (cls.__name__, cls.__module__.rpartition(".")[0])
+        in (("Variable", "flax.nnx"), ("NodeStates", "flax.nnx"), ("AxisMetadata", "flax.core"))
+        for cls in type(node).__mro__
+    )
+
+
+def contents(packaging: Any) -> list[Any]:
+    """The pytrees in it, in the order of its leaves. Empty if it only boxes arrays."""
+    return (
+        list(getattr(packaging, "states", ())) if type(packaging).__name__ == "NodeStates" else []
+    )

@@ -1,0 +1,220 @@
+"""Diffrax, Equinox, Optimistix, NumPyro and Optax's guard: healthy, and with a planted fault."""
+
+import diffrax as dx
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import optax
+import optimistix as optx
+import pytest
+from numpyro.infer import SVI, Trace_ELBO, init_to_uniform
+from numpyro.infer.util import initialize_model
+from support import assert_blames, diagnosis_of, failure_of, line_at
+
+import gradpdb
+from gradpdb import prompt
+from gradpdb.backends.jax import interpreter
+from gradpdb.model import blamed_frame
+
+FORWARD, BACKWARD = "forward-nonfinite", "backward-nonfinite"
+
+
+@pytest.fixture(autouse=True)
+def no_tracer_leaks():
+    """The libraries fail that check by themselves."""
+
+
+def valve(t, level, settings):
+    rate, closes_at = settings
+    return -level * jnp.sqrt(rate * jnp.abs(t - closes_at))  # culprit
+
+
+def solve(field, args, **settings):
+    term, solver, start = dx.ODETerm(field), dx.Euler(), jnp.array(1.0)
+    return dx.diffeqsolve(term, solver, 0.0, 3.0, 0.5, start, args, max_steps=8, **settings)
+
+
+@pytest.mark.parametrize(
+    ("adjoint", "position"),
+    [(dx.RecursiveCheckpointAdjoint, [4]), (dx.DirectAdjoint, [4]), (dx.BacksolveAdjoint, None)],
+)
+def test_diffrax_blames_the_vector_field_at_its_forward_step(adjoint, position, capsys):
+    def loss(rate, closes_at):
+        saved = dx.SaveAt(ts=jnp.array([1.0, 3.0]))
+        return solve(valve, (rate, closes_at), adjoint=adjoint(), saveat=saved).ys.sum()
+
+    gradient = jax.grad(loss)
+    with gradpdb.record():
+        assert np.isfinite(gradient(1.0, jnp.array(2.2)))
+    failure = failure_of(lambda: gradient(1.0, jnp.array(2.0)))  # the call
+    assert_blames(failure.diagnosis, BACKWARD)
+    assert (failure.diagnosis.culprit.position, failure.diagnosis.order) == (position, 1)
+    assert blamed_frame(failure.culprit.stack).locals["t"] == 2
+    assert "# the call" in line_at(failure.call[-1])
+
+    def where(command):
+        prompt.open_failure(failure, commands=[command], interactive=False, debugger="pdb")
+        return capsys.readouterr().out
+
+    folded, whole = where("where"), where("where all")
+    assert "frames in equinox, diffrax" in folded and "_integrate.py" not in folded
+    assert "loss()" in folded and "valve()" in folded and "_integrate.py" in whole
+
+
+def test_a_solver_that_runs_out_of_steps_is_explained_only_by_a_nan_that_stopped_it(monkeypatch):
+    monkeypatch.setattr(interpreter, "LONG_LOOP_OPS", 1000)
+
+    def tank(t, level, stiffness):
+        outflow = jnp.sqrt(level)  # culprit
+        return -outflow - 0.1 - stiffness * (level - 2)
+
+    def drain(stiffness):
+        steps = dx.PIDController(1e-3, 1e-3)
+        settings = {"stepsize_controller": steps, "max_steps": 200}
+        dx.diffeqsolve(
+            dx.ODETerm(tank), dx.Heun(), 0, 3, 0.5, 1.0, jnp.array(stiffness), **settings
+        )
+
+    diagnosis = diagnosis_of(lambda: drain(0.0))
+    assert_blames(diagnosis, FORWARD)
+    assert "made the program raise EquinoxRuntimeError" in diagnosis.summary
+    # Here the first steps overshoot into NaN and are rejected, and then it is merely slow.
+    with pytest.raises(eqx.EquinoxRuntimeError) as caught, gradpdb.record():
+        drain(3e4)
+    assert gradpdb.diagnose(caught.value) is None
+
+
+def test_optimistix_raises_about_a_jacobian():
+    def residual(p, times):
+        return jnp.exp(-((times / p[0]) ** p[1])) - jnp.exp(-times)  # culprit
+
+    def fit(times):
+        solver = optx.LevenbergMarquardt(1e-4, 1e-4)
+        return optx.least_squares(residual, solver, jnp.array([1.2, 0.8]), times).value
+
+    with gradpdb.record():
+        np.testing.assert_allclose(fit(jnp.arange(1.0, 5)), [1, 1], atol=1e-2)
+    with pytest.raises(eqx.EquinoxRuntimeError) as caught, gradpdb.record():
+        fit(jnp.arange(4.0))
+    assert_blames(gradpdb.diagnose(caught.value), FORWARD)
+
+
+def test_an_equinox_step_speaks_of_the_models_own_parts():
+    def loss(model, x):
+        return jnp.linalg.norm(jax.vmap(model)(x), axis=1).sum()  # culprit
+
+    @eqx.filter_jit
+    def step(model, x):
+        value, gradient = eqx.filter_value_and_grad(loss)(model, x)
+        return value, eqx.apply_updates(model, gradient)
+
+    net = eqx.nn.MLP(2, 2, 3, 1, use_bias=False, use_final_bias=False, key=jax.random.key(1))
+    net = jax.tree.map(lambda w: abs(w) if eqx.is_array(w) else w, net)
+    with gradpdb.record():
+        step(net, jnp.ones((2, 2)))
+    zeros, gaps = jnp.zeros((2, 2)), np.full((2, 2), np.nan, np.float32)
+    diagnosis = diagnosis_of(lambda: step(net, zeros))
+    assert_blames(diagnosis, BACKWARD)
+    assert diagnosis.trail[-1].what.endswith(".weight in step(...)[1]")
+    eager = diagnosis_of(lambda: eqx.filter_grad(loss)(net, zeros))
+    assert "the gradient of net.layers[" in eager.trail[-1].what
+    bad_data = diagnosis_of(lambda: step(net, gaps))  # culprit
+    assert_blames(bad_data, FORWARD)
+    assert "gaps held NaN" in bad_data.summary
+
+
+def test_a_rule_of_the_users_own_under_equinox_blames_the_call():
+    @eqx.filter_custom_vjp
+    def root(x):
+        return jnp.sqrt(x)
+
+    root.def_fwd(lambda perturbed, x: (jnp.sqrt(x), None))
+    root.def_bwd(lambda _, gradient, perturbed, x: gradient / x)
+    diagnosis = diagnosis_of(lambda: jax.grad(lambda x: root(x))(0.0))  # culprit
+    assert_blames(diagnosis, BACKWARD)
+    assert diagnosis.culprit.op == "root"
+
+
+def test_error_if_is_linked_only_to_the_element_that_its_test_read():
+    @eqx.filter_jit
+    def f(x):
+        y = jnp.log(x)  # culprit
+        return eqx.error_if(y[0], jnp.isnan(y[0]) | jnp.any(y < -1), "bad")
+
+    with gradpdb.record():
+        f(jnp.array([1.0, 1])), f(jnp.array([1.0, -1]))
+        with pytest.raises(eqx.EquinoxRuntimeError) as unrelated:
+            f(jnp.array([0.01, -1]))
+        assert gradpdb.diagnose(unrelated.value) is None
+        with pytest.raises(eqx.EquinoxRuntimeError) as caught:
+            f(jnp.array([-1.0, 1]))
+        assert_blames(gradpdb.diagnose(caught.value), FORWARD)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_error_if_deep_in_a_long_scan(reverse):
+    def body(total, x):
+        y = jnp.log(x)  # culprit
+        return total + eqx.error_if(y, jnp.isnan(y), "bad"), None
+
+    run = eqx.filter_jit(lambda xs: jax.lax.scan(body, 0.0, xs, reverse=reverse))
+    diagnosis = diagnosis_of(lambda: run(jnp.ones(9000).at[7777].set(-1)))
+    assert_blames(diagnosis, FORWARD)
+    assert diagnosis.culprit.position == [7777]
+
+
+def growth(x):
+    rate = numpyro.sample("rate", dist.Normal(1.0, 1.0))
+    mean = jnp.sqrt(rate * x)  # culprit
+    numpyro.sample("y", dist.Normal(mean, 0.5, validate_args=False), obs=jnp.ones(2))
+
+
+def test_numpyro_may_reject_its_starting_points():
+    start = {"model_args": (jnp.array([1.0, 2]),), "init_strategy": init_to_uniform}
+    with gradpdb.record():
+        keys = jax.random.split(jax.random.key(0), 8)  # half of all draws are negative
+        found = initialize_model(keys, growth, **start).param_info
+    assert np.all(found.z["rate"] > 0)
+
+
+def test_numpyros_svi():
+    def guide(x):
+        numpyro.sample("rate", dist.Delta(numpyro.param("best", 1.0)))
+
+    svi = SVI(growth, guide, numpyro.optim.SGD(0.01), Trace_ELBO())
+    update = jax.jit(svi.update)
+    with gradpdb.record():
+        state, _ = update(svi.init(jax.random.key(0), jnp.ones(2)), jnp.ones(2))
+    assert_blames(diagnosis_of(lambda: update(state, jnp.array([1.0, 0]))), BACKWARD)
+
+
+def test_a_guarded_step_may_log_its_gradient_until_the_guard_gives_up():
+    optimizer = optax.apply_if_finite(optax.sgd(0.1), 1)
+
+    def loss(params):
+        return jnp.sqrt(params["a"] * jnp.arange(2.0)).sum() + params["b"]  # culprit
+
+    @jax.jit
+    def step(params, state):
+        gradient = jax.grad(loss)(params)
+        updates, state = optimizer.update(gradient, state)
+        logs = optax.tree.norm(gradient), jax.tree.map(jnp.linalg.norm, gradient)
+        return optax.apply_updates(params, updates), state, logs
+
+    params = {"a": jnp.array(1.0), "b": jnp.array(1.0)}
+    with gradpdb.record():
+        params, state, logs = step(params, optimizer.init(params))
+    assert np.isnan(logs[0])
+    assert_blames(diagnosis_of(lambda: step(params, state)), BACKWARD)
+    unguarded = jax.jit(lambda params: optax.tree.norm(jax.grad(loss)(params)))
+    assert_blames(diagnosis_of(lambda: unguarded(params)), BACKWARD)
+
+
+def test_an_ignored_module_is_forgiven_inside_a_jitted_call_too():
+    adam = optax.adam(0.1, eps=0.0)
+    step = jax.jit(lambda w: adam.update(0 * w, adam.init(w))[0])
+    with gradpdb.record(ignore="optax"):
+        assert np.isnan(step(jnp.ones(2))).all()
