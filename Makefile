@@ -58,6 +58,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/scaling.py
 	@echo
 	$(BIN)/python benchmarks/jax_step.py
+	$(BIN)/python benchmarks/jax_diagnosis.py
 
 %/bin/python:
 	$(PYTHON) -m venv $*
