@@ -41,7 +41,9 @@ def explain(finding: Finding) -> Failure:
 def amend(failure: Failure, **context: Any) -> None:
     """Set fields of the finding behind a failure that others already hold, and word it afresh."""
     assert failure.finding is not None
-    vars(failure).update(vars(explain(replace(failure.finding, **context))))
+    vars(failure).update(
+        vars(explain(replace(failure.finding, **context))), history=failure.history
+    )
 
 
 def summary(finding: Finding) -> str:

@@ -6,6 +6,7 @@ from .failure import Failure, GradientError, NonFiniteGradientError, Stop, level
 from .findings.finding import Finding, Framework
 from .frame import Frame, Owner, Span, Stack, blamed_frame, short_path, user_frame
 from .graph import Gradients, Graph, Node, Site, ancestry
+from .history import History, Moment
 from .value import (
     Absent,
     ArrayType,
@@ -33,10 +34,12 @@ __all__ = [
     "GradientError",
     "Gradients",
     "Graph",
+    "History",
     "Holder",
     "Kind",
     "Level",
     "Membership",
+    "Moment",
     "Node",
     "NonFiniteGradientError",
     "Owner",

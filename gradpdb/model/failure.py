@@ -8,6 +8,7 @@ from .diagnosis import Culprit, Diagnosis, Kind, Level, Step
 from .findings.finding import Finding
 from .frame import Stack, blamed_frame
 from .graph import Graph, Node, Site, ancestry
+from .history import History
 from .value import brief
 
 
@@ -51,6 +52,8 @@ class Failure:
     finding: Finding | None = None
     #: In watch mode, while the prompt is open: the `mending.StoppedStep` that failed.
     waiting: Any = None
+    #: The loss and the norms up to the failure; empty if none were measured.
+    history: History = ()
 
     @property
     def born_on(self) -> int | None:
