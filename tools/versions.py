@@ -26,8 +26,13 @@ TORCH_CORE = (
 #: What depends on the version of Python more than on that of a framework.
 PYTHON_CORE = ("tests/test_source.py", "tests/hips", "tests/prompting/test_versions.py")
 JAX_BASICS = ("tests/jax_backend/test_jax_blame.py",)
-JAX_CORE = (*JAX_BASICS, "tests/jax_backend/test_jax_healthy.py")
-JAX_LIBRARIES = ("flax==0.12.12", "optax==0.2.9")
+JAX_ALL = ("tests/jax_backend",)
+#: The newest Flax NNX cannot be imported on JAX 0.12.2.
+JAX_BUT_NNX = (*JAX_ALL, "--ignore=tests/jax_backend/test_jax_nnx.py")
+JAX_LIBRARIES = (
+    *("flax==0.12.12", "optax==0.2.9", "numpyro==0.22.0"),
+    *("diffrax==0.7.2", "equinox==0.13.8", "optimistix==0.1.0"),
+)
 
 
 class Environment(NamedTuple):
@@ -54,8 +59,8 @@ ENVIRONMENTS = {
     "jax-0.7": Environment("3.11", JAX_BASICS, from_pypi=("jax==0.7.2",)),
     "jax-0.8": Environment("3.12", JAX_BASICS, from_pypi=("jax==0.8.3",)),
     "jax-0.9": Environment("3.12", JAX_BASICS, from_pypi=("jax==0.9.2",)),
-    "jax-0.11": Environment("3.12", JAX_CORE, from_pypi=("jax==0.11.2", *JAX_LIBRARIES)),
-    "jax-0.12": Environment("3.13", JAX_CORE, from_pypi=("jax==0.12.2", *JAX_LIBRARIES)),
+    "jax-0.11": Environment("3.12", JAX_ALL, from_pypi=("jax==0.11.2", *JAX_LIBRARIES)),
+    "jax-0.12": Environment("3.13", JAX_BUT_NNX, from_pypi=("jax==0.12.2", *JAX_LIBRARIES)),
 }
 
 
