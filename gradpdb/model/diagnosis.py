@@ -15,6 +15,9 @@ Kind = Literal[
     "disconnected",
     "backward-error",
     "filter",
+    "no-gradient",
+    "wrong-gradient",
+    "spike",
 ]
 
 
@@ -77,6 +80,8 @@ class Diagnosis:
     samples: list[int] | None = None
     #: Which derivative failed: 1 for a plain gradient. None for a forward value, or if not known.
     order: int | None = None
+    #: For `no-gradient`: the names of the parameters that got none.
+    parameters: list[str] | None = None
 
     def _to_json(self) -> dict[str, Any]:
         return {"format": self.format, **asdict(self)}

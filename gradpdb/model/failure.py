@@ -79,6 +79,7 @@ class Failure:
         raised: Stack = (),
         samples: list[int] | None = None,
         order: int | None = None,
+        parameters: list[str] | None = None,
     ) -> "Failure":
         """Derive the plain diagnosis from sentences and their sites."""
         frame = blamed_frame(culprit.stack) if culprit else None
@@ -92,7 +93,7 @@ class Failure:
         if order is None and kind in ("backward-nonfinite", "backward-error", "filter"):
             order = len(levels) or None
         parts = framework, kind, summary, blame, steps, levels, hint, list(remarks)
-        diagnosis = Diagnosis(*parts, samples=samples, order=order)
+        diagnosis = Diagnosis(*parts, samples=samples, order=order, parameters=parameters)
         sites = [stop.site for stop in trail]
         return cls(diagnosis, graph, culprit if blame else None, sites, node, call, raised)
 

@@ -191,6 +191,9 @@ def _diagnosis(record: Record) -> Diagnosis:
         if record.has("samples")
         else None,
         order=record.maybe_count("order"),
+        parameters=[printable(each, "a parameter") for each in record.get("parameters", list)]
+        if record.has("parameters")
+        else None,
     )
 
 
