@@ -5,7 +5,18 @@ import cmath
 from ..model import Stop
 from ..model.findings import values as v
 from ..model.findings.finding import Event, Finding
-from .words import at, bad, derivative_words, glimpse, listed, number, numbers, op_at, where
+from .words import (
+    at,
+    bad,
+    derivative_words,
+    glimpse,
+    listed,
+    number,
+    numbers,
+    op_at,
+    told_apart,
+    where,
+)
 
 #: A gradient above this is worth mentioning as a part of the cause.
 _HUGE = 1e15
@@ -269,7 +280,7 @@ def _made(event: v.Made) -> str:
         return f"{op} got {got}{there} and {gave}"
     operands = "finite operands"
     if event.between is not None:
-        low, high = map(number, event.between)
+        low, high = told_apart(event.between)
         operands += f", all {low}" if low == high else f" between {low} and {high}"
     return f"{op} gave {value}{there}{f' in {event.dtype}' * bool(event.dtype)}, from {operands}"
 

@@ -11,23 +11,47 @@ from ..model.findings.values import Number
 
 _UNRECORDED = "a line that ran while nothing was recorded"
 _MOST_LISTED = 3
+_DIGITS, _ALL_DIGITS = 5, 17
+#: From here on, a float is written with an exponent, and so claims no more digits than it shows.
+_LARGEST_WHOLE = 1e9
 _ORDINALS = ("second", "third", "fourth", "fifth")
 
 
-def number(value: Number | None) -> str:
-    """To five significant digits."""
+def number(value: Number | None, digits: int = _DIGITS) -> str:
+    """Rounded, but never to another whole number: 1.0000001 is outside the domain of acos."""
     if value is None:
         return "?"
+    if isinstance(value, int):
+        return str(value)
     if cmath.isnan(value):
         return "NaN"
     if isinstance(value, complex):
-        return f"{value:.5g}"
-    return repr(float(f"{value:.5g}")) if isinstance(value, float) else str(value)
+        real, imag = (number(part, digits).removesuffix(".0") for part in (value.real, value.imag))
+        return f"{real}{'' if imag.startswith('-') else '+'}{imag}j"
+    if not isinstance(value, float):  # a scalar of numpy's, which prints its own digits
+        return str(value)
+    if abs(value) >= _LARGEST_WHOLE:
+        return f"{value:.{digits}g}"
+    roundings = (float(f"{value:.{each}g}") for each in range(digits, _ALL_DIGITS + 1))
+    return repr(next(each for each in roundings if each == value or not each.is_integer()))
+
+
+def told_apart(values: Sequence[Number | None], digits: int = _DIGITS) -> list[str]:
+    """`number` for each, with more digits where two that differ would look the same."""
+    known = {each for each in values if each is not None and each == each}
+    while digits < _ALL_DIGITS and len({number(each, digits) for each in known}) < len(known):
+        digits += 1
+    return [number(each, digits) for each in values]
 
 
 def numbers(values: Sequence[Number | None], joint: str = " and ") -> str:
     """Empty if none of them is known."""
-    return joint.join(map(number, values)) if any(each is not None for each in values) else ""
+    return joint.join(told_apart(values)) if any(each is not None for each in values) else ""
+
+
+def elements(values: Sequence[Number | None]) -> list[str]:
+    """Some elements of an array, or the ends of its range. Its dtype is shown, so 1.0 is `1`."""
+    return [text.removesuffix(".0") for text in told_apart(values, _DIGITS + 1)]
 
 
 def bad(value: Number) -> str:

@@ -71,12 +71,22 @@ class Absent:
     """Stands in for a value that is not there, and says what it was."""
 
     text: str
-    #: For a value that has been freed: its type and size, such as `float32[8, 3]`.
+    #: For a value that is gone: its type and size, such as `float32[8, 3]`.
     freed: str | None = None
 
     @classmethod
     def of_freed(cls, label: str, advice: str = "") -> Absent:
         return cls(f"freed {label}; {advice}" if advice else f"freed {label}", label)
+
+    @classmethod
+    def of_unkept(cls, label: str) -> Absent:
+        """For a sort of array that no snapshot holds, whatever the budget."""
+        return cls(f"{label}, not kept", label)
+
+    @property
+    def short(self) -> str:
+        """Without the advice."""
+        return f"<{self.text.partition(';')[0]}>"
 
     def __repr__(self) -> str:
         return f"<{self.text}>"
@@ -125,7 +135,8 @@ def summarize(value: object) -> Value | None:
         good = data[finite]
         if good.dtype.kind == "c":
             good = np.abs(good)
-        low, high = (float(good.min()), float(good.max())) if good.size else (None, None)
+        exact = float if good.dtype.kind == "f" else int  # a float holds 53 bits of an int64
+        low, high = (exact(good.min()), exact(good.max())) if good.size else (None, None)
     first = tuple(tuple(map(int, np.unravel_index(i, data.shape))) for i in bad[:FIRST_BAD])
     return Value(dtype, shape, nans, bad.size - nans, low, high, first, data)
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from ..explain.words import elements
 from ..model import Value, brief, is_array, summarize
 from ..report.text import printable
 
@@ -111,7 +112,7 @@ def _describe(value: Value, against: Value | None) -> list[str]:
     facts = [f"{value.nans} NaN", f"{value.infs} inf"]
     if value.low is not None:
         rest = "the rest in" if value.first_bad else "range"
-        facts.append(f"{rest} [{value.low:.6g}, {value.high:.6g}]")
+        facts.append(f"{rest} [{', '.join(elements((value.low, value.high)))}]")
     lines = [f"{value.label}  {', '.join(facts)}"]
     if value.first_bad:
         more = ", ..." if value.nans + value.infs > len(value.first_bad) else ""

@@ -256,7 +256,7 @@ def _variables(frame: Frame, names: list[str]) -> str:
             continue
         value = frame.locals[name]
         if type(value) is Absent and value.freed:
-            shown.append(f"{name}: <freed {value.freed}>")
+            shown.append(f"{name}: {value.short}")
         elif is_legible(value):  # the type of a module, a function or some object says little
             note = f" ({frame.notes[name]})" if name in frame.notes else ""
             text = _cut(brief(value), _LONGEST_VALUE)

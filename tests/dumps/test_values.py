@@ -164,4 +164,4 @@ def test_torch_values(reopen):
     assert (brief(found["narrow"]), brief(found["narrow"][:1])) == ("bfloat16[2]", "bfloat16[1]")
     assert brief(found["narrow"] * 2) == "float32[2]"
     assert (found["narrow"][0], summarize(found["narrow"]).nans) == (1.5, 1)
-    assert repr(found["meta"]) == "<float32[2], not in the dump>"
+    assert repr(found["meta"]) == "<meta float32[2], not in the dump>"

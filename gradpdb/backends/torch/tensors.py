@@ -157,7 +157,8 @@ class TensorReader:
             if array.is_nested:
                 values = dense(array)
                 return f"nested {dtype_name(array.dtype)}", () if values is None else values.shape
-            return dtype_name(array.dtype), tuple(array.shape)
+            sort = "meta " if array.is_meta else "sparse " if "sparse" in str(array.layout) else ""
+            return sort + dtype_name(array.dtype), tuple(array.shape)
 
     def to_numpy(self, array: Tensor) -> np.ndarray | None:
         with quiet():

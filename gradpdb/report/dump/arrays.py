@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...explain.words import elements
 from ...model import describe, summarize
 from ...model.value import reader_of
 from ...runtime.faults import contained
@@ -113,6 +114,6 @@ def _summary(wanted: _Wanted, data: np.ndarray) -> str:
         if value.first_bad:
             parts.append(f"the first at {list(value.first_bad[0])}")
         if value.low is not None:
-            parts.append(f"finite values from {value.low:.4g} to {value.high:.4g}")
+            parts.append(f"finite values from {' to '.join(elements((value.low, value.high)))}")
     label = describe(wanted.dtype, wanted.shape)
     return f"{label}, over the dump's size limit: {', '.join(parts)}"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...explain.words import elements
 from ...model import Value, brief, is_array, summarize
 from . import words
 
@@ -43,22 +44,21 @@ def _inspect(value: Value | None) -> dict[str, Any]:
         return {"facts": "elements cannot be read"}
     data, found = value.data, dict[str, Any]()
     if data.size <= _LISTED_ELEMENTS:
-        found["facts"] = ", ".join(_number(item) for item in data.ravel().tolist())
+        found["facts"] = ", ".join(elements(data.ravel().tolist()))
     elif value.low is not None:
-        low, high = _number(value.low), _number(value.high)
+        low, high = elements((value.low, value.high))
         which = "the rest: " if value.nans or value.infs else ""
         found["facts"] = which + (f"all {low}" if value.low == value.high else f"{low} to {high}")
+    is_whole = data.shape == value.shape  # of a sparse array, only the stored elements are read
+    if not is_whole and found.get("facts"):
+        found["facts"] = f"stored elements: {found['facts']}"
     if value.nans or value.infs:
         counts = [f"{n:,} {name}" for n, name in ((value.nans, "NaN"), (value.infs, "inf")) if n]
         found["bad"] = f"{' and '.join(counts)} of {data.size:,}"
-        if data.size > 1:
+        if data.size > 1 and is_whole:
             found["bad"] += f", first at {list(value.first_bad[0])}"
             found["map"] = bad_map(data)
     return found
-
-
-def _number(item: Any) -> str:
-    return str(item) if isinstance(item, int) else f"{item + 0:.4g}"
 
 
 def bad_map(data: np.ndarray) -> dict[str, Any]:

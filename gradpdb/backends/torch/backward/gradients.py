@@ -32,7 +32,6 @@ from ..tensors import (
     floats,
     kinds_between,
     kinds_of,
-    widened,
 )
 from .derivatives import NodeRun, link_at
 from .late_nodes import LateNode, Window
@@ -41,6 +40,8 @@ from .late_nodes import LateNode, Window
 _LARGE = {dtype: torch.finfo(dtype).max / 256 for dtype in FLOATS}
 #: One this large is worth checking every node for.
 _STEEP = 1e6
+#: Below this, the squares in a float32 norm may have underflowed.
+_FAINT = 1e-15
 _norm = torch.linalg.vector_norm
 
 Edge = tuple[Any, int]
@@ -95,7 +96,7 @@ class GradientFlow:
                     or not (size := _norm(grad).item()) < limit
                 ):
                     return False
-                total = math.hypot(total, size)
+                total = math.hypot(total, size if size > _FAINT else _wide_norm(grad))
         self.sizes[node] = total
         if total > _STEEP:
             self.is_alert = True
@@ -123,8 +124,14 @@ class GradientFlow:
         if not runs or self.window is None:
             return
         for run, norms in zip(runs, self.window.read(runs), strict=True):
-            self.sizes[run.node] = math.hypot(*norms)
             ends = [(each.low, each.high) for each in run.extents]
+            # Where the squares left the range of their dtype, the largest element stands in.
+            self.sizes[run.node] = math.hypot(
+                *(
+                    norm if _FAINT < norm < math.inf else max(-low, high)
+                    for norm, (low, high) in zip(norms, ends, strict=True)
+                )
+            )
             dtypes = [each.dtype for each in run.grad_in if each is not None]
             if all(max(-a, b) < _LARGE[t] for (a, b), t in zip(ends, dtypes, strict=True)):
                 self._consumed(run.node)
@@ -250,5 +257,10 @@ class GradientFlow:
 
 
 def _wide_norm(tensor: Tensor) -> float:
-    """In float32 a norm overflows at 1e19."""
-    return float(_norm(widened(tensor), dtype=None if tensor.is_complex() else torch.float64))
+    """Scaled by the largest element: in float32, squares overflow at 1e19 and vanish at 1e-23."""
+    low, high = extremes(tensor)
+    peak = max(-low.item(), high.item())
+    if not 0 < peak < math.inf:
+        return abs(peak)
+    wide = tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+    return peak * _norm(wide / peak).item()

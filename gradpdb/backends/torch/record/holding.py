@@ -92,7 +92,7 @@ class _Odd(frames.Held):
 
     def thaw(self) -> Any:
         original = memory.revived(self.original())
-        return Absent.of_freed(self.label) if original is None else original
+        return Absent.of_unkept(self.label) if original is None else original
 
 
 def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.Held:
