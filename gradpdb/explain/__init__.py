@@ -8,6 +8,14 @@
 
 from .doubts import obstacle_words
 from .failure import amend, explain, first_sentence, summary
-from .words import derivative_words
+from .words import derivative_words, order_words
 
-__all__ = ["amend", "derivative_words", "explain", "first_sentence", "obstacle_words", "summary"]
+__all__ = [
+    "amend",
+    "derivative_words",
+    "explain",
+    "first_sentence",
+    "obstacle_words",
+    "order_words",
+    "summary",
+]

@@ -2,7 +2,7 @@
 
 from ..model.findings import graphs as g
 from ..model.findings.finding import Event, Finding, Symptom
-from .words import exception, number, op_at, where
+from .words import derivative_words, exception, number, op_at, where
 
 _CUTS: dict[g.HowCut, str] = {
     "rewrap": "the tensor made at {where} copied plain numbers out of tensors of the graph",
@@ -84,7 +84,8 @@ def sentence(event: Event, finding: Finding) -> str | None:
         case g.UsedLeaf():
             return f"{op} used {event.leaf}"
         case g.Raised():
-            who = f"{event.function} at {place}" if event.function else f"the derivative of {op}"
+            derivative = f"the {derivative_words(finding.order or 1)} of {op}"
+            who = f"{event.function} at {place}" if event.function else derivative
             return f"{who} raised {exception(event.error_type, event.message)}"
         case g.Checked():
             return f"your check returned true for the gradients of {op}"

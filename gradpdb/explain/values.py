@@ -41,8 +41,8 @@ def headline(arrival: v.Arrival, order: int) -> str:
             return f"{_a(value)} was about to {_WAYS_OUT[arrival.detail]}"
         case "question":
             return f"that value holds {value}"
-        case "gradient" if order > 1:
-            return f"a higher derivative became {value}"
+        case "gradient" | "inner gradient" if order > 1:
+            return f"the {derivative_words(order)} became {value}"
         case "gradient":
             return f"a gradient became {value}"
         case "inner gradient":
@@ -78,10 +78,8 @@ def cause(finding: Finding) -> str:
             )
         case v.Made(earlier=True):
             words = f"starting earlier in {culprit.op}"
-        case v.Derivative(higher=str()):
-            words = f"starting in a higher derivative of {culprit.op}"
         case _ if is_in_derivative(culprit):
-            words = f"starting in the {derivative_words(finding.order or 1)} of {culprit.op}"
+            words = f"starting in {_which_derivative(culprit, finding)} of {culprit.op}"
         case _:
             words = f"starting in {culprit.op}"
     if isinstance(culprit, v.Made) and (outside := culprit.out_of_range):
@@ -96,6 +94,13 @@ def cause(finding: Finding) -> str:
     if isinstance(arrival := finding.symptom, v.Arrival) and arrival.noticed_by == "optimizer":
         words += ", after the backward pass"
     return f", {words}"
+
+
+def _which_derivative(culprit: Event, finding: Finding) -> str:
+    order = culprit.order if isinstance(culprit, v.BadValue) else finding.order or 1
+    place = finding.symptom.place if isinstance(finding.symptom, v.Arrival) else ""
+    is_in_headline = order > 1 and order == finding.order and place.endswith("gradient")
+    return "that" if is_in_headline else f"the {derivative_words(order)}"
 
 
 def is_in_derivative(event: Event) -> bool:
@@ -260,7 +265,7 @@ def _of_element(event: v.BadValue, is_birth: bool, framework: str) -> str:
 
 def _title(event: v.BadValue) -> str:
     if event.formula:
-        return f"{event.formula} in the derivative of {op_at(event)}"
+        return f"{event.formula} in the {derivative_words(event.order)} of {op_at(event)}"
     return f"{event.part} inside {op_at(event)}" if event.part else op_at(event)
 
 
@@ -288,7 +293,9 @@ def _made(event: v.Made) -> str:
 def _derivative(event: v.Derivative, is_birth: bool) -> str:
     op, value, there = _title(event), bad(event.value), at(event.index)
     if event.higher:
-        return f"a higher derivative of {op} ({event.higher}) gave {value}{there}"
+        got = numbers(event.operands)
+        node = f"{event.higher}, which had {got}" if got else event.higher
+        return f"the {derivative_words(event.order)} of {op} gave {value}{there}, in {node}"
     # After a bad forward value, finite operands would only distract from it.
     telling = is_birth or not all(each is None or cmath.isfinite(each) for each in event.operands)
     slope = "gradient" if event.order == 1 else derivative_words(event.order)

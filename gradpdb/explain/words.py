@@ -14,7 +14,6 @@ _MOST_LISTED = 3
 _DIGITS, _ALL_DIGITS = 5, 17
 #: From here on, a float is written with an exponent, and so claims no more digits than it shows.
 _LARGEST_WHOLE = 1e9
-_ORDINALS = ("second", "third", "fourth", "fifth")
 
 
 def number(value: Number | None, digits: int = _DIGITS) -> str:
@@ -60,10 +59,16 @@ def bad(value: Number) -> str:
 
 
 def derivative_words(order: int) -> str:
-    """ "derivative", "second derivative", and so on."""
-    if order > len(_ORDINALS) + 1:
-        return f"derivative of order {order}"
-    return f"{_ORDINALS[order - 2]} derivative" if order > 1 else "derivative"
+    """ "derivative", "2nd derivative", and so on."""
+    return order_words(order) if order > 1 else "derivative"
+
+
+def order_words(order: int) -> str:
+    """What a node of this order is a part of: "forward pass", "1st derivative", and so on."""
+    if order == 0:
+        return "forward pass"
+    ending = {1: "st", 2: "nd", 3: "rd"}.get(order % 10 if order // 10 % 10 != 1 else 0, "th")
+    return f"{order}{ending} derivative"
 
 
 def at(index: tuple[int, ...]) -> str:

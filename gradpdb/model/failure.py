@@ -90,8 +90,8 @@ class Failure:
             blame = Culprit(frame.file, frame.line, frame.function, op, shown, position, module)
         steps = [_step(stop) for stop in trail]
         levels = levels_of(graph, node) if graph and node else []
-        if order is None and kind in ("backward-nonfinite", "backward-error", "filter"):
-            order = len(levels) or None
+        if order is None and node and kind in ("backward-nonfinite", "backward-error", "filter"):
+            order = node.order + 1
         parts = framework, kind, summary, blame, steps, levels, hint, list(remarks)
         diagnosis = Diagnosis(*parts, samples=samples, order=order, parameters=parameters)
         sites = [stop.site for stop in trail]

@@ -1,10 +1,12 @@
 """A lazy view of a computation graph, and the places in a program that one can stand at."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from .frame import Stack
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,9 @@ class Node:
     module: str | None = None
     #: For a leaf, its name: `encoder.0.weight`, or its variable.
     leaf: str | None = None
+    #: That of the `grad` call that made it: 0 for a forward node, 1 for one that helps to compute
+    #: a plain gradient, and so on. A call's order is one more than that of the nodes it runs.
+    order: int = 0
 
     @property
     def label(self) -> str:
@@ -88,3 +93,32 @@ def ancestry(graph: Graph, node: Node) -> Iterator[Node]:
     while current is not None:
         yield current
         current = graph.parent(current)
+
+
+def downstream(starts: Iterable[_T], users: Callable[[_T], Iterable[_T]]) -> set[_T]:
+    """The nodes, of any sort, that a backward pass runs on its way to these."""
+    found: set[_T] = set()
+    waiting = list(starts)
+    while waiting:
+        fresh = set(users(waiting.pop())) - found
+        found |= fresh
+        waiting += fresh
+    return found
+
+
+def failed_order(graph: Graph, node: Node) -> int:
+    """Which derivative failed, given that this node did in the graph's own backward pass.
+
+    As a rule it is one more than the node's order. But a derivative may use a forward result, as
+    that of `exp` does. The next `grad` call then runs the forward nodes again, and what their
+    backward made the last time tells how often that has happened.
+    """
+
+    def is_same_op(other: Node) -> bool:  # nested traces have a node each for one op
+        return other.name == node.name and graph.origin(other) == graph.origin(node)
+
+    order = node.order
+    for later in downstream([node], graph.outputs):
+        if later.order > order and any(map(is_same_op, list(ancestry(graph, later))[1:])):
+            order = later.order
+    return order + 1

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, TextIO
 
 from .. import source
+from ..explain import order_words
 from ..model import (
     Absent,
     Failure,
@@ -125,11 +126,11 @@ def render(failure: Failure, *, width: int | None = None, color: bool = False) -
             page.sentence(f"  {number}. ", step.what, "bold")
         elif number - 1 == left_out[0]:
             page.sentence("     ", f"... {len(left_out)} more steps, which `trail` lists")
-    if (deeper := len(diagnosis.levels) - 1) > 0:
+    if len(diagnosis.levels) > 1:
+        order = failure.node.order if failure.node else 0
+        part = f", a part of the {order_words(order)}" if order else ""
         page.sentence(
-            "  ",
-            f"The node that failed is {diagnosis.levels[0]}, {deeper} backward "
-            f"level{'s' * (deeper > 1)} from the forward pass; `levels` lists the chain.",
+            "  ", f"The node that failed is {diagnosis.levels[0]}{part}; `levels` lists the chain."
         )
     elif diagnosis.levels and diagnosis.kind == "backward-nonfinite":
         page.sentence("  ", f"The node that failed is {diagnosis.levels[0].node}.")

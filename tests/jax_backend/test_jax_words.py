@@ -39,7 +39,7 @@ def test_the_order_is_that_of_the_first_derivative_to_fail(derivative, exponent,
     diagnosis = diagnosis_of(lambda: derivative(power(exponent))(0.0))
     assert_blames(diagnosis, BACKWARD)
     assert diagnosis.order == len(diagnosis.levels) == order
-    slope = ["gradient", "second derivative", "third derivative"][order - 1]
+    slope = ["gradient", "2nd derivative", "3rd derivative"][order - 1]
     assert slope in diagnosis.trail[-2].what
 
 

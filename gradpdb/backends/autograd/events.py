@@ -52,6 +52,7 @@ def _event(view: View, stage: Stage) -> v.BadValue:
         dtype=values.flat(value).dtype.name,
         operands=tuple(_operands_at(stage)),
         formula=None if written is node else node.name(),
+        order=1 if written is node else max(node.order, 1),
     )
     match event:
         case v.Made():
@@ -64,6 +65,8 @@ def _event(view: View, stage: Stage) -> v.BadValue:
             event.operands = stage.terms
         case v.Derivative():
             event.incoming = _given(stage, node, element)
+            if written is not node:
+                event.higher, event.formula, event.order = node.name(), None, node.order + 1
         case v.Turned() if stage.run is not None:
             event.in_derivative = True
             event.times_zero = (

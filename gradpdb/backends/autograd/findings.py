@@ -9,7 +9,7 @@ import numpy as np
 
 from ... import frames
 from ...explain import rules
-from ...model import Finding, Kind, Site, Stack, blamed_frame, describe
+from ...model import Finding, Kind, Site, Stack, blamed_frame, describe, failed_order
 from ...model.findings import graphs as g
 from ...model.findings import values as v
 from ...model.findings.doubts import Gap, Line, MissingEvidence
@@ -57,7 +57,7 @@ def bad_loss(run: ReversePass, seed: Any) -> Finding | None:
     arrival = v.Arrival(place="loss" if is_loss else "output", value=value, site=site)
     # Under nested `grad`, the outer function's value may be the inner one's bad gradient.
     inner = [each.run for each in stages if each.run is not None]
-    if inner and not any(each.end.bad for each in inner):
+    if inner and (stages[0].node.derived or not inner[0].end.bad):
         arrival.place = "inner gradient"
         return _nonfinite("backward-nonfinite", arrival, run, view, stages)
     return _nonfinite("forward-nonfinite", arrival, run, view, stages)
@@ -110,9 +110,21 @@ def _nonfinite(
         graph=view,
         # The failing node is the one whose derivative went wrong, where its line is the culprit's.
         node=view.node(next(each.node for each in stages if each.node.written() is line)),
+        order=_order(stages) if kind == "backward-nonfinite" else None,
         call=_call(run),
         remarks=tuple(remarks),
     )
+
+
+def _order(stages: list[Stage]) -> int | None:
+    """Of the first derivative that had the bad value."""
+    for stage in stages:
+        if stage.run is not None:
+            view = View(stage.run.end, stage.run)
+            return failed_order(view, view.node(stage.node))
+        if stage.node.derived:  # its value is a part of a derivative
+            return stage.node.order
+    return None
 
 
 def _made_by_numpy(stage: Stage) -> v.Made | None:
@@ -174,6 +186,7 @@ def filtered(run: ReversePass) -> Finding:
         culprit=checked,
         graph=view,
         node=node,
+        order=failed_order(view, node),
         call=_call(run),
     )
 
@@ -198,6 +211,7 @@ def raised(run: ReversePass, error: Exception) -> Finding:
         facts=frozenset({"underflow"} if underflow else ()),
         graph=view,
         node=node,
+        order=failed_order(view, node),
         call=_call(run),
         raised=stack,
     )

@@ -45,7 +45,8 @@ class View:
 
     def node(self, real: Recorded) -> Node:
         self._nodes[real.serial] = real
-        return Node(real.serial, real.name(), leaf=None if real.parents else leaf_name(real))
+        leaf = None if real.parents else leaf_name(real)
+        return Node(real.serial, real.name(), leaf=leaf, order=real.order)
 
     def site(self, real: Recorded) -> Site:
         """Where to stand for a node: at the line that it, or its nearest ancestor, has."""

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import FrameType
 from typing import Any
 
@@ -37,10 +38,12 @@ class Recorded(VJPNode):
         "gradient_of",
         "kwargs",
         "nested",
+        "order",
         "parent",
         "primitive",
         "serial",
         "snapshot",
+        "trace",
         "value",
     )
 
@@ -55,9 +58,13 @@ class Recorded(VJPNode):
     gradient_of: "ReversePass | None"
     #: Whether an enclosing `grad` was tracing its value.
     nested: bool
+    #: As `Node.order` of the model.
+    order: int
     #: The node whose backward made it.
     parent: "Recorded | None"
     snapshot: Snapshot | None
+    #: The serial number of its graph's root.
+    trace: int
 
     def __init__(
         self,
@@ -90,6 +97,8 @@ class Recorded(VJPNode):
         self.bad = self.derived = False
         run = thread.running
         self.parent = run.node if run else None
+        self.trace = self.parents[0].trace if self.parents else self.serial
+        self.order = run.order_in(self.trace) if run else 0
         if not _active:
             return
         try:
@@ -183,6 +192,17 @@ class ReversePass:
     last: tuple[Any, float] = (None, 0.0)
     #: Passes with a non-finite result that ran inside a node's backward, as `checkpoint`'s do.
     inner: dict[Recorded, list["ReversePass"]] = field(default_factory=dict)
+    #: Numbered among the nodes, when it began.
+    serial: int = field(default_factory=_serials.__next__)
+
+    @cached_property
+    def order(self) -> int:
+        return 1 + max(node.order for node in internals.toposort(self.end))
+
+    def order_in(self, trace: int) -> int:
+        """Of a node that is made now. A graph that began during the pass is a forward pass."""
+        outer = self.outer.order_in(trace) if self.outer else 0
+        return outer or (self.order if trace < self.serial else 0)
 
 
 class _RunningPass(threading.local):

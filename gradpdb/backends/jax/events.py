@@ -87,7 +87,7 @@ class _Events:
             position=self.position,
             graph=self.graph,
             node=self.graph.node_of(place, order) if place else None,
-            order=order if self.backward else None,
+            order=max(order, self._order_run_again()) if self.backward else None,
             call=() if arrival.place == "result" else self.stack,
             remarks=() if detail == "traced" else (VariablesMissing(detail != "cached"),),
         )
@@ -96,6 +96,24 @@ class _Events:
         """Of the first derivative that had the bad value."""
         orders = (each.value.op.where.order for each in self.way if each.value.op)
         return next(filter(None, orders), 1) if self.backward else 1
+
+    def _order_run_again(self) -> int:
+        """A higher derivative may fail in an op's first one, as `model.failed_order` explains."""
+        ops = (each.value.op for each in self.way)
+        failed = next((op for op in ops if op and op.where.order), None)
+        if failed is None or not failed.where.transposed:
+            return 1
+        higher = {op for op in self.run.tape.ops if op.where.order > failed.where.order}
+        order, waiting = failed.where.order, [failed] if higher else []
+        seen: set[Equation] = set()
+        while waiting:
+            op = waiting.pop()
+            if op in higher and op.place == failed.place:
+                order = max(order, op.where.order)
+            makers = {each.op for each in op.inputs if each.op} - seen
+            seen |= makers
+            waiting += makers
+        return order
 
     def _came_in(self, source: Element) -> Element:
         """The events of a value that no op of this run made. Returns the last one's element."""

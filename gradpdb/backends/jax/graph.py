@@ -65,7 +65,7 @@ class TapeGraph:
                 self._nodes[key] = Node(number, "argument", leaf=self._name_input(key))
             elif isinstance(key, _Derivative):
                 name = f"{derivative_words(key.order)} of {name_of(key.place)}"
-                self._nodes[key] = Node(number, name)
+                self._nodes[key] = Node(number, name, order=key.order)
             else:
                 self._nodes[key] = Node(number, name_of(key))
         return self._nodes[key]

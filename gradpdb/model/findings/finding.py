@@ -77,7 +77,7 @@ class Finding:
     graph: Graph | None = None
     #: The node that failed.
     node: Node | None = None
-    #: Which derivative failed, if the node and its ancestors do not tell: 1 for a plain gradient.
+    #: Which derivative failed: 1 for a plain gradient. If None, the order of `node` plus one.
     order: int | None = None
     #: The stack of the backward call; with `stopped`, of wherever the failure was noticed.
     call: Stack = ()

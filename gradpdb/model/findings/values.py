@@ -27,6 +27,8 @@ class BadValue(Event):
     part: str | None = None
     #: The op that did the work, where that belongs to the formula for the derivative of `op`.
     formula: str | None = None
+    #: Which derivative of `op` the value belongs to, if to any.
+    order: int = 1
 
 
 # ---- Births in the forward pass
@@ -123,8 +125,6 @@ class Derivative(BadValue):
     incoming: Number | None = None
     #: If it is a derivative of the op's derivative: the node that computed it.
     higher: str | None = None
-    #: Which derivative of the op it is, where the framework has no nodes to name.
-    order: int = 1
 
 
 @dataclass(eq=False, kw_only=True)

@@ -122,12 +122,11 @@ class _Reader:
     def _graph(self, graph: Record) -> DumpGraph:
         records = graph.records("nodes", "a node")
         nodes = self._nodes = [
-            Node(number, each.text("name"), each.maybe_text("module"), each.maybe_text("leaf"))
-            for number, each in enumerate(records)
+            Node(n, each.text("name"), each.maybe_text("module"), each.maybe_text("leaf"), order)
+            for n, (each, order) in enumerate(zip(records, _orders(records), strict=True))
         ]
         entries = {number: self._entry(each) for number, each in enumerate(records)}
-        _check_acyclic({n: [e.parent] if e.parent else [] for n, e in entries.items()}, "parents")
-        _check_acyclic({n: entry.inputs for n, entry in entries.items()}, "inputs")
+        _sorted({n: [each.id for each in entry.inputs] for n, entry in entries.items()}, "inputs")
         for node, record in zip(nodes, records, strict=True):
             # The edge of the dump must not pass for the edge of the graph.
             for side, back in (("inputs", "outputs"), ("outputs", "inputs")):
@@ -161,10 +160,20 @@ class _Reader:
         )
 
 
-def _check_acyclic(edges: dict[int, list[Node]], what: str) -> None:
-    numbers = {number: [node.id for node in nodes] for number, nodes in edges.items()}
+def _orders(nodes: list[Record]) -> list[int]:
+    """Early dumps have none. A node's order is then taken to be the least that it can be."""
+    parents = [each.maybe_pick("parent", range(len(nodes))) for each in nodes]
+    orders = [0] * len(nodes)
+    for n in _sorted({n: [] if up is None else [up] for n, up in enumerate(parents)}, "parents"):
+        least = 0 if (parent := parents[n]) is None else orders[parent] + 1
+        orders[n] = nodes[n].count("order") if nodes[n].has("order") else least
+    return orders
+
+
+def _sorted(edges: dict[int, list[int]], what: str) -> list[int]:
+    """Each number after those that it points to."""
     try:
-        graphlib.TopologicalSorter(numbers).prepare()
+        return list(graphlib.TopologicalSorter(edges).static_order())
     except graphlib.CycleError:
         raise Damaged(f"its nodes' {what} form a cycle") from None
 

@@ -191,6 +191,7 @@ class _Writer:
             "name": node.name,
             "module": node.module,
             "leaf": node.leaf,
+            "order": node.order,
             "parent": self._number(graph.parent(node)),
             "stack": self._stack(graph.stack(node)),
             "gradient_size": size if size is None or math.isfinite(size) else repr(size),

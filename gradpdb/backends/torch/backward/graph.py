@@ -4,7 +4,7 @@ from typing import Any
 
 from .... import frames
 from ....frames import Snapshot
-from ....model import Absent, Gradients, Node, Site, Stack
+from ....model import Absent, Gradients, Node, Site, Stack, failed_order
 from ..compat import autodiff, c10d
 from ..compat.saved import SavedValues
 from ..record import node_stacks
@@ -45,7 +45,8 @@ class TorchGraph:
                 leaf = self.name_of(real.variable, real)
             elif snapshot is not None:
                 module = self.module_at(snapshot)
-            node = self._nodes[real] = Node(len(self._real), real.name(), module, leaf)
+            order = 0 if leaf else node_stacks.order_of(real)
+            node = self._nodes[real] = Node(len(self._real), real.name(), module, leaf, order)
             self._real.append(real)
         return node
 
@@ -72,6 +73,18 @@ class TorchGraph:
         if real not in self._users:  # not yet walked, or a node of an earlier level's graph
             self._spread([*self._roots, real])
         return self._users[real]
+
+    def failed_order(self, real: Any) -> int:
+        """Which derivative failed, given that this node did in this graph's pass."""
+        if (token := node_stacks.token_of(real)) and token.call and token.call is self.call:
+            return max(token.order, 1)  # a backward function made it, and then ran it
+        if not any(map(node_stacks.order_of, self.everything())):
+            return 1  # without the cost of naming every node
+        return failed_order(self, self.node(real))
+
+    def has_seen(self, real: Any) -> bool:
+        """Whether it was in this graph's pass that the node gave a bad gradient."""
+        return real in self._flow.events
 
     def _spread(self, starts: list[Any]) -> None:
         users = self._users

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from .... import frames
-from ....model import Gradients
+from ....model import Gradients, downstream
 from ....runtime import device_threads, session
 from ....runtime.faults import contained, report_fault
 from ....runtime.options import Options
@@ -75,6 +75,8 @@ class Pass:
         #: Whether the program has code that will run in it, other than hooks that it always has.
         self.runs_python = bool(self._python_nodes) or not hook_sampling.has_no_new_hooks()
         self.flow = GradientFlow(self.call, set(filter(None, map(self.edge_of, call.inputs))))
+        # Without `create_graph`, a node that is made is one of a forward pass run again.
+        self.order: int = self._order() if self.makes_graph else 0
         self.follows = self.options.checks_anything or all(recording.user_anomaly_mode)
         self._predicate = self.options.predicate
         #: The node that raised, or the first for which the predicate fired.
@@ -119,6 +121,16 @@ class Pass:
                     seen.add(earlier)
                     nodes.append(earlier)
         deep_graphs.protect(nodes)
+
+    def _order(self) -> int:
+        if self.outer is not None and self.outer.makes_graph:
+            return self.outer.order  # it only helps to compute the outer call's result
+        if not any(getattr(token, "order", 0) for token in self._tokens):
+            return 1
+        # A call stops at its inputs: each step of an unrolled descent takes a plain gradient.
+        ends = [node for node, _ in self.flow.targets]
+        nodes = downstream(ends, TorchGraph(self.nodes).users) if ends else self.nodes
+        return 1 + max(map(node_stacks.order_of, nodes), default=0)
 
     def edge_of(self, value: Any) -> Edge | None:
         """Of a tensor or a `GradientEdge`. None for a leaf that is not in this graph."""

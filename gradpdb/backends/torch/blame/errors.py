@@ -36,6 +36,7 @@ def of_exception(symptom: NodeRaised) -> Finding:
         culprit=making[0],
         facts=frozenset(fact for fact, holds in observed.items() if holds),
         raised=stack if frame else (),
+        order=graph.failed_order(node),
     )
 
 
@@ -43,7 +44,8 @@ def of_predicate(symptom: PredicateFired) -> Finding:
     graph, node = symptom.graph, symptom.node
     making, fired = _making(graph, node), g.CheckFired(node_label=graph.node(node).label)
     events = (*making, g.Checked(**at_node(graph, node)))
-    return finding_in(graph, "filter", fired, node, events=events, culprit=making[0])
+    order = graph.failed_order(node)
+    return finding_in(graph, "filter", fired, node, events=events, culprit=making[0], order=order)
 
 
 def _making(graph: TorchGraph, node: Any) -> list[Event]:

@@ -49,7 +49,7 @@ def event_of(graph: TorchGraph, link: Link, node: Any) -> v.BadValue:
         case v.Derivative():
             event.incoming = element.incoming
             if node is not None and node_stacks.written_node(node) is not node:
-                event.higher = link.op
+                event.higher, event.order = link.op, node_stacks.order_of(node) + 1
         case v.Turned():
             event.in_derivative, event.times_zero = in_backward, 0 in element.saved.values()
             event.masked_row = "masked-row" in link.facts

@@ -62,7 +62,8 @@ def of_values(symptom: BadValues) -> Verdict:
             finding_in(graph, kind, arrival, doubt=MissingEvidence(Gap.NO_OP_MADE_IT))
         )
     remarks = (ScaleExhausted(),) if symptom.scale_exhausted else ()
-    return verdict._replace(finding=replace(verdict.finding, remarks=remarks))
+    order = verdict.finding.order or (_order(graph) if kind == "backward-nonfinite" else None)
+    return verdict._replace(finding=replace(verdict.finding, remarks=remarks, order=order))
 
 
 def of_anomaly(symptom: AnomalyRaised) -> Verdict:
@@ -126,7 +127,8 @@ def _tell(graph: TorchGraph, kind: Kind, arrival: v.Arrival, last: Link) -> Verd
         events.append(event)
         if (mask := _masking_node(graph, link, nodes[link])) is not None:
             events.append(v.Masked(**at_node(graph, mask)))
-    failing = next((nodes[k] for k in chain if k.what in (v.Derivative, v.Summed, v.Hooked)), None)
+    first = next((link for link in chain if link.what in (v.Derivative, v.Summed, v.Hooked)), None)
+    failing = None if first is None else nodes[first]
     fields: dict[str, Any] = {"doubt": MissingEvidence(Gap.NOT_KEPT)}
     if culprit is not None:
         failing = nodes[culprit] if failing is None else failing
@@ -136,8 +138,20 @@ def _tell(graph: TorchGraph, kind: Kind, arrival: v.Arrival, last: Link) -> Verd
             "facts": facts,
             "losses": _losses(graph, culprit),
         }
+    if kind == "backward-nonfinite":
+        fields["order"] = _order(graph, first, failing)
     finding = finding_in(graph, kind, arrival, failing, events=tuple(events), **fields)
     return Verdict(finding, last, culprit)
+
+
+def _order(graph: TorchGraph, first: Link | None = None, node: Any = None) -> int | None:
+    """Which derivative failed. `first` is the earliest link in a backward pass, at `node`."""
+    if node is not None and graph.has_seen(node):
+        return graph.failed_order(node)
+    if first is not None and first.anchor.token is not None:
+        return first.anchor.token.order + 1
+    nodes = graph.everything()
+    return 1 if nodes and not any(map(node_stacks.order_of, nodes)) else None
 
 
 def _losses(graph: TorchGraph, culprit: Link) -> tuple[float, ...]:

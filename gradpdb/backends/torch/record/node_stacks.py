@@ -60,11 +60,14 @@ def current_pass() -> RunningPass | None:
     return next((each for each in running if each.thread == thread), running[0])
 
 
-def new_token(snapshot: Snapshot | None, call: Snapshot | None, number: int) -> Token:
+def new_token(
+    snapshot: Snapshot | None, call: Snapshot | None, number: int, order: int = 0
+) -> Token:
     token = _ReportingToken()
     token.snapshot = snapshot
     token.call = call
     token.serial = number
+    token.order = order
     token.freed = token.scale = token.region = None
     return token
 
@@ -76,6 +79,11 @@ def token_of(node: Any) -> Token | None:
 
 def parent_of(node: Any) -> Any:
     return node.metadata.get("parent_")
+
+
+def order_of(node: Any) -> int:
+    token = token_of(node)
+    return 0 if token is None else token.order
 
 
 def has_own_line(token: Token | None) -> bool:
@@ -141,6 +149,7 @@ def install(undo: ExitStack) -> None:
             token.region = region
             return token
         snapshot = call = None
+        order = 0
         try:
             if not session.pauses and not dispatch.is_tracing():
                 frame = sys._getframe().f_back
@@ -149,9 +158,9 @@ def install(undo: ExitStack) -> None:
                     frame = frame.f_back and frame.f_back.f_back  # two frames of gradpdb's
                 by_engine = frame is None or frame.f_code is autodiff.ENGINE_CODE
                 if by_engine and len(passes) == 1:  # the usual case for a derivative's node
-                    call = passes[0].call
+                    call, order = passes[0].call, passes[0].order
                 elif passes and (running := current_pass()) is not None:
-                    call = running.call
+                    call, order = running.call, running.order
                 if by_engine:
                     snapshot = call
                 else:
@@ -161,7 +170,7 @@ def install(undo: ExitStack) -> None:
         except Exception as error:
             report_fault("recording a node", error)
         nodes.count += 1
-        return new_token(snapshot, call, nodes.count)
+        return new_token(snapshot, call, nodes.count, order)
 
     dynamo.hide(format_stack)
     patch(undo, *autodiff.FORMAT_STACK, format_stack)

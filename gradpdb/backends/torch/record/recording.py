@@ -39,6 +39,8 @@ class RunningPass(Protocol):
 
     thread: int
     call: Snapshot | None
+    #: That of the nodes that it makes.
+    order: int
 
     def has_node_of(self, token: Token) -> bool:
         """Whether that token is on a node of its graph."""

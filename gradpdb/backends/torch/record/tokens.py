@@ -26,13 +26,15 @@ class Freeing(NamedTuple):
 class Token(list[str]):
     """A node's creating stack. To anyone else who reads it, it is torch's usual lines of text."""
 
-    __slots__ = ("call", "freed", "region", "scale", "serial", "snapshot")
+    __slots__ = ("call", "freed", "order", "region", "scale", "serial", "snapshot")
 
     snapshot: Snapshot | None
     #: Nodes are numbered as they are made, which also orders them among ops and writes.
     serial: int
     #: For a node that a backward pass made: that backward call.
     call: Snapshot | None
+    #: As `Node.order` of the model.
+    order: int
     freed: Freeing | None
     #: For the product that `GradScaler.scale` made: the scale.
     scale: Tensor | None
