@@ -24,6 +24,8 @@ class Node:
     #: That of the `grad` call that made it: 0 for a forward node, 1 for one that helps to compute
     #: a plain gradient, and so on. A call's order is one more than that of the nodes it runs.
     order: int = 0
+    #: In compiled loops such as JAX's `scan`, which no variable counts: outermost first.
+    iterations: tuple[int, ...] = ()
 
     @property
     def label(self) -> str:

@@ -67,7 +67,8 @@ class TapeGraph:
                 name = f"{derivative_words(key.order)} of {name_of(key.place)}"
                 self._nodes[key] = Node(number, name, order=key.order)
             else:
-                self._nodes[key] = Node(number, name_of(key))
+                turns = tuple(turn.number for turn in key.path if turn.kind == "loop")
+                self._nodes[key] = Node(number, name_of(key), iterations=turns)
         return self._nodes[key]
 
     def node_of(self, place: Execution, order: int) -> Node:

@@ -2,6 +2,7 @@
 
 import graphlib
 import os
+import sys
 from copy import copy
 from typing import Any, cast, get_args
 
@@ -122,7 +123,7 @@ class _Reader:
     def _graph(self, graph: Record) -> DumpGraph:
         records = graph.records("nodes", "a node")
         nodes = self._nodes = [
-            Node(n, each.text("name"), each.maybe_text("module"), each.maybe_text("leaf"), order)
+            _node(n, each, order)
             for n, (each, order) in enumerate(zip(records, _orders(records), strict=True))
         ]
         entries = {number: self._entry(each) for number, each in enumerate(records)}
@@ -158,6 +159,13 @@ class _Reader:
             None if size is None else float(size),
             record.pick("saved", self._namespaces),
         )
+
+
+def _node(number: int, record: Record, order: int) -> Node:
+    turns = record.get("iterations", list) if record.has("iterations") else []
+    iterations = tuple(count(each, record.label("iterations"), sys.maxsize) for each in turns)
+    names = record.text("name"), record.maybe_text("module"), record.maybe_text("leaf")
+    return Node(number, *names, order, iterations)
 
 
 def _orders(nodes: list[Record]) -> list[int]:

@@ -192,6 +192,7 @@ class _Writer:
             "module": node.module,
             "leaf": node.leaf,
             "order": node.order,
+            "iterations": list(node.iterations),
             "parent": self._number(graph.parent(node)),
             "stack": self._stack(graph.stack(node)),
             "gradient_size": size if size is None or math.isfinite(size) else repr(size),
