@@ -53,6 +53,11 @@ def elements(values: Sequence[Number | None]) -> list[str]:
     return [text.removesuffix(".0") for text in told_apart(values, _DIGITS + 1)]
 
 
+def magnitude(size: float) -> str:
+    """A norm, of which only the first digits matter."""
+    return "NaN" if math.isnan(size) else f"{size:.3g}"
+
+
 def bad(value: Number) -> str:
     """ "NaN", "inf" or "-inf"."""
     return "NaN" if cmath.isnan(value) else "-inf" if value == -math.inf else "inf"

@@ -222,9 +222,8 @@ def _place(page: _Page, failure: Failure) -> None:
         details.append(f"at position {culprit.position}")
     stack = failure.culprit.stack if failure.culprit else ()
     frame = blamed_frame(stack)
-    if frame is not None:
-        named = [*_counters(frame), *source.names_on_line(frame, _MOST_SOURCE_LINES)]
-        details.append("  " + _variables(frame, named))
+    variables, callers = moment(stack)
+    details.append("  " + variables)
     page.sentence(place, " ".join(["", *details]).rstrip(), "bold cyan", hang=4)
     if frame is None:
         return
@@ -232,8 +231,20 @@ def _place(page: _Page, failure: Failure) -> None:
         page.source(frame)
     else:
         page.sentence("  ", "(its source is not available)", style="dim")
-    for caller, counters in _callers(stack, frame):
-        page.sentence("  ", f"called from {caller.where} in {caller.function}   {counters}")
+    for caller in callers:
+        page.sentence("  ", caller)
+
+
+def moment(stack: Stack) -> tuple[str, list[str]]:
+    """The variables to show beside the blamed line, and the lines to show below it."""
+    frame = blamed_frame(stack)
+    if frame is None:
+        return "", []
+    named = [*_counters(frame), *source.names_on_line(frame, _MOST_SOURCE_LINES)]
+    return _variables(frame, named), [
+        f"called from {caller.where} in {caller.function}   {counters}"
+        for caller, counters in _callers(stack, frame)
+    ]
 
 
 def _callers(stack: Stack, frame: Frame) -> list[tuple[Frame, str]]:

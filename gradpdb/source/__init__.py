@@ -16,7 +16,7 @@ from .calls import (
 )
 from .flow import Flow, flow_into
 from .literals import writes_out_nonfinite
-from .names import loop_variables, names_on_line
+from .names import counting_variables, loop_variables, names_on_line
 from .steps import StepStatements, is_in_inner_loop, step_between
 from .stops import (
     Decision,
@@ -37,6 +37,7 @@ __all__ = [
     "arguments_of",
     "assigned_name",
     "called_name",
+    "counting_variables",
     "decision_behind",
     "flow_into",
     "handlers_around",

@@ -3,7 +3,7 @@
 import ast
 
 from ..model import Frame
-from .tree import Definition, evaluated, running
+from .tree import Definition, evaluated, last_name, running
 
 
 def names_on_line(frame: Frame, most_lines: int) -> list[str]:
@@ -18,17 +18,39 @@ def names_on_line(frame: Frame, most_lines: int) -> list[str]:
 
 def loop_variables(frame: Frame) -> list[str]:
     """The targets of the loops and comprehensions around the running line, outermost first."""
+    return [name for loop in _loops(frame) for name in _in_order(_names(loop.target))]
+
+
+def counting_variables(frame: Frame) -> list[str]:
+    """Those of `loop_variables` that come from a `range` or an `enumerate`, and so never repeat."""
+    return [
+        name
+        for loop in _loops(frame)
+        if _counts(loop.iter)
+        for name in _in_order(_names(loop.target))[:1]
+    ]
+
+
+def _counts(iterable: ast.expr) -> bool:
+    """Looks through wrappers, as in `tqdm(reversed(range(n)))`."""
+    match iterable:
+        case ast.Call(func=function, args=[first, *_]):
+            return last_name(function) in ("range", "trange", "enumerate") or _counts(first)
+    return False
+
+
+def _loops(frame: Frame) -> list[ast.For | ast.AsyncFor | ast.comprehension]:
     found = running(frame)
-    targets: list[ast.expr] = []
+    loops: list[ast.For | ast.AsyncFor | ast.comprehension] = []
     for node in found.path if found else ():
         match node:
-            case ast.For(target=target) | ast.AsyncFor(target=target):
-                targets.append(target)
+            case ast.For() | ast.AsyncFor():
+                loops.append(node)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                targets += [each.target for each in node.generators]
+                loops += node.generators
             case _ if isinstance(node, Definition):
-                targets.clear()
-    return [name for target in targets for name in _in_order(_names(target))]
+                loops.clear()
+    return loops
 
 
 def _names(node: ast.AST) -> list[ast.Name]:

@@ -1,5 +1,7 @@
 """Graphs built by hand, and a real browser."""
 
+import functools
+import os
 import shutil
 
 import numpy as np
@@ -17,7 +19,8 @@ class Sketch:
         self.source = [f"line_{number} = {number}\n" for number in range(1, 100)]
 
     def add(self, name, *inputs, line=1, module=None, leaf=None, **facts):
-        node = Node(len(self.nodes), name, module, leaf)
+        order = facts["parent"].order + 1 if "parent" in facts else 0
+        node = Node(len(self.nodes), name, module, leaf, facts.pop("order", order))
         self.nodes.append(node)
         self.operands.append(list(inputs))
         self.users.append([])
@@ -93,6 +96,10 @@ def recurrent():
 
     def build(steps=40, bad=17):
         graph = Sketch()
+        graph.source[8:13] = [
+            "for t in range(steps):\n",
+            *(f"    {line}" for line in graph.source[9:13]),
+        ]
         weight, state, roots = graph.leaf("weight"), graph.leaf("h0"), []
         for t in range(steps):
             size = float("nan") if t <= bad else 10 ** (8 * (steps - t) / steps)
@@ -110,29 +117,64 @@ def recurrent():
     return build
 
 
+#: On top of Playwright's own, which switch off updates, reports and safe browsing.
+QUIET_FIREFOX = {
+    "network.dns.disabled": True,
+    "network.captive-portal-service.enabled": False,
+    "toolkit.telemetry.enabled": False,
+    "toolkit.telemetry.unified": False,
+    "app.normandy.enabled": False,
+    "browser.region.network.url": "",
+    "dom.push.connection.enabled": False,
+    "extensions.systemAddon.update.enabled": False,
+    "services.settings.server": "data:,#remote-settings-dummy/v1",
+}
+PROGRAMS = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}
+
+
 @pytest.fixture(scope="module")
-def browser():
+def launched():
+    """Gives a browser by name, started once. Playwright drives the stock Firefox over BiDi."""
     api = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if program is None:
-        pytest.skip("needs a browser: there is no chromium on PATH")
+
+    @functools.cache
+    def launch(name):
+        program = next(filter(None, map(shutil.which, PROGRAMS[name])), None)
+        if program is None:
+            pytest.skip(f"needs a browser: there is no {name} on PATH")
+        if name == "chromium":
+            return playwright.chromium.launch(executable_path=program)
+        return playwright.firefox.launch(
+            channel="moz-firefox",
+            executable_path=program,
+            firefox_user_prefs=QUIET_FIREFOX,
+            # Without this, a release build ignores the setting of its settings server.
+            env={**os.environ, "MOZ_REMOTE_SETTINGS_DEVTOOLS": "1"},
+        )
+
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield launch
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
-    """Opens markup from a file. The page must log no error and ask for nothing else."""
-    context = browser.new_context(viewport={"width": 1280, "height": 900}, offline=True)
-    path = tmp_path / "page.html"
-    trouble = []
+def browser():
+    """The name of the one that `visit` uses. A test that is to run in both overrides it."""
+    return "chromium"
 
-    def open_page(markup):
+
+@pytest.fixture
+def visit(launched, browser, tmp_path):
+    """Opens markup from a file. The page must log no error and ask for nothing else."""
+    context = launched(browser).new_context(offline=browser == "chromium")
+    path, page = tmp_path / "page.html", context.new_page()
+    trouble = []
+    page.on("pageerror", lambda error: trouble.append(error))
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("request", lambda asked: asked.url == path.as_uri() or trouble.append(asked.url))
+
+    def open_page(markup, width=1280, height=900):
         path.write_text(markup, encoding="utf-8")
-        page = context.new_page()
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("request", lambda asked: asked.url == path.as_uri() or trouble.append(asked.url))
+        page.set_viewport_size({"width": width, "height": height})
         page.goto(path.as_uri())
         return page
 

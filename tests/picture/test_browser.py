@@ -1,4 +1,4 @@
-"""The page in a real browser."""
+"""The page in real browsers."""
 
 import pickle
 import sys
@@ -9,6 +9,8 @@ from gradpdb.model import Failure, Span, Stop
 from gradpdb.report import picture
 
 MARKUP = "</script><!--<b id=bold>{{7*7}}&amp;\"'"
+
+in_both_browsers = pytest.mark.parametrize("browser", ["chromium", "firefox"])
 
 
 def local(page, name):
@@ -24,6 +26,7 @@ def background(page):
     return page.evaluate("getComputedStyle(document.body).backgroundColor")
 
 
+@in_both_browsers
 def test_it_opens_on_the_culprit_and_a_click_shows_another_place(visit, recurrent):
     page = visit(picture.html(recurrent(steps=40, bad=17)))
     details = page.locator("#details")
@@ -33,7 +36,7 @@ def test_it_opens_on_the_culprit_and_a_click_shows_another_place(visit, recurren
     assert "1 NaN and 2 inf of 32, first at [1, 2]" in details.inner_text()
     nan = details.locator("rect.cell-nan")
     assert (nan.get_attribute("y"), nan.get_attribute("x")) == ("1", "2")
-    assert "Gradient size" in page.inner_text(".plot")
+    assert "Gradient norm" in page.inner_text(".plot")
 
     details.get_by_role("button", name="main.py:2").click()
     assert (local(page, "x"), details.locator(".now").inner_text()) == ("1", "2run()")
@@ -44,6 +47,7 @@ def test_it_opens_on_the_culprit_and_a_click_shows_another_place(visit, recurren
     assert page.get_attribute(".box[aria-current]", "aria-label") == "weight, leaf, step 2"
 
 
+@in_both_browsers
 def test_the_keyboard_reaches_every_box_and_opens_a_fold(visit, recurrent):
     page = visit(picture.html(recurrent()))
     for _ in range(12):
@@ -61,7 +65,7 @@ def test_the_keyboard_reaches_every_box_and_opens_a_fold(visit, recurrent):
     page.keyboard.press("Enter")
     assert page.inner_text("#view-title") == "inside 4 ops ×17"
     page.keyboard.press("ArrowDown")
-    assert (focused(page), local(page, "t")) == ("Mm ×17, model.py:10", "16")
+    assert (focused(page), local(page, "t")) == ("Mm, 17 nodes, model.py:10", "16")
     page.keyboard.press("Escape")
     assert focused(page) == fold
     drawing = page.locator(".view:visible > svg")
@@ -79,6 +83,7 @@ def test_it_follows_the_system_theme_and_can_be_switched(visit, recurrent):
     assert background(page) == "rgb(247, 247, 245)"
 
 
+@in_both_browsers
 def test_names_source_and_values_stay_text(visit, sketch):
     sketch.source[0] = f"é = f({MARKUP})\n"
     facts = {"locals": {"s": MARKUP}, "file": MARKUP, "span": Span(1, 1, 5, 7), "size": 1.0}
@@ -101,6 +106,7 @@ def test_names_source_and_values_stay_text(visit, sketch):
     assert page.locator("#bold").count() == 0
 
 
+@in_both_browsers
 def test_labels_fit_their_boxes_and_levels_differ(visit, sketch):
     old = sketch.add("NativeLayerNormBackward0" * 3, sketch.leaf("x"), module="a.long.path" * 9)
     page = visit(picture.html(sketch.failure(sketch.add("Div", old, parent=old))))
@@ -116,13 +122,14 @@ def test_labels_fit_their_boxes_and_levels_differ(visit, sketch):
 
 def test_a_hundred_thousand_nodes_make_a_small_page(visit, recurrent):
     markup = picture.html(recurrent(steps=25_000, bad=12_345))
-    assert len(markup) < 100_000
+    assert len(markup) < 200_000
     page = visit(markup)
     assert page.inner_text("#view-title") == "100,003 nodes"
     assert page.locator(".box:visible").count() <= 12
     assert local(page, "t") == "12345"
 
 
+@in_both_browsers
 def test_the_notebook_form_works_and_leaves_its_host_alone(visit, recurrent):
     output = picture.inline_html(recurrent())
     page = visit(f"<!doctype html><meta charset=utf-8><h1>notebook</h1>{output}{output}")

@@ -29,10 +29,16 @@ def test_the_text_has_inputs_above_and_users_below(sketch):
         "  .- leaf y",
         "  |  .- leaf x  [step 2]",
         "  |- Mul        model.py:3",
-        "> Div in norm   model.py:4  [culprit, step 1, 1st derivative]",
+        "> Div in norm   model.py:4  [culprit, step 1]",
         "  `- Sum        model.py:5",
         "  made by the backward of Mul at model.py:3",
     ]
+
+
+def test_the_text_gives_a_node_s_order_and_not_the_length_of_its_chain(sketch):
+    old = sketch.add("Div", sketch.leaf("x"))
+    new = sketch.add("Neg", old, parent=old, order=3)
+    assert "[part of the 3rd derivative]" in picture.text(sketch, new)
 
 
 def test_the_text_reads_little_of_a_large_graph(recurrent):

@@ -1,9 +1,12 @@
 """Pictures of what the backends record."""
 
-import pytest
-from support import failure_of, python, write
+import re
+import runpy
 
-from gradpdb.report import picture
+import pytest
+from support import EXAMPLES, failure_of, python, write
+
+from gradpdb.report import dump, picture
 
 LOOP = """
     import autograd.numpy as np
@@ -60,15 +63,29 @@ def test_a_torch_model_is_folded_by_module(visit):
     assert page.locator(".arrow.path").count() > 0
 
 
-def test_the_levels_of_nested_torch_gradients(visit):
-    torch = pytest.importorskip("torch")
+def test_the_fourth_derivative_is_called_that_also_in_a_dump(visit, tmp_path):
+    pytest.importorskip("torch")
+    failure = failure_of(lambda: runpy.run_path(str(EXAMPLES / "nested_grad.py")))
+    dump.save(failure, tmp_path / "failure.dump")
+    for each in (failure, dump.load(tmp_path / "failure.dump")):
+        page = visit(picture.html(each))
+        assert "the 4th derivative" in page.inner_text("h1")
+        assert "nested_grad.py:18 in <module>, part of the 3rd" in page.inner_text(".story")
+        assert page.locator(".box.culprit.level0").count() == 1
+        failed = page.locator(".box.path.level3", has_text="the 4th derivative failed here")
+        assert "part of the 3rd derivative" in failed.text_content()
+        labels = " ".join(page.locator(".box").all_text_contents())
+        assert set(re.findall(r"py:(\d+)\s+part of the (\w+)", labels)) == {
+            ("16", "1st"),
+            ("17", "2nd"),
+            ("18", "3rd"),
+        }
+        assert page.locator(".arrow.birth.path").count() >= 1
 
-    def program():
-        x = torch.tensor([0.0, 1.0], requires_grad=True)
-        (force,) = torch.autograd.grad((x**1.5).sum(), x, create_graph=True)
-        force.sum().backward()
-
-    page = visit(picture.html(failure_of(program)))
-    assert page.locator(".box.culprit.level0").count() == 1
-    assert page.locator(".box.path.level1").count() >= 1
-    assert page.locator(".arrow.birth.path").count() == 1
+        # The culprit's line is z = a / b, and the inf is not a gradient of its node.
+        assert "z = a / b" in page.inner_text("#details .now")
+        above = page.locator("#details h3:has(+ table .bad)").all_inner_texts()
+        assert above == [
+            "Values of the node that failed: DivBackward0 nested_grad.py:18, "
+            "part of the 3rd derivative"
+        ]

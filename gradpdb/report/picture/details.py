@@ -2,10 +2,13 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ...model import Culprit, Frame, Graph, Node, Site, Stack
+from ... import source
+from ...explain.words import magnitude
+from ...model import Culprit, Frame, Graph, Node, Site, Stack, ancestry
 from ...runtime.faults import contained
 from ..secrets import Cleaner, is_secret_name
 from . import words
@@ -14,7 +17,9 @@ from .scene import Box
 from .survey import Survey
 from .values import Reader
 
+#: Of the innermost frames, and again of the user's own beyond those.
 _MOST_FRAMES = 24
+_MOST_SOURCE_LINES = 20
 _MOST_VALUES = 60
 _MOST_CONTENTS = 10
 
@@ -24,8 +29,8 @@ Data = dict[str, Any]
 class Details:
     """Entries refer to frames and values by their index in `shared`, where each stands once."""
 
-    def __init__(self, graph: Graph | None, cleaner: Cleaner) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph | None, failed: Node | None, cleaner: Cleaner) -> None:
+        self._graph, self._failed = graph, failed
         self._cleaner = cleaner
         self.sources = Excerpts(cleaner)
         self._reader = Reader()
@@ -53,46 +58,68 @@ class Details:
         return len(self.entries) - 1
 
     def of_box(self, box: Box, survey: Survey) -> int:
-        node, graph = box.sample, survey.graph
-        facts = [box.tags]
-        if box.is_fold:
-            total = words.count(len(box.members), "node")
-            facts = [f"{total} are folded here. Shown below is one of them: {node.label}"]
+        if not box.is_fold:
+            return self.of_node(box.sample, box.tags, evidence=bool(box.roles))
+        total = words.count(len(box.members), "node")
+        about = f"{total} are folded here. Shown below is one of them: {box.sample.label}"
+        index = self.of_node(box.sample, about)
+        self.entries[index] |= {"title": box.title, "contents": _contents(box, survey)}
+        return index
+
+    def of_node(self, node: Node, about: str, *, evidence: bool = False, full: bool = True) -> int:
+        """Unless it is to be `full`, the entry has neither stack nor values."""
+        graph = self._graph
+        assert graph is not None
+        facts = [about, words.part_of(node.order)]
         if (size := graph.gradient_size(node)) is not None:
-            facts.append(f"gradient size {size:.3g}")
+            facts.append(f"gradient norm {magnitude(size)}")
         if parent := graph.parent(node):
             where = words.place(graph.origin(parent))
             facts.append(f"made by the backward of {parent.label} {where}".strip())
-        title = box.title if box.is_fold else node.label
-        site = Site(graph.stack(node), node)
-        index = self.of_site(title, "; ".join(filter(None, facts)), site, evidence=bool(box.roles))
-        if box.is_fold:
-            self.entries[index]["contents"] = _contents(box, survey)
+        site = Site(graph.stack(node), node) if full else None
+        index = self.of_site(node.label, "; ".join(filter(None, facts)), site, evidence=evidence)
+        if not full:
+            self.entries[index]["omitted"] = True
         return index
 
     def _groups(self, site: Site, evidence: bool) -> list[Any]:
-        own = self._values(site.values, {}, evidence)
-        grads, saved = [], []
-        if self._graph is not None and site.node is not None:
-            grads = self._values(_gradients(self._graph, site.node), {}, evidence)
-            saved = self._values(self._graph.saved(site.node), {}, evidence)
-        own = [row for row in own if row not in grads + saved]
-        groups = {"At this op": own, "Gradients": grads, "Saved for backward": saved}
-        return [[heading, rows] for heading, rows in groups.items() if rows]
+        """Tables of values under their headings. Another node's say whose they are."""
+        groups, graph = {}, self._graph
+        if graph is not None and site.node is not None:
+            groups["Gradients"] = _gradients(graph, site.node)
+            groups["Saved for backward"] = graph.saved(site.node)
+            if (failed := self._failed) and site.node in list(ancestry(graph, failed))[1:]:
+                name = f"{failed.label} {words.place(graph.origin(failed))}".strip()
+                heading = f"Values of the node that failed: {name}, {words.part_of(failed.order)}"
+                groups[words.one_line(heading)] = _gradients(graph, failed) | graph.saved(failed)
+        tables = [(heading, self._values(each, {}, evidence)) for heading, each in groups.items()]
+        shown = [row for _, rows in tables for row in rows]
+        own = [row for row in self._values(site.values, {}, evidence) if row not in shown]
+        return [[heading, rows] for heading, rows in (("At this op", own), *tables) if rows]
 
     def _stack(self, stack: Stack) -> Data:
-        frames = [frame for frame in stack if frame.owner != "framework"]
-        shown = frames[-_MOST_FRAMES:] or stack[-1:]
-        return {
-            "stack": [self._share(self._frame(frame)) for frame in reversed(shown)],
-            "outer": max(len(frames) - _MOST_FRAMES, 0),
-        }
+        """Innermost first. A run of frames that are left out is given as minus its length."""
+        frames = [frame for frame in reversed(stack) if frame.owner != "framework"] or stack[-1:]
+        own = [at for at, f in enumerate(frames) if f.owner == "user" and at >= _MOST_FRAMES]
+        shown = {*range(_MOST_FRAMES), *own[: _MOST_FRAMES // 2], *own[-_MOST_FRAMES // 2 :]}
+        rows: list[int] = []
+        for at, frame in enumerate(frames):
+            if at in shown:
+                rows.append(self._share(self._frame(frame)))
+            elif rows[-1] < 0:
+                rows[-1] -= 1
+            else:
+                rows.append(-1)
+        return {"stack": rows}
 
     def _frame(self, frame: Frame) -> Data:
+        used = [*source.loop_variables(frame), *source.names_on_line(frame, _MOST_SOURCE_LINES)]
+        rows = self._values(frame.locals, frame.notes, evidence=False, first=used)
         return {
             "where": words.one_line(frame.where),
             "function": words.one_line(frame.function),
-            "locals": self._share(self._values(frame.locals, frame.notes, evidence=False)),
+            "own": frame.owner == "user",
+            "locals": self._share(rows),
             "source": self._source(frame),
         }
 
@@ -102,19 +129,28 @@ class Details:
             self._excerpts[place] = self._share(self.sources.excerpt(frame))
         return self._excerpts[place]
 
-    def _values(self, values: dict[str, Any], notes: dict[str, str], evidence: bool) -> list[Any]:
+    def _values(
+        self,
+        values: dict[str, Any],
+        notes: dict[str, str],
+        evidence: bool,
+        first: Sequence[str] = (),
+    ) -> list[Any]:
         """Rows of name, value index and note. Modules, functions and such come last."""
-        ordered = sorted(values.items(), key=lambda pair: _is_code(pair[1]))
-        rows = []
+        leading = {n: values[n] for n in first if n in values and not _is_code(values[n])}
+        rest = sorted(values.items(), key=lambda pair: (_is_code(pair[1]), pair[0] not in first))
+        ordered = list((leading | dict(rest)).items())
         for name, value in ordered:  # first the named secrets, which may stand under other names
             if is_secret_name(name):
                 self._cleaner.value(value, secret=True)
-        for name, value in ordered[:_MOST_VALUES]:
-            value = self._cleaner.value(value, is_secret_name(name))
-            described = self._reader.describe(value, evidence=evidence)
-            rows.append([words.one_line(name), self._share(described), notes.get(name, "")])
-        if len(values) > _MOST_VALUES:
-            rows.append(["", self._share({"text": f"{len(values) - _MOST_VALUES:,} more"}), ""])
+        rows = []
+        for at, (name, value) in enumerate(ordered):
+            if at < _MOST_VALUES or name in first:
+                value = self._cleaner.value(value, is_secret_name(name))
+                described = self._reader.describe(value, evidence=evidence)
+                rows.append([words.one_line(name), self._share(described), notes.get(name, "")])
+        if more := len(values) - len(rows):
+            rows.append(["", self._share({"text": f"{more:,} more"}), ""])
         return rows
 
     def _share(self, data: object) -> int:
@@ -137,7 +173,7 @@ def _gradients(graph: Graph, node: Node) -> dict[str, Any]:
 def _contents(box: Box, survey: Survey) -> list[list[str]]:
     kinds = Counter((survey.nodes[key].name, survey.origin[key]) for key in box.members)
     rows = [
-        [f"{times:,} ×", words.one_line(name), words.one_line(words.place(origin))]
+        [f"{times:,}", words.one_line(name), words.one_line(words.place(origin))]
         for (name, origin), times in kinds.most_common(_MOST_CONTENTS)
     ]
     if len(kinds) > _MOST_CONTENTS:

@@ -15,7 +15,7 @@ def render_dot(graph: Graph | None, node: Node | None, failure: Failure | None) 
     ]
     for number, box in enumerate(scene.boxes):
         label = "\\n".join(_quoted(line) for line in (box.tags, box.title, *box.lines) if line)
-        looks = [f'label="{label}"', f'fillcolor="{LIGHT[shade(box.level)]}"']
+        looks = [f'label="{label}"', f'fillcolor="{LIGHT[shade(box.sample.order)]}"']
         looks += ["peripheries=2"] * box.is_fold + [_MARKED] * bool(box.on_path or box.roles)
         lines.append(f"n{number} [{' '.join(looks)}]")
     for arrow in scene.arrows:

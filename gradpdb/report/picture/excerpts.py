@@ -8,7 +8,8 @@ from ..secrets import Cleaner
 from . import words
 
 _CONTEXT_LINES = 3
-_LINE_CHARS = 400
+_LINE_CHARS = 240
+_QUOTED_CHARS = 110
 
 
 class Excerpts:
@@ -35,19 +36,34 @@ class Excerpts:
             intact = line == frame.source[number - 1].rstrip()
             start, end = _running(frame, number, line) if intact else (0, 0)
             start, end = max(start, indent), max(end, indent)
-            cut = line[:_LINE_CHARS] + ("..." if len(line) > _LINE_CHARS else "")
-            parts = (cut[indent:start], cut[start:end], cut[end:])
+            parts = _window(line[indent:start], line[start:end], line[end:], _LINE_CHARS)
             texts = [words.one_line(part.replace("\t", "    ")) for part in parts]
             rows.append([number, number == frame.line, *texts])
         return rows
 
-    def line(self, frame: Frame) -> str:
-        return "".join(text for row in self.excerpt(frame) if row[1] for text in row[2:]).strip()
+    def quote(self, frame: Frame) -> tuple[str, str, str] | None:
+        """The frame's own line, shorter still, in the same three parts."""
+        for _, is_now, before, running, after in self.excerpt(frame):
+            if is_now:
+                before, after = before.lstrip(), after if running else after.lstrip()
+                return _window(before, running, after, _QUOTED_CHARS)
+        return None
 
     def _cleaned(self, source: Sequence[str]) -> list[str]:
         if id(source) not in self._files:
             self._files[id(source)] = source, self._cleaner.source(source)
         return self._files[id(source)][1]
+
+
+def _window(before: str, running: str, after: str, room: int) -> tuple[str, str, str]:
+    """Cut a long line to what lies around the running part."""
+    if len(running) > room:
+        running, after = running[:room] + "...", ""
+    spare = max(room - len(running), 20)
+    left = min(len(before), max(spare // 2, spare - len(after)))
+    right = spare - left
+    before = before if left == len(before) else "..." + before[-left:]
+    return before, running, after if len(after) <= right else after[:right] + "..."
 
 
 def _running(frame: Frame, number: int, line: str) -> tuple[int, int]:

@@ -107,7 +107,7 @@ def fold(survey: Survey) -> Boxes:
     closed = _closed_modules(survey)
 
     def side(box: int) -> Hashable:
-        return stage[box], survey.level[box]
+        return stage[box], survey.nodes[box].order
 
     def likeness(box: int) -> Hashable:
         node = survey.nodes[box]
@@ -123,11 +123,11 @@ def fold(survey: Survey) -> Boxes:
     return boxes
 
 
-def unfold(survey: Survey, members: list[int], centre: int) -> Boxes:
+def unfold(survey: Survey, members: list[int], centres: list[int]) -> Boxes:
     """The inside of one box, with a repeated body drawn once."""
     few = len(members) <= _UNFOLDED // 2
     boxes = Boxes(survey, members, set(), _itself if few else lambda key: _op(survey, key))
-    boxes.merge_distant([centre], _MOST_BOXES_INSIDE, lambda _: None)
+    boxes.merge_distant(centres, _MOST_BOXES_INSIDE, lambda _: None)
     return boxes
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ...model import Failure, Graph, Node, ancestry
+from ...model import Failure, Graph, Node
 from ..terminal import cell_len, set_cell_size
 from . import words
 
@@ -40,8 +40,7 @@ def text(graph: Graph, node: Node, failure: Failure | None = None, width: int = 
 def _cells(graph: Graph, what: Node | str, roles: dict[int, list[str]]) -> tuple[str, str]:
     if isinstance(what, str):
         return what, ""
-    level = sum(1 for _ in ancestry(graph, what)) - 1
-    tags = ", ".join(roles.get(what.id, []) + [words.level_name(level)] * bool(level))
+    tags = ", ".join(roles.get(what.id) or filter(None, [words.part_of(what.order)]))
     note = ["" if what.leaf else words.place(graph.origin(what)), tags and f"[{tags}]"]
     return words.one_line(what.label), words.one_line("  ".join(filter(None, note)))
 

@@ -3,44 +3,36 @@
 import base64
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
+from itertools import chain, repeat
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from ...model import Diagnosis, Failure, Graph, Node, Site, blamed_frame, short_path
+from ...explain import order_words
+from ...model import (
+    Diagnosis,
+    Failure,
+    Frame,
+    Graph,
+    Node,
+    Site,
+    Stack,
+    ancestry,
+    blamed_frame,
+    short_path,
+)
 from ...runtime.faults import contained
-from ..secrets import Cleaner
-from . import layout, palette, plot, words
+from .. import text
+from ..secrets import Cleaner, is_secret_name
+from . import layout, palette, words
 from .details import Details
-from .scene import Director, NoGraphError, Scene, direct
-
-# Each inside of a fold costs a layout and a stack for each of its boxes.
-_MOST_BOXES_IN_FOLDS = 420
-
-
-@dataclass
-class _View:
-    """One drawing on the page: the whole graph, or the inside of a fold."""
-
-    title: str
-    scene: Scene
-    drawing: layout.Drawing | None
-    #: For each box, the index of its details.
-    entries: list[int]
-
-
-@dataclass
-class _Picture:
-    """The graph's part of the page. Whatever is missing, the diagnosis is still shown."""
-
-    views: list[_View] = field(default_factory=list)
-    curve: plot.Plot | None = None
-    nodes: int = 0
-    problem: str = "the graph is not drawn, because of an internal error"
+from .history_plot import plot_history
+from .scene import NoGraphError, direct
+from .views import Picture
 
 
 def render_svg(graph: Graph | None, node: Node | None, failure: Failure | None) -> str:
@@ -50,32 +42,61 @@ def render_svg(graph: Graph | None, node: Node | None, failure: Failure | None) 
 
 def render_page(graph: Graph | None, node: Node | None, failure: Failure | None) -> str:
     cleaner = Cleaner()
-    details = Details(graph, cleaner)
+    details = Details(graph, failure.node if failure else None, cleaner)
     diagnosis = cleaner.diagnosis(failure.diagnosis) if failure else None
     places = _places(failure, diagnosis, details) if failure and diagnosis else {}
-    picture = _Picture()
+    picture = Picture(details)
     with contained("drawing the graph"):
         try:
-            _draw(direct(graph, node, failure), details, picture)
+            picture.draw(direct(graph, node, failure))
         except NoGraphError:
             picture.problem = "there is no graph to draw for this failure"
+    history = None
+    with contained("plotting the history"):
+        history = plot_history(failure.history if failure else ())
     first = _link(picture, details, places)
     start = places.get("here", places.get("culprit", first))
     data = {"entries": details.entries, "shared": details.shared, "start": start}
     script = _read("page.js")
     centre = node.label if node else "its root"
-    blamed = blamed_frame(failure.culprit.stack) if failure and failure.culprit else None
+    stack = failure.culprit.stack if failure and failure.culprit else ()
+    blamed = blamed_frame(stack)
     return _render(
         "page.html",
         diagnosis=diagnosis,
         heading=diagnosis.summary if diagnosis else f"the graph around {centre}",
-        line=words.clip(details.sources.line(blamed), 100) if blamed else "",
+        quote=details.sources.quote(blamed) if blamed else None,
+        moment=_moment(stack, cleaner),
+        levels=_levels(failure, diagnosis) if failure and diagnosis else [],
         places=places,
         picture=picture,
+        history=history,
         data=Markup(_escaped_json(data)),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _moment(stack: Stack, cleaner: Cleaner) -> list[str]:
+    """What the terminal says beside and below the culprit's line, without secrets."""
+
+    def cleaned(frame: Frame) -> Frame:
+        values = {n: cleaner.value(each, is_secret_name(n)) for n, each in frame.locals.items()}
+        return replace(frame, locals=values)
+
+    variables, callers = text.moment(tuple(map(cleaned, stack)))
+    return [line.replace("\xa0", " ") for line in (variables, *callers)]
+
+
+def _levels(failure: Failure, diagnosis: Diagnosis) -> list[str]:
+    """From the node that failed to the forward pass. Empty if that is one and the same."""
+    graph, node = failure.graph, failure.node
+    orders = [each.order for each in ancestry(graph, node)] if graph and node else []
+    lines = [
+        ", ".join(filter(None, (str(level), words.part_of(order))))
+        for level, order in zip(diagnosis.levels, chain(orders, repeat(0)), strict=False)
+    ]
+    return lines if len(lines) > 1 else []
 
 
 def _sites(failure: Failure) -> dict[str, Site | None]:
@@ -99,31 +120,7 @@ def _places(failure: Failure, diagnosis: Diagnosis, details: Details) -> dict[st
     return places
 
 
-def _draw(director: Director, details: Details, picture: _Picture) -> None:
-    survey = director.survey
-
-    def add(title: str, scene: Scene) -> _View:
-        try:
-            drawing = layout.lay_out(scene)
-        except layout.LayoutError as error:
-            drawing, picture.problem = None, str(error)
-        entries = [details.of_box(box, survey) for box in scene.boxes]
-        picture.views.append(_View(title, scene, drawing, entries))
-        return picture.views[-1]
-
-    picture.nodes = len(survey.nodes)
-    overview = add("", director.overview())
-    picture.curve = plot.plot(survey)
-    pairs = zip(overview.scene.boxes, overview.entries, strict=True)
-    room = _MOST_BOXES_IN_FOLDS
-    for box, entry in sorted(pairs, key=lambda pair: -len(pair[0].members)):
-        if box.is_fold and 1 < len((inside := director.inside(box)).boxes) <= room:
-            room -= len(inside.boxes)
-            details.entries[entry]["opens"] = len(picture.views)
-            add(box.title, inside)
-
-
-def _link(picture: _Picture, details: Details, places: dict[str, int]) -> int:
+def _link(picture: Picture, details: Details, places: dict[str, int]) -> int:
     """Tie each step to its box. Returns the details of the first box that has a role."""
     if not picture.views:
         return 0
@@ -139,8 +136,8 @@ def _link(picture: _Picture, details: Details, places: dict[str, int]) -> int:
 
 def _escaped_json(data: object) -> str:
     """ASCII that cannot end its script element or open a comment in it."""
-    text = json.dumps(data, separators=(",", ":"))
-    return text.replace("<", "\\u003c").replace(">", "\\u003e").replace("&", "\\u0026")
+    plain = json.dumps(data, separators=(",", ":"))
+    return plain.replace("<", "\\u003c").replace(">", "\\u003e").replace("&", "\\u0026")
 
 
 def _read(name: str) -> str:
@@ -164,9 +161,8 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         palette=palette,
         count=words.count,
-        level_name=words.level_name,
+        order_words=order_words,
         short_path=short_path,
         line_height=layout.LINE_HEIGHT,
-        plot_size=(plot.WIDTH, plot.HEIGHT),
     )
     return environment

@@ -26,6 +26,6 @@ DARK = {name: pair[1] for name, pair in _PAIRS.items()}
 VARIABLES = {name: f"var(--{name})" for name in _PAIRS}
 
 
-def shade(level: int) -> str:
-    """The name of a backward level's colour. Beyond the third they go round."""
-    return f"level{(level - 1) % 3 + 1 if level else 0}"
+def shade(order: int) -> str:
+    """The name of the colour for nodes of this order. Beyond the third they go round."""
+    return f"level{(order - 1) % 3 + 1 if order else 0}"

@@ -1,12 +1,13 @@
 """What is drawn: labelled boxes and the arrows between them, not yet placed."""
 
-from collections import Counter
 from dataclasses import dataclass, field
+from heapq import nsmallest
 from itertools import takewhile
 
 from ...model import Failure, Graph, Node
 from . import walks, words
 from .folding import Boxes, fold, pattern, unfold
+from .iterations import Iterations
 from .survey import Survey
 
 _MOST_ARROWS = 220
@@ -24,7 +25,6 @@ class Box:
     title: str
     #: The smaller lines under the title.
     lines: list[str]
-    level: int
     roles: list[str]
     on_path: bool
 
@@ -34,8 +34,7 @@ class Box:
 
     @property
     def tags(self) -> str:
-        level = [words.level_name(self.level)] if self.level else []
-        return words.clip(", ".join([*self.roles, *level]), _WIDEST)
+        return words.clip(", ".join(self.roles), _WIDEST)
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,8 @@ class Scene:
     arrows: list[Arrow] = field(default_factory=list)
     #: Arrows that were too many to draw.
     left_out: int = 0
+    #: For a list of a fold's nodes, which is not drawn: how many more the fold has.
+    unlisted: int | None = None
 
 
 class Director:
@@ -66,6 +67,7 @@ class Director:
 
     def __init__(self, graph: Graph, node: Node | None, failure: Failure | None) -> None:
         self.survey = survey = Survey(graph, node, failure)
+        self.iterations = Iterations(survey)
         self._roles = words.roles(failure)
         if node is not None and "culprit" not in self._roles.get(node.id, ()):
             self._roles.setdefault(node.id, []).insert(0, "here")
@@ -73,12 +75,23 @@ class Director:
         self._rank = {key: rank for rank, key in enumerate(survey.order)}
 
     def overview(self) -> Scene:
-        return self._scene(fold(self.survey))
+        return self._scene(fold(self.survey), counts_repeats=True)
 
     def inside(self, box: Box) -> Scene:
-        return self._scene(unfold(self.survey, box.members, box.sample.id))
+        """A repeated body is drawn once. That of a single op is one box again: see `listing`."""
+        centres = [box.sample.id, *(key for key in box.members if key in self._on_path)]
+        return self._scene(unfold(self.survey, box.members, centres), counts_repeats=False)
 
-    def _scene(self, boxes: Boxes) -> Scene:
+    def listing(self, box: Box, most: int) -> Scene:
+        """Some single nodes of a fold, those that matter most."""
+        chosen = sorted(nsmallest(most, box.members, self._remoteness), key=self._rank.__getitem__)
+        return Scene([self._box([key]) for key in chosen], unlisted=len(box.members) - len(chosen))
+
+    def _remoteness(self, key: int) -> tuple[bool, bool, int]:
+        distance = abs(self._rank[key] - self._rank[self.survey.anchors[0]])
+        return key not in self._on_path, not self.survey.origin[key], distance
+
+    def _scene(self, boxes: Boxes, counts_repeats: bool) -> Scene:
         index = {box: number for number, box in enumerate(boxes.members)}
 
         def between(links: set[tuple[int, int]]) -> set[tuple[int, int]]:
@@ -99,16 +112,14 @@ class Director:
         left_out = max(len(arrows) - _MOST_ARROWS, 0)
         if left_out:
             arrows.sort(key=lambda a: (not (a.on_path or a.birth), abs(a.target - a.source)))
-        drawn = [self._box(members) for members in boxes.members.values()]
+        drawn = [self._box(members, counts_repeats) for members in boxes.members.values()]
         return Scene(drawn, arrows[:_MOST_ARROWS], left_out)
 
-    def _box(self, members: list[int]) -> Box:
+    def _box(self, members: list[int], counts_repeats: bool = False) -> Box:
         survey = self.survey
-        centre = self._rank[survey.anchors[0]]
-        placed = [key for key in members if survey.origin[key]] or members
-        sample = survey.nodes[min(placed, key=lambda key: abs(self._rank[key] - centre))]
+        sample = survey.nodes[min(members, key=self._remoteness)]
         if len(members) > 1:
-            title, lines = _fold_label(survey, members)
+            title, lines = _fold_label(survey, members, self.iterations if counts_repeats else None)
         elif sample.leaf:
             title, lines = sample.leaf, ["leaf"]
         else:
@@ -117,8 +128,7 @@ class Director:
             members,
             sample,
             words.clip(title, _WIDEST),
-            [words.clip(line, _WIDEST) for line in lines if line],
-            survey.level[sample.id],
+            [words.clip(line, _WIDEST) for line in (*lines, words.part_of(sample.order)) if line],
             self._roles.get(sample.id, []),
             not self._on_path.isdisjoint(members),
         )
@@ -135,24 +145,30 @@ def direct(graph: Graph | None, node: Node | None, failure: Failure | None) -> D
     return director
 
 
-def _fold_label(survey: Survey, members: list[int]) -> tuple[str, list[str]]:
+def _fold_label(
+    survey: Survey, members: list[int], iterations: Iterations | None
+) -> tuple[str, list[str]]:
     nodes = [survey.nodes[key] for key in members]
     ops = [node for node in nodes if not node.leaf]
     total = words.count(len(nodes), "node")
     if not ops:
         name = _shared_path({node.leaf or "" for node in nodes})
         return name or "leaves", [f"{len(nodes):,} leaves"]
-    kinds = Counter((n.name, survey.origin[n.id], pattern(n.module or "")) for n in ops)
+    kinds = {(n.name, survey.origin[n.id], pattern(n.module or "")) for n in ops}
     where = _shared_lines({origin for _, origin, _ in kinds if origin})
     module = _shared_path({node.module or "" for node in ops})
-    if len(kinds) == 1:
-        return ops[0].name + (f" ×{len(ops):,}" if len(ops) > 1 else ""), [where, module]
-    if module:
+    if module and len(kinds) > 1:
         return module, [total, where]
-    # An op may stand twice on a line, and an iteration may be cut short: take the usual count.
-    repeats = Counter(kinds.values()).most_common(1)[0][0]
+    repeats = iterations.count(ops) if iterations else 1
+    if len(kinds) == 1:
+        return ops[0].name + f" ×{repeats:,}" * (repeats > 1), [
+            total * (repeats < len(nodes)),
+            where,
+            module,
+        ]
     if repeats > 1:
-        return f"{len(kinds):,} ops ×{repeats:,}", [total, where]
+        body = words.count(max(round(len(ops) / repeats), 1), "op")
+        return f"{body} ×{repeats:,}", [total, where]
     return total, [where]
 
 

@@ -40,10 +40,6 @@ class Survey:
             for operand in self.inputs[user]:
                 self.outputs[operand].append(user)
         self.origin = {key: graph.origin(each) for key, each in self.nodes.items()}
-        #: 0 for the forward pass, 1 for a node that a backward pass made, and so on.
-        self.level: dict[int, int] = {}
-        for each in self.nodes.values():
-            self._find_level(each)
         #: The links on the way from cause to symptom, in the direction of the forward pass.
         self.path: set[tuple[int, int]] = set()
         for start, end in pairwise(each.id for each in story):
@@ -72,16 +68,6 @@ class Survey:
                 found[node.id] = node
                 pending += self.graph.outputs(node)
         return list(found.values())
-
-    def _find_level(self, node: Node) -> None:
-        unknown, level = [], -1
-        for each in ancestry(self.graph, node):
-            if each.id in self.level:
-                level = self.level[each.id]
-                break
-            unknown.append(each.id)
-        for above, key in enumerate(reversed(unknown), 1):
-            self.level[key] = level + above
 
     def _is_spoiled(self, key: int) -> bool:
         return not math.isfinite(self.size(key) or 0.0)

@@ -2,6 +2,7 @@
 
 import os
 
+from ...explain import order_words
 from ...model import Failure, Node
 from ..terminal import cell_len, set_cell_size
 
@@ -36,12 +37,9 @@ def place(origin: tuple[str, int] | None) -> str:
     return f"{os.path.basename(origin[0])}:{origin[1]}" if origin else ""
 
 
-def level_name(level: int) -> str:
-    """Not a bare number: the prompt counts levels the other way, from the failing node."""
-    if level == 0:
-        return "forward"
-    ending = {1: "st", 2: "nd", 3: "rd"}.get(level % 10 if level // 10 != 1 else 0, "th")
-    return f"{level}{ending} derivative"
+def part_of(order: int) -> str:
+    """Empty for a forward node. The derivative that a node fails in is a later one."""
+    return f"part of the {order_words(order)}" if order else ""
 
 
 def roles(failure: Failure | None) -> dict[int, list[str]]:
@@ -57,5 +55,6 @@ def roles(failure: Failure | None) -> dict[int, list[str]]:
         for number, site in enumerate(failure.sites, 1):
             mark(site.node if site else None, f"step {number}")
         if failure.node is not None and failure.node.id not in found:
-            mark(failure.node, "failed")
+            order = failure.diagnosis.order or 1
+            mark(failure.node, f"the {order_words(order)} failed here" if order > 1 else "failed")
     return found

@@ -79,15 +79,38 @@ function source(rows) {
   return make("div", "source", ...rows.map(row));
 }
 
-function stackParts({ stack = [], outer }) {
+// A run of other people's frames is one row, until it is clicked, so that the user's own show.
+function foldLibraries(rows, frames) {
+  const folded = [];
+  for (let at = 0; at < rows.length; ) {
+    let end = at + 1;
+    const isLibrary = (place) => place > 0 && frames[place]?.own === false;
+    while (isLibrary(at) && isLibrary(end)) end++;
+    const run = rows.slice(at, end);
+    if (run.length > 1) {
+      const opener = make("button", "row frame soft", `\u25b8 ${run.length} frames of libraries`);
+      opener.onclick = () => {
+        opener.replaceWith(...run);
+        run[0].focus();
+      };
+      folded.push(opener);
+    } else folded.push(...run);
+    at = end;
+  }
+  return folded;
+}
+
+function stackParts({ stack = [], omitted }) {
+  if (omitted) return [make("p", "soft", "Its stack and values are left out, to keep the page small.")];
   if (!stack.length) return [make("p", "soft", "No stack was recorded here.")];
   const [code, locals] = [make("div"), make("div", "locals")];
-  const buttons = stack.map((index) => {
-    const frame = shared[index];
+  const frames = stack.map((index) => shared[index]);
+  const rows = frames.map((frame, at) => {
+    if (!frame) return make("p", "frame soft", `${-stack[at]} not shown`);
     const name = make("span", "soft", frame.function);
-    const button = make("button", "row frame", make("span", "", frame.where), name);
+    const button = make("button", `row frame${frame.own ? " own" : ""}`, make("span", "", frame.where), name);
     button.onclick = () => {
-      setCurrent(buttons, [button]);
+      setCurrent(rows, [button]);
       const variables = shared[frame.locals];
       code.replaceChildren(make("h3", "", "Source"), source(shared[frame.source]));
       locals.replaceChildren(
@@ -97,15 +120,15 @@ function stackParts({ stack = [], outer }) {
     };
     return button;
   });
-  buttons[0].onclick();
-  const rest = outer && make("p", "soft", `${outer} outer frames are not shown.`);
-  return [make("div", "", code, make("h3", "", "Stack, innermost first"), make("div", "frames", ...buttons, rest)), locals];
+  rows[0].onclick();
+  const list = make("div", "frames", ...foldLibraries(rows, frames));
+  return [make("div", "", code, make("h3", "", "Stack, innermost first"), list), locals];
 }
 
 function contents(rows) {
   const row = ([times, name, where]) =>
     tableRow(times, make("td", "", name), make("td", "soft", where));
-  return make("div", "", make("h3", "", "In this fold"), make("table", "", ...rows.map(row)));
+  return make("div", "", make("h3", "", "Nodes in this fold"), make("table", "", ...rows.map(row)));
 }
 
 function showDetails(entry) {
@@ -124,6 +147,28 @@ function showDetails(entry) {
   ];
   byId("details").replaceChildren(...parts.filter(Boolean));
   byId("details").parentElement.scrollTop = 0;
+}
+
+// On a narrow screen the details lie below the rest, where a tap would seem to do nothing.
+
+let pendingScroll;
+const isNarrow = () => getComputedStyle(byId("details").parentElement).position === "static";
+const scrollPageTo = (element) => scrollBy(0, element.getBoundingClientRect().top - 8);
+
+function revealDetails() {
+  const from = scrollY;
+  byId("return").hidden = false;
+  byId("return").onclick = () => scrollTo(0, from);
+  scrollPageTo(byId("details").parentElement);
+}
+
+function choose(element) {
+  select(element.dataset.entry, { centre: !element.matches(".box") });
+  clearTimeout(pendingScroll);
+  if (!isNarrow()) return;
+  // A fold stays under the pointer for the second half of a double click.
+  if (entryOf(element).opens) pendingScroll = setTimeout(revealDetails, 400);
+  else revealDetails();
 }
 
 // The graph
@@ -180,7 +225,10 @@ function openFold(entry) {
   if (!entry.opens) return;
   showView(views[entry.opens]);
   const higher = (a, b) => (centreOf(b)[1] < centreOf(a)[1] ? b : a);
-  visit(all(".box", view).reduce(higher), { centre: true });
+  const red = all(".box.path", view);
+  visit((red.length ? red : all(".box", view)).reduce(higher), { centre: true });
+  clearTimeout(pendingScroll);
+  if (isNarrow()) scrollPageTo(byId("graph"));
 }
 
 function closeFold() {
@@ -223,6 +271,37 @@ const fitAll = () =>
     return Math.min(1, (view.clientWidth - 2) / width, room / height);
   });
 
+// The graph ends where the screen does, so that its middle, the culprit, is on the screen.
+// A plot of a gradient that explodes or vanishes gets a share, if there is enough to share.
+function fitHeight() {
+  if (!view || !innerHeight || isNarrow()) return document.body.style.removeProperty("--room");
+  const { top, bottom } = view.getBoundingClientRect();
+  const legend = byId("graph").getBoundingClientRect().bottom - bottom;
+  const room = innerHeight - (top + scrollY) - legend - 12;
+  const share = room - (document.querySelector(".plot.steep")?.offsetHeight ?? 0) - 14;
+  document.body.style.setProperty("--room", `${share >= 260 ? share : Math.max(room, 240)}px`);
+}
+
+// The plots
+
+function read(plot, point) {
+  const reading = plot.querySelector(".reading");
+  reading.textContent = point?.ariaLabel ?? reading.dataset.caption;
+}
+
+function choosePoint(point) {
+  for (const other of all(".point", point.parentElement)) other.tabIndex = other === point ? 0 : -1;
+  if (point.dataset.entry) select(point.dataset.entry, { centre: true });
+  setCurrent(all(".point"), [point]);
+  read(point.closest(".plot"), point);
+  point.focus({ preventScroll: true });
+}
+
+function stepFrom(point, [dx]) {
+  const points = all(".point", point.parentElement);
+  choosePoint(points[points.indexOf(point) + dx] ?? point);
+}
+
 function switchTheme() {
   const root = document.documentElement;
   root.dataset.theme = getComputedStyle(root).colorScheme === "dark" ? "light" : "dark";
@@ -237,14 +316,23 @@ const TOOLS = { theme: switchTheme, back: closeFold, "zoom-in": zoomIn, "zoom-ou
 
 for (const [id, action] of Object.entries(TOOLS)) byId(id)?.addEventListener("click", action);
 for (const element of all("[data-entry]")) {
-  element.onclick = () => select(element.dataset.entry, { centre: !element.matches(".box") });
+  element.onclick = () => choose(element);
   element.ondblclick = () => openFold(entryOf(element));
 }
+for (const plot of all(".plot")) {
+  plot.onclick = ({ target }) => target.matches(".point") && choosePoint(target);
+  plot.onmouseover = ({ target }) => read(plot, target.closest(".point") ?? plot.querySelector("[aria-current]"));
+  plot.onmouseleave = () => read(plot, plot.querySelector("[aria-current]"));
+}
+addEventListener("resize", fitHeight);
 
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   const box = event.target.closest(".box");
-  if (box && event.key in DIRECTIONS) move(box, DIRECTIONS[event.key]);
+  const point = event.target.closest(".point");
+  if (point && ["ArrowLeft", "ArrowRight", "Enter", " "].includes(event.key)) {
+    stepFrom(point, DIRECTIONS[event.key] ?? [0]);
+  } else if (box && event.key in DIRECTIONS) move(box, DIRECTIONS[event.key]);
   else if (box && (event.key === "Enter" || event.key === " ")) {
     select(box.dataset.entry);
     openFold(entryOf(box));
@@ -255,6 +343,7 @@ document.addEventListener("keydown", (event) => {
 
 if (view) {
   const first = view.querySelector(".named") ?? all(".box", view).at(-1);
+  fitHeight();
   fitWidth();
   makeTabStop(first);
   centreOn(first);
