@@ -6,6 +6,7 @@ import sys
 import textwrap
 from contextlib import suppress
 from itertools import islice
+from numbers import Integral
 from typing import Any, TextIO
 
 from .. import source
@@ -27,6 +28,8 @@ from .terminal import ColorSystem, Style, cell_len
 _MOST_STEPS = 8
 _MOST_VARIABLES = 6
 _MOST_CALLERS = 2
+_FARTHEST_CALLER = 200
+_MOST_ARGUMENTS = 2
 _MOST_SOURCE_LINES = 4
 _LONGEST_SENTENCE = 700
 _LONGEST_SOURCE = 200
@@ -248,17 +251,36 @@ def moment(stack: Stack) -> tuple[str, list[str]]:
 
 
 def _callers(stack: Stack, frame: Frame) -> list[tuple[Frame, str]]:
-    """The nearest callers that are in a loop: they say which iteration this was."""
-    outer = [each for each in stack[: stack.index(frame)] if each.owner != "framework"]
-    looping = ((each, _variables(each, _counters(each))) for each in reversed(outer[-50:]))
-    return [(each, counters) for each, counters in looping if counters][:_MOST_CALLERS]
+    """The nearest callers that say which iteration or which sample this was."""
+    found = []
+    for at in reversed(range(stack.index(frame))[-_FARTHEST_CALLER:]):
+        caller = stack[at]
+        # A loop in the user's own code speaks for itself. One in a library only hands out numbers.
+        is_called_back = caller.owner == "user" and at > 0 and stack[at - 1].owner != "user"
+        arguments = is_called_back or caller.function == "__getitem__"
+        if caller.owner != "framework" and (
+            text := _variables(caller, _counters(caller, arguments))
+        ):
+            found.append((caller, text))
+    return found[:_MOST_CALLERS]
 
 
-def _counters(frame: Frame) -> list[str]:
-    """The plain variables of the `for` loops around the frame's line, outermost first."""
-    names = [name for name in source.loop_variables(frame) if name in frame.locals]
-    values = {name: frame.locals[name] for name in names}
-    return [name for name, value in values.items() if is_legible(value, 0) and not is_array(value)]
+def _counters(frame: Frame, arguments: bool = True) -> list[str]:
+    """The plain variables that identify the moment: a call's numbers, then those of its loops."""
+
+    def plain(names: list[str]) -> list[str]:
+        values = {name: frame.locals[name] for name in names if name in frame.locals}
+        return [name for name, each in values.items() if is_legible(each, 0) and not is_array(each)]
+
+    given = plain(source.required_parameters(frame)) if arguments else []
+    if frame.function != "__getitem__":  # whose key may be of any type
+        given = [name for name in given if _is_whole_number(frame.locals[name])]
+    loops = plain([*source.while_counters(frame), *source.loop_variables(frame)])
+    return [*given[:_MOST_ARGUMENTS], *loops]
+
+
+def _is_whole_number(value: object) -> bool:
+    return issubclass(type(value), Integral) and type(value) is not bool
 
 
 def _variables(frame: Frame, names: list[str]) -> str:

@@ -16,7 +16,13 @@ from .calls import (
 )
 from .flow import Flow, flow_into
 from .literals import writes_out_nonfinite
-from .names import counting_variables, loop_variables, names_on_line
+from .names import (
+    counting_variables,
+    loop_variables,
+    names_on_line,
+    required_parameters,
+    while_counters,
+)
 from .steps import StepStatements, is_in_inner_loop, step_between
 from .stops import (
     Decision,
@@ -50,8 +56,10 @@ __all__ = [
     "loop_variables",
     "names_on_line",
     "operands_read",
+    "required_parameters",
     "statements_since",
     "step_between",
+    "while_counters",
     "writes_out_nonfinite",
     "writes_through",
 ]

@@ -53,6 +53,33 @@ def _loops(frame: Frame) -> list[ast.For | ast.AsyncFor | ast.comprehension]:
     return loops
 
 
+def while_counters(frame: Frame) -> list[str]:
+    """The names that the `while` loops around the running line count up or down."""
+    found = running(frame)
+    inner = found.path[found.path.index(found.scopes[0]) :] if found else ()
+    steps = (each for loop in inner if isinstance(loop, ast.While) for each in loop.body)
+    return [
+        each.target.id
+        for each in steps
+        if isinstance(each, ast.AugAssign)
+        and isinstance(each.target, ast.Name)
+        and isinstance(each.value, ast.Constant)
+    ]
+
+
+def required_parameters(frame: Frame) -> list[str]:
+    """Those of the running function that have no default: each call has to choose them."""
+    found = running(frame)
+    kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+    functions = [each for each in found.path if isinstance(each, kinds)] if found else []
+    own = [each for each in functions if getattr(each, "name", "<lambda>") == frame.function]
+    if not own:
+        return []
+    arguments = own[-1].args
+    positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
+    return positional[: len(positional) - len(arguments.defaults)]
+
+
 def _names(node: ast.AST) -> list[ast.Name]:
     return [each for each in evaluated(node) if isinstance(each, ast.Name)]
 

@@ -51,6 +51,37 @@ class Tty(io.StringIO):
         return True
 
 
+MOMENTS = """\
+def fit(data, epochs):
+    while epoch < epochs:
+        library.run(training_step, data)
+        epoch += 1
+def training_step(batch, number, verbose):
+    data[number]
+def __getitem__(self, key):
+    return scale(self.rows[key], 3)
+def scale(row, axis, repeats=1):
+    return row / 0
+""".splitlines(keepends=True)
+
+
+def test_the_headline_has_the_variables_that_identify_the_moment():
+    def frame(line, function, **variables):
+        return Frame("train.py", line, function, source=MOMENTS, locals=variables)
+
+    fit = frame(3, "fit", epochs=9, epoch=4)
+    library = Frame("library.py", 1, "run", owner="library")
+    step = frame(6, "training_step", batch=np.ones(2), number=np.int64(70), verbose=True)
+    item = frame(8, "__getitem__", self=object(), key="cat.png")
+    scale = frame(10, "scale", row=np.ones(2), axis=3, repeats=1)
+    said = text.render(failure_at(scale, fit, library, step, item))
+    assert "in scale   axis = 3, row: float64[2]\n" in said
+    assert "in __getitem__   key = 'cat.png'\n" in said
+    assert "in training_step   number = 70\n" in said
+    assert "in fit   epoch = 4\n" in text.render(failure_at(scale, fit))
+    assert "in __getitem__   key = 'cat.png'\n" in text.render(failure_at(item))
+
+
 def test_what_where_why_and_what_to_try(failure):
     assert text.render(failure).splitlines() == [
         "gradpdb: a gradient became NaN",
