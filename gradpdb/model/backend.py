@@ -92,8 +92,12 @@ class Backend(Protocol):
     def running(self) -> tuple[Graph, Node] | None:
         """The node whose backward is running in this thread."""
 
-    def locate(self, value: object) -> tuple[Graph, Node] | None:
-        """The node that made this array, or that this object is."""
+    def locate(self, value: object, near: Sequence[object]) -> tuple[Graph, Node] | None:
+        """The node that made this array, or that this object is.
+
+        A node does not know its users. They are looked for behind the graphs and arrays among
+        `near`; if one of those graphs has the node, that is the graph that is given.
+        """
 
     def membership(self) -> Membership | None:
         """The job of several processes that this one is part of."""

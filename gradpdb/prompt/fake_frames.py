@@ -5,12 +5,12 @@ import builtins
 import inspect
 import linecache
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
 from ..frames.code import info_of
-from ..model import Frame
+from ..model import Frame, Owner
 from ..report.text import printable
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -22,6 +22,8 @@ class Duck:
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
+        #: The framework's frames between this one and the next that is shown.
+        self.hidden_callees: list[Frame] = []
         self.f_code = frame.code or _code_for(frame)
         self.f_lineno = frame.line
         self.f_lasti = max(frame.lasti, 0)
@@ -41,11 +43,25 @@ def is_duck(frame: Any) -> bool:
 
 def is_own(frame: Any) -> bool:
     """Whether this is gradpdb's code."""
-    return bool(frame.f_code.co_filename.startswith(_PACKAGE))
+    return is_own_file(frame.f_code.co_filename)
+
+
+def is_own_file(file: str) -> bool:
+    return file.startswith(_PACKAGE)
 
 
 def is_framework(frame: FrameType) -> bool:
     return info_of(frame.f_code, frame.f_globals).hidden
+
+
+def owner(frame: Any) -> Owner:
+    return frame.frame.owner if is_duck(frame) else info_of(frame.f_code, frame.f_globals).owner  # type: ignore[no-any-return]
+
+
+def variables_of(frames: Iterable[Any]) -> list[object]:
+    """The values that the program's frames among these can see by name."""
+    own = (frame for frame in frames if owner(frame) != "framework")
+    return [value for frame in own for value in list(frame.f_locals.values())]
 
 
 def is_root(frame: FrameType) -> bool:

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..explain import order_words
 from ..model import Failure, Graph, Node, Site, blamed_frame, brief, is_array, short_path
 from ..report import text
 from ..runtime import session
-from .fake_frames import is_duck
+from .fake_frames import is_duck, variables_of
 from .places import CALL, CommandError, Place, made_at, source_of
 from .python import PythonLayer
 from .values import first_bad, table
@@ -145,13 +146,19 @@ class GraphLayer(PythonLayer):
             if type(value) is Node and tour.place.graph is not None:  # `$node`, in a dump
                 found: tuple[Graph, Node] | None = (tour.place.graph, value)
             else:
-                found = session.locate(value)
+                found = session.locate(value, self._near())
             if found is None:
                 raise CommandError(not_located(value, is_duck(self.curframe)))
             place = tour.at(Site((), found[1]), found[0])
         if place.graph is not None and place.node is not None:
             self.say(f"-- {made_at(place.graph, place.node)}")
         self.enter(place)
+
+    def _near(self) -> list[object]:
+        """Where to look for the uses of a tensor: the graphs and variables of this stop."""
+        tour = self.tour
+        frames = (frame for place in tour.places() for frame, _ in place.entries)
+        return [tour.main_graph, tour.place.graph, *variables_of(frames)]
 
     def do_parent(self, arg: str) -> None:
         """parent
@@ -183,7 +190,10 @@ class GraphLayer(PythonLayer):
         if call := tour.call or (tour.home if rows and tour.home.ordinary else None):
             frame, number = call.entries[call.start]
             name = CALL if tour.failure else "the running program"
-            rows.append((call, f"{name} at {short_path(frame.f_code.co_filename)}:{number}"))
+            line = f"{name} at {short_path(frame.f_code.co_filename)}:{number}"
+            order = tour.failure.diagnosis.order if tour.failure else None
+            suffix = f", in which the {order_words(order)} failed" if order and order > 1 else ""
+            rows.append((call, line + suffix))
         if not rows:
             self._node()
         self._number(graph, rows, tour.is_at)
@@ -218,8 +228,6 @@ class GraphLayer(PythonLayer):
         self.say(self.tour.describe_level(graph, node, chain))
         if (frame := blamed_frame(graph.stack(node))) and frame.text:
             self.say(f"  line     {frame.text[:200]}")
-        if len(chain) > 1:
-            self.say(f"  level    {chain.index(node) + 1} of {len(chain)}")
         for name, nodes in facts.items():
             labels = ", ".join(each.label for each in nodes[:4]) or "none"
             self.say(f"  {name:<8} {labels}" + (f", ... ({len(nodes)})" if nodes[4:] else ""))
@@ -232,6 +240,10 @@ class GraphLayer(PythonLayer):
         counts of NaN and inf, range, and the first bad elements.
         """
         graph, node = self._node()
+        failed = self.tour.failed_elsewhere()
+        if graph.grads(node) is None and failed and failed.node and graph.grads(failed.node):
+            node = failed.node
+            self.say(f"These are of the node that failed, {self._other(graph, node)}.")
         if (gradients := graph.grads(node)) is None:
             raise CommandError(
                 f"the gradients of {node.label} are not at hand: they are kept where a failure "
@@ -245,12 +257,18 @@ class GraphLayer(PythonLayer):
     def do_saved(self, arg: str) -> None:
         """saved
         Show what this node kept for its backward, with the bad elements located. At a step that
-        made no node, show the operands and the result that were kept as evidence.
+        made no node, show the operands and the result that were kept as evidence. At a write
+        in place, show what the node that failed had kept.
         """
-        place = self.tour.place
+        place, failed = self.tour.saver(), self.tour.failed_elsewhere()
         evidence = place.values
         if place.node is not None or not evidence:
-            graph, node = self._node()
+            if place is failed and place.graph and place.node and self.tour.is_at_write():
+                graph, node = place.graph, place.node
+                self.say(f"The node that failed is {self._other(graph, node)}.")
+                self.say("Its tensors are as they are now, after the write.")
+            else:
+                graph, node = self._node()
             saved, gradients = graph.saved(node), graph.grads(node)
             shown = (*saved, *(("grad_in[", "grad_out[") if gradients else ()))
             evidence = {name: each for name, each in evidence.items() if not name.startswith(shown)}
@@ -261,6 +279,14 @@ class GraphLayer(PythonLayer):
                 self.say(f"{node.label} saved nothing, or no longer has it.")
         if evidence:
             self.say("kept as evidence:", *table(evidence))
+        if failed and failed.graph and failed.node and failed.node in self.tour.chain:
+            other = self._other(failed.graph, failed.node)
+            self.say(f"The node that failed has values of its own: {other}. `child` leads to it.")
+
+    def _other(self, graph: Graph, node: Node) -> str:
+        """Names a node whose values are shown, or offered, at another node's line."""
+        part = f", a part of the {order_words(node.order)}" if node.order else ""
+        return made_at(graph, node) + part
 
     def do_graph(self, arg: str) -> None:
         """graph [FILE]

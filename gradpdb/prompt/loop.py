@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from ..report.text import printable
@@ -18,17 +18,20 @@ from ..runtime.faults import report_fault
 from .mending import MendingLayer
 from .node_breaks import breaks
 from .places import CommandError, Tour
+from .python import compile_expression
 from .running import stop_tracing
 from .values import exception_text
 
 PROMPT = "(gradpdb) "
 #: The commands that gradpdb adds to pdb's, in the order of `help`.
 COMMANDS = (
-    *("why", "trail", "origin", "goto", "parent", "child", "levels", "inputs", "outputs"),
+    *("why", "trail", "origin", "mine", "goto", "parent", "child", "levels", "inputs", "outputs"),
     *("node", "grads", "saved", "graph", "live", "break_node", "next_node"),
     *("retry", "skip"),
 )
 _WITH_ARGUMENT = ("why", "goto", "graph", "break_node")
+#: These move a running program, even if it has such a variable. `step` stands in for `s` there.
+_MOVES = ("n", "next", "step", "c", "cont", "r", "unt", "until", "q")
 _WORD = re.compile(r"(!!\s*)?((?:break|next)-node\b|\w+)(.*)", re.DOTALL)
 _ASSIGNMENT = re.compile(r"\s*([-+*/%@&|^]|//|\*\*|<<|>>)?=")
 _OPERATOR = re.compile(r"\s*([-+*/%@&|^<>,]+|[!<>]=|is|in|not|and|or|if)\s")
@@ -167,22 +170,38 @@ class Prompt(MendingLayer):
         if not forced and self._is_python(word, rest):
             self.lastcmd = line
             return self.default(line)
-        if not forced and word not in COMMANDS:
-            return super().onecmd(line)
-        self.lastcmd = line
-        if not forced and not rest and self.is_variable(word):
+        is_move = self.running_frame is not None and word in _MOVES
+        if not forced and not rest and not is_move and self._variable_wins(word):
+            self.lastcmd = line
             self.do_p(word)
             self.say(f"  ({word} is a variable here; !!{word} gives the command)")
             return None
+        # A base would decide by its own rules about a name that is both.
+        if not forced and word not in COMMANDS and (rest or not self.is_variable(word)):
+            result = super().onecmd(line)
+            if self.lastcmd == word:  # Enter repeats `s`, even once the program has set an `s`
+                self.lastcmd = f"!!{word}"
+            return result
+        self.lastcmd = line
         if rest.strip() and word in COMMANDS and word not in _WITH_ARGUMENT:
             raise CommandError(f"{word} takes no argument")
         return command(rest.strip())
+
+    def _variable_wins(self, word: str) -> bool:
+        if word in COMMANDS or not self.is_variable(word):
+            return self.is_variable(word)
+        # An import, such as numpy's `where` or IPython's `exit`, is not what the user asks for.
+        value = self.variables[word] if word in self.variables else self.curframe.f_globals[word]
+        is_import = type(value) is ModuleType or (callable(value) and len(word) > 1)
+        return word not in ("quit", "exit") and not is_import
 
     def _is_python(self, word: str, rest: str) -> bool:
         if _ASSIGNMENT.match(rest):
             return True
         if word not in COMMANDS:
-            return rest[:1] in (".", "[") and self.is_variable(word)
+            touches = rest[:1] in (".", "[") or (rest[:1].strip() and word not in ("p", "pp"))
+            is_operand = (touches or _OPERATOR.match(rest)) and self._variable_wins(word)
+            return bool(is_operand) and (rest[:1] in (".", "[") or _is_expression(word + rest))
         if rest[:1].strip():
             return True
         takes_none = word not in _WITH_ARGUMENT
@@ -220,6 +239,14 @@ class Prompt(MendingLayer):
             )
 
     do_h = do_help
+
+
+def _is_expression(line: str) -> bool:
+    try:
+        compile_expression(line)
+    except (SyntaxError, ValueError):
+        return False
+    return True
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..explain import order_words
 from ..model import Failure, Frame, Graph, Node, Site, Stack, ancestry, blamed_frame, short_path
 from .fake_frames import Duck, is_framework, is_own
 
@@ -47,7 +48,13 @@ class Place:
 
 
 def _ducks(stack: Stack) -> list[Entry]:
-    return [(Duck(frame), frame.line) for frame in stack if frame.owner != "framework"]
+    entries: list[Entry] = []
+    for frame in stack:
+        if frame.owner != "framework":
+            entries.append((Duck(frame), frame.line))
+        elif entries:
+            entries[-1][0].hidden_callees.append(frame)
+    return entries
 
 
 def place_of(site: Site, graph: Graph | None) -> Place:
@@ -181,6 +188,29 @@ class Tour:
             return self.at(Site((), failure.node), failure.graph)
         return self.place
 
+    def failed_elsewhere(self) -> Place | None:
+        """At the culprit: the place of the node that failed, if that is another one."""
+        failure = self.failure
+        if not (failure and failure.node and self.place is self.home):
+            return None
+        return (
+            None
+            if failure.node == self.place.node
+            else self.at(Site((), failure.node), failure.graph)
+        )
+
+    def is_at_write(self) -> bool:
+        return (
+            bool(self.failure and self.failure.diagnosis.kind == "inplace")
+            and self.place is self.home
+        )
+
+    def saver(self) -> Place:
+        """Whose saved tensors are meant. A write in place is blamed for those of another node."""
+        if self.is_at_write() and (failed := self.failed_elsewhere()):
+            return failed
+        return self.place if self.place.values else self.subject()
+
     def is_at(self, target: Site | Place | None) -> bool:
         """Whether the prompt stands at this entry of a list."""
         if not isinstance(target, Site):
@@ -218,6 +248,8 @@ class Tour:
     def describe_level(self, graph: Graph, node: Node, chain: list[Node]) -> str:
         index = chain.index(node)
         text = made_at(graph, node)
+        if len(chain) > 1 or node.order:
+            text = f"{order_words(node.order)}: {text}"
         if index:
             text += f", made by the backward of {chain[index - 1].name}"
         if self.failure and node == self.failure.node:

@@ -14,8 +14,8 @@ from ..report.text import printable, width_of
 from . import namespace
 from .fake_frames import is_duck, parameters
 from .places import CommandError, Place
-from .stack import StackLayer
 from .values import bounded, exception_text, has_alarm
+from .whose import WhoseLayer
 
 #: Seconds for the `repr` of each argument in `args`, and for any where nobody can press Ctrl-C.
 _ARGUMENT_SECONDS = 1.0
@@ -58,7 +58,7 @@ def _leave_console(status: object = None) -> NoReturn:
     raise SystemExit  # the builtin `exit` would close stdin too
 
 
-class PythonLayer(StackLayer):
+class PythonLayer(WhoseLayer):
     """Adds evaluating and printing, in frames that may have ended."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -68,8 +68,7 @@ class PythonLayer(StackLayer):
         super().__init__(*args, **kwargs)
 
     def _dollar(self, name: str) -> Any:
-        here = self.tour.place
-        return dollar(here if name == "saved" and here.values else self.tour.subject(), name)
+        return dollar(self.tour.saver() if name == "saved" else self.tour.subject(), name)
 
     def set_convenience_variable(self, frame: Any, name: str, value: Any) -> None:
         self.dollars[name] = value  # pdb would keep it in the program's globals

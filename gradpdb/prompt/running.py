@@ -14,7 +14,7 @@ from ..model import Graph, Node, short_path
 from ..runtime import backends, session
 from ..runtime.device_threads import outwards
 from ..runtime.faults import contained
-from .fake_frames import is_duck, is_framework, is_own, is_root
+from .fake_frames import is_duck, is_framework, is_own, is_root, variables_of
 from .graph import GraphLayer, not_located
 from .node_breaks import breaks
 from .places import CommandError, Tour, made_at
@@ -64,7 +64,7 @@ class RunningLayer(GraphLayer):
         found = None
         if value is not None:
             with contained("looking for a node"):
-                found = session.locate(value)
+                found = session.locate(value, variables_of(outwards(frame)))
             if found is None:
                 self.remarks.append(f"gradpdb: {not_located(value)}; this is the running frame.")
         if found is None:

@@ -4,12 +4,9 @@ import io
 import re
 import sys
 from collections.abc import Callable
-from itertools import groupby
-from pathlib import PurePath
 from types import FrameType, TracebackType
 from typing import Any
 
-from ..model import short_path
 from ..report.text import blank, printable, underline, write
 from ..runtime import device_threads, session
 from ..runtime.splice import unspliced
@@ -18,12 +15,7 @@ from .places import CommandError, Entry, Place, Tour
 
 # The layers are mixins: `bases` puts the real Pdb class below them.
 _AnyPdb: Any = object
-_SHORTEST_FOLD = 3
 _COLOR = re.compile(r"\x1b\[[\d;]*m")
-
-
-def _package(file: str) -> str:
-    return PurePath(short_path(file)).parts[0].removesuffix(".py")
 
 
 class _Stdout:
@@ -142,8 +134,7 @@ class StackLayer(_AnyPdb):
     def level_title(self) -> str:
         tour, place = self.tour, self.tour.place
         assert place.graph is not None and place.node is not None
-        level = tour.describe_level(place.graph, place.node, tour.chain)
-        return f"-- level {tour.chain.index(place.node) + 1} of {len(tour.chain)}: {level}"
+        return f"-- {tour.describe_level(place.graph, place.node, tour.chain)}"
 
     def format_stack_entry(self, entry: Entry, *args: Any, **kwargs: Any) -> str:
         frame = entry[0]
@@ -235,43 +226,6 @@ class StackLayer(_AnyPdb):
             self.say(f"-- {first.part_at(index)}")
         self.select(index)
 
-    def do_where(self, arg: str) -> None:
-        """w(here) [all]
-        Print the stack, the newest frame last. The framework's own frames are left out.
-        A run of frames in libraries is folded into one line, unless `all` is given.
-        """
-        tour = self.tour
-        if tour.level(-1) is not None or tour.level(+1) is not None:
-            self.say(self.level_title())
-        folds = {} if arg.strip() else self._folds()
-        if not tour.place.parts and not folds:
-            super().do_where("" if arg.strip() == "all" else arg)
-            return
-        folded = {index for run in folds.values() for index in run}
-        for index in range(len(self.stack)):
-            if index in tour.place.parts:
-                self.say(f"-- {tour.place.parts[index]}")
-            if index in folds:
-                files = (self.stack[each][0].f_code.co_filename for each in folds[index])
-                packages = ", ".join(dict.fromkeys(map(_package, files)))
-                self.say(f"  ... {len(folds[index])} frames in {packages}; `where all` lists them")
-            elif index not in folded:
-                self.print_frame(index)
-
-    def _folds(self) -> dict[int, list[int]]:
-        """By its first index, each long run of recorded frames in libraries."""
-
-        def is_foldable(index: int) -> bool:
-            frame = self.stack[index][0]
-            is_shown = index == self.curindex or index in self.tour.place.parts
-            return is_duck(frame) and frame.frame.owner == "library" and not is_shown
-
-        runs = (list(run) for folds, run in groupby(range(len(self.stack)), is_foldable) if folds)
-        return {run[0]: run for run in runs if len(run) >= _SHORTEST_FOLD}
-
-    def print_frame(self, index: int) -> None:
-        self.print_stack_entry(self.stack[index])
-
     def do_live(self, arg: str) -> None:
         """live
         Switch the current frame between its snapshot and the live frame.
@@ -310,4 +264,3 @@ class StackLayer(_AnyPdb):
     do_ll = do_longlist
     do_u = do_up
     do_d = do_down
-    do_w = do_bt = do_where

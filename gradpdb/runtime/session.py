@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -330,9 +330,9 @@ def running() -> tuple[Graph, Node] | None:
     return next(filter(None, (backend.running() for backend in backends.installed())), None)
 
 
-def locate(value: object) -> tuple[Graph, Node] | None:
-    """The node that made an array, or that an object is."""
-    return next(filter(None, (each.locate(value) for each in backends.installed())), None)
+def locate(value: object, near: Sequence[object] = ()) -> tuple[Graph, Node] | None:
+    """The node that made an array, or that an object is. See `Backend.locate`."""
+    return next(filter(None, (each.locate(value, near) for each in backends.installed())), None)
 
 
 def _forget_in_child() -> None:

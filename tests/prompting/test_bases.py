@@ -15,7 +15,7 @@ PROGRAM = """
     warnings.simplefilter("ignore")
 
     def distance(d):
-        outputs = (4, 5)
+        outputs, a, b, s = (4, 5), 101, 102, 103
         return np.sqrt(np.sum(d * d)) + 1
 
     def loss(w):
@@ -75,6 +75,8 @@ def test_post_mortem(base, terminal, tmp_path):
     assert "^^^" in session.type("list .")
     assert session.type("p [each * len(d) for each in outputs]") == "[12, 15]"
     assert session.type("outputs[0]") == "4"
+    assert [session.type(name).split()[0] for name in "abs"] == ["101", "102", "103"]
+    assert "d = array" in session.type("!!a")
     assert "!!outputs" in session.type("outputs")
     assert "1. add at script.py:9" in session.type("!!outputs")
     assert "inf" in session.type("p $grad_in")

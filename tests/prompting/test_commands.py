@@ -120,6 +120,10 @@ def test_live_switches_and_switches_back(failure, talk):
         ("saved = 3 ;; p saved", "3"),
         ("c = 4 ;; p c", "4"),
         ("d.shape", "(3,)"),
+        ("a = 2 ;; a", "2\n  (a is a variable here; !!a gives the command)"),
+        ("s = 2 ;; s ;; p 3", "2\n  (s is a variable here; !!s gives the command)\n3"),
+        ("a = b = 2 ;; a + b ;; b*3 ;; a, b", "4\n6\n(2, 2)"),
+        ("p = 2 ;; p not p ;; p(p) ;; p -p", "False\n2\n-2"),
         ("saved.shape", "*** NameError: name 'saved' is not defined"),
         ("saved twice", "*** saved takes no argument"),
         ("!!nothing", "*** there is no command 'nothing'"),
@@ -160,6 +164,10 @@ def test_leaving_keeps_anothers_tracer_and_the_line_cache(failure, command, caps
     assert linecache.cache[__file__] is cached
 
 
+def test_an_imported_function_does_not_hide_pdbs_command(failure, talk):
+    assert "loss()" in talk(failure, "where = np.where", "where")[2]
+
+
 def test_interact_and_statements_of_several_lines(failure, capsys, monkeypatch):
     typed = "for i in grads:\n    print(i * 111)\n\ninteract\n[power * g for g in grads]\n1/0\n"
     monkeypatch.setattr(sys, "stdin", io.StringIO(typed + "$saved['ans'][1]\nexit()\np 'back'\n"))
@@ -191,10 +199,10 @@ def test_nested_levels(talk):
     said = talk(failure, "levels", "parent", *["child"] * count, "up 1000", "where")
     assert said[1].startswith("> 1. ") and f"{count + 1}. the backward call" in said[1]
     assert said[2].startswith("*** Oldest level")
-    assert said[3].startswith(f"-- level 2 of {count}") and "-> return grad(" in said[3]
+    assert said[3].startswith("-- 1st derivative: ") and "-> return grad(" in said[3]
     assert "the node that failed" in said[count + 1]
     assert said[count + 2].startswith("*** Newest level")
-    assert said[-2].startswith("-- level 1 of") and said[-1].startswith("-- level 1 of")
+    assert said[-2].startswith("-- forward pass: ") and said[-1].startswith("-- forward pass: ")
 
 
 def test_the_raising_frame_is_on_the_stack(talk):

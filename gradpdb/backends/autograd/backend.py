@@ -1,5 +1,6 @@
 """What `model.Backend` asks for, for HIPS autograd."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -51,11 +52,13 @@ def running() -> tuple[Graph, Node] | None:
     return view, view.node(run.node)
 
 
-def locate(value: object) -> tuple[Graph, Node] | None:
+def locate(value: object, near: Sequence[object]) -> tuple[Graph, Node] | None:
     node = internals.node_of(value)
     if type(node) is not nodes.Recorded:
         return None
-    view = View(node, nodes.thread.running)
+    having = (each for each in near if type(each) is View and each.users(node))
+    view = next(having, None) or View(node, nodes.thread.running)
+    view.reach(each for each in map(internals.node_of, near) if type(each) is nodes.Recorded)
     return view, view.node(node)
 
 

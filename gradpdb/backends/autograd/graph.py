@@ -1,6 +1,7 @@
 """The model's `Graph` over recorded autograd nodes."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from ... import frames
@@ -42,6 +43,10 @@ class View:
         if run not in self._passes:
             self._passes.append(run)
             self._unindexed.append(run.end)
+
+    def reach(self, ends: Iterable[Recorded]) -> None:
+        """Know the users of all that lies behind these nodes too."""
+        self._unindexed += ends
 
     def node(self, real: Recorded) -> Node:
         self._nodes[real.serial] = real

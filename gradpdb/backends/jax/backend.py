@@ -1,6 +1,7 @@
 """What `model.Backend` asks for, for JAX."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import jax
@@ -50,7 +51,7 @@ def running() -> tuple[Graph, Node] | None:
     return None  # a healthy backward pass is compiled and has no nodes
 
 
-def locate(value: object) -> tuple[Graph, Node] | None:
+def locate(value: object, near: Sequence[object]) -> tuple[Graph, Node] | None:
     return None
 
 

@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -105,17 +106,27 @@ def running() -> tuple[Graph, Node] | None:
     return graph, graph.node(real)
 
 
-def locate(value: Any) -> tuple[Graph, Node] | None:
-    real = value
-    if issubclass(type(value), torch.Tensor):
-        with dispatch.no_torch_function():
-            real = value.grad_fn
-    elif not hasattr(type(value), "next_functions"):
+def locate(value: Any, near: Sequence[object]) -> tuple[Graph, Node] | None:
+    real = value if hasattr(type(value), "next_functions") else _maker(value)
+    if real is None and not issubclass(type(value), torch.Tensor):
         return None
-    if real is None:
-        return None
-    graph = TorchGraph([real])
+    ends = [node for node in map(_maker, near) if node is not None]
+    known = [each for each in near if type(each) is TorchGraph]
+    if real is None:  # a leaf has a node only in a graph that uses it
+        nodes = (node for each in (*known, TorchGraph(ends)) for node in each.everything())
+        leaves = (node for node in nodes if type(node) is autodiff.AccumulateGrad)
+        if (real := next((node for node in leaves if node.variable is value), None)) is None:
+            return None
+    graph = next((each for each in known if real in each.everything()), None) or TorchGraph([real])
+    graph.reach(ends)
     return graph, graph.node(real)
+
+
+def _maker(value: Any) -> Any:
+    if not issubclass(type(value), torch.Tensor):
+        return None
+    with dispatch.no_torch_function():
+        return value.grad_fn
 
 
 def membership() -> Membership | None:

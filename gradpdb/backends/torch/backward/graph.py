@@ -74,6 +74,11 @@ class TorchGraph:
             self._spread([*self._roots, real])
         return self._users[real]
 
+    def reach(self, ends: list[Any]) -> None:
+        """Know the users of all that lies behind these real nodes too."""
+        if ends:
+            self._spread([*self._roots, *ends])
+
     def failed_order(self, real: Any) -> int:
         """Which derivative failed, given that this node did in this graph's pass."""
         if (token := node_stacks.token_of(real)) and token.call and token.call is self.call:

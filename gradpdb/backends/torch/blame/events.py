@@ -82,9 +82,15 @@ def _folded_heads(link: Link) -> int | None:
 def _site(graph: TorchGraph, link: Link, node: Any) -> Site | None:
     if link.snapshot is None:
         return None
-    written = None if node is None else graph.node(node_stacks.written_node(node))
-    values = {name: frames.thawed(value) for name, value in link.kept.by_name.items()}
-    return Site(frames.thaw(link.snapshot), written, values, graph.module_at(link.snapshot))
+    written = None if node is None else node_stacks.written_node(node)
+    # What a derivative's node had is shown at its own level, not under its ancestor's line.
+    kept = link.kept.by_name if written is node else {}
+    return Site(
+        frames.thaw(link.snapshot),
+        None if written is None else graph.node(written),
+        {name: frames.thawed(value) for name, value in kept.items()},
+        graph.module_at(link.snapshot),
+    )
 
 
 def _operands(link: Link) -> tuple[v.Number | None, ...]:
