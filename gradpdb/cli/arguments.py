@@ -1,10 +1,10 @@
 """Read the options, and tell them from the program's own."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
-from ..runtime.options import CHECKS, DEFAULT_BUDGET, parse_check, parse_ignore, parse_size
+from ..runtime.flags import Settings, add_settings
 
 _USAGE = """\
 %(prog)s [options] (script.py | -m module) [args ...]
@@ -24,21 +24,16 @@ class UsageError(Exception):
     """The command line cannot be carried out. The message says why."""
 
 
-class Arguments(argparse.Namespace):
+class Arguments(Settings):
     """The runner's options, and the command line of the program."""
 
     commands: list[str]
     report: str | None
     prompt: str
-    check: str
-    ignore: list[str]
     debugger: str
     dump: str | None
     open: str | None
     watch: bool
-    keep_going: bool
-    keep_donation: bool
-    budget: int
     #: Whether `program[0]` names a module, not a path.
     module: bool
     #: The script or module, then its own arguments.
@@ -64,32 +59,6 @@ class _Version(argparse.Action):
 
         print(f"gradpdb {version('gradpdb')}")
         parser.exit()
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _checks(text: str) -> str:
-    if unknown := [name for name in text.split(",") if name.strip() not in CHECKS]:
-        choices = ", ".join(CHECKS)
-        raise argparse.ArgumentTypeError(f"invalid choice: {unknown[0]!r} (choose from {choices})")
-    return _accepted(parse_check, text)
-
-
-def _module(text: str) -> str:
-    return _accepted(parse_ignore, text)
-
-
-def _accepted(parse: Callable[[str], object], text: str) -> str:
-    try:
-        parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return text
 
 
 def _file(text: str) -> str:
@@ -140,43 +109,11 @@ def _parser() -> tuple[argparse.ArgumentParser, set[str]]:
             help="the debugger that the prompt is built on (default: auto)",
         ),
         add(
-            "--check",
-            metavar="A,B",
-            type=_checks,
-            default="nonfinite",
-            help=f"what counts as a failure: any of {', '.join(CHECKS)} (default: nonfinite)",
-        ),
-        add(
-            "--ignore",
-            metavar="MODULE",
-            type=_module,
-            action="append",
-            default=[],
-            help="NaN and inf are no failure while code of this module runs; repeatable",
-        ),
-        add(
             "--watch",
             action="store_true",
             help="for long PyTorch runs: record the first steps, then only a step that fails",
         ),
-        add(
-            "--keep-going",
-            action="store_true",
-            help="report NaN or inf once per culprit line, and let the program go on",
-        ),
-        add(
-            "--keep-donation",
-            action="store_true",
-            help="JAX: leave donation on, to save memory; a call that donates then gets no line",
-        ),
-        add(
-            "--budget",
-            metavar="SIZE",
-            type=_size,
-            default=DEFAULT_BUDGET,
-            help="memory for locals that autograd does not keep anyway, such as 512MB "
-            f"(default: {DEFAULT_BUDGET // 2**20}MB)",
-        ),
+        *add_settings(parser),
         add("--version", action=_Version, nargs=0, help="show the version and exit"),
     ]
     return parser, {name for each in actions if each.nargs != 0 for name in each.option_strings}

@@ -13,7 +13,6 @@ from ..model import Failure, NonFiniteGradientError
 from ..report import tracebacks
 from ..runtime import ranks, session
 from ..runtime.faults import contained, say
-from ..runtime.options import Options, parse_ignore
 from ..runtime.patching import patch
 from .arguments import Arguments, UsageError
 from .children import follow_children
@@ -60,15 +59,7 @@ def _start(
     undo: ExitStack, arguments: Arguments, handler: Handler, shadowed_modules: ShadowedModules
 ) -> None:
     with contained("starting to record"):
-        kept = partial(handler.failure, going_on=True)
-        options = Options(
-            arguments.check,
-            arguments.budget,
-            arguments.keep_going,
-            kept,
-            parse_ignore(arguments.ignore),
-            arguments.keep_donation,
-        )
+        options = arguments.options(partial(handler.failure, going_on=True))
         if arguments.watch:
             watch(undo, options, handler.waiting_step if handler.has_prompt() else None)
         else:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from ..model import short_path
 from ..model.findings import remarks as r
 from ..model.findings.finding import Finding, Remark
+from ..model.settings import option
 from .words import line, listed
 
 _WAYS_ON = {
-    "keep-going": (
-        "If the program deals with such values itself, use --keep-going or gradpdb.ignore()."
-    ),
+    "keep-going": "If the program deals with such values itself, use {} or gradpdb.ignore().",
     "skip": 'To go on past bad batches, use on_failure="skip".',
 }
 
@@ -20,7 +19,7 @@ def remarks(finding: Finding) -> Iterator[str]:
         yield f"The cause is in the diagnosis of rank {finding.born_on}."
     yield from map(_sentence, finding.remarks)
     if finding.way_on is not None:
-        yield _WAYS_ON[finding.way_on]
+        yield _WAYS_ON[finding.way_on].format(option("--keep-going"))
 
 
 def _sentence(remark: Remark) -> str:

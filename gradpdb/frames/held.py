@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..model import Absent, Holder
+from ..model.settings import option
 from .budget import Budget
 
 #: Containers and objects of up to this many items are copied.
@@ -110,7 +111,7 @@ def large_in(values: Iterable[Any]) -> list[Any]:
 
 
 def freed(label: str) -> Absent:
-    return Absent.of_freed(label, "raise --budget, or budget=, to keep it")
+    return Absent.of_freed(label, f"raise {option('--budget')}, or budget=, to keep it")
 
 
 def _choose(cls: type) -> Holder | None:

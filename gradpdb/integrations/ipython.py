@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 import IPython
@@ -13,17 +13,18 @@ from IPython.core.magic import no_var_expand
 from .. import entry, frames, prompt
 from ..model import Failure, blamed_frame, brief
 from ..model.frame import file_namers
+from ..model.settings import option_prefixes
 from ..report import tracebacks
 from ..runtime import session
 from ..runtime.faults import contained
-from ..runtime.options import Options
 from ..runtime.patching import patch
 from ..runtime.splice import splice
+from . import magic_line
 
 _NOT_RECORDED = """\
 gradpdb: nothing was being recorded when that {name} was raised, so there are no forward frames.
   Recording is on now. Run the cells that build the graph and call backward again, then %gradpdb;
-  or put %%gradpdb at the top of the cell. For the ordinary post-mortem, type %debug."""
+  or put %%gradpdb at the top of the cell."""
 
 _loaded: dict[InteractiveShell, ExitStack] = {}
 
@@ -44,6 +45,13 @@ def _last_error() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
+def _name_in_history(shell: InteractiveShell) -> str:
+    """Of the last error but a magic's. IPython keeps no more of one that another has followed."""
+    errors = getattr(shell.history_manager, "exceptions", {}).values()
+    names = [each["ename"] for each in errors if each["ename"] != UsageError.__name__]
+    return names[-1] if names else "exception"
+
+
 class _Extension:
     """gradpdb's state in one shell, from loading to unloading."""
 
@@ -59,12 +67,22 @@ class _Extension:
         self._unrecorded = None if session.recording() else _last_error()
         if self._unrecorded is not None and tracebacks.failure_behind(self._unrecorded):
             self._unrecorded = None
+        #: The user's last error, once a mistyped magic has taken its place in `sys.last_value`.
+        self._displaced = None if isinstance(_last_error(), UsageError) else _last_error()
+        #: The name of one that was displaced before loading, as by a `%gradpdb` that came too soon.
+        self._lost: str | None = None
+        if isinstance(_last_error(), UsageError) and shell.InteractiveTB.tb is not None:
+            self._lost = _name_in_history(shell)
+        self._settings = magic_line.defaults()
 
     def install(self, undo: ExitStack) -> None:
         shell = self._shell
         frames.add_framework(os.path.dirname(IPython.__file__))
         frames.mark_root(InteractiveShell.run_code.__code__)
-        undo.callback(session.Scope(Options()).close)
+        self._scope = self._open_scope(self._settings)
+        undo.callback(lambda: self._scope.close())
+        option_prefixes.append("%gradpdb ")
+        undo.callback(option_prefixes.remove, "%gradpdb ")
 
         # Events come too late: after `%pdb`'s prompt, and without the error of a `%run`.
         patch(undo, shell, "showtraceback", self._show_error)
@@ -88,30 +106,58 @@ class _Extension:
         %gradpdb          open the prompt on the last exception
         %gradpdb on|off   open it whenever a cell fails, or stop doing so
         %gradpdb loss     open it where that tensor was made; any expression will do
+        %gradpdb --check all --budget 1GB
+                          change settings from now on; %gradpdb --help lists them
         """
-        words = line.partition("#")[0].strip()
-        if words in ("on", "off"):
+        words, settings = magic_line.parse(line, self._settings)
+        if settings is not None:
+            # The new scope first, so that recording never stops and nothing is forgotten.
+            old, self._scope, self._settings = self._scope, self._open_scope(settings), settings
+            old.close()
+            print(f"gradpdb: recording with {magic_line.spelled(settings)}.")
+        if words == "--help":
+            print(magic_line.help_text())
+        elif words in ("on", "off"):
             self._automatic = words == "on"
             print(f"gradpdb: opening the prompt when a cell fails is {words}. Recording goes on.")
         elif words:
-            self._open_tensor(line.strip())
-        elif (error := _last_error()) is None:
+            self._open_tensor(words)
+        elif settings is None:
+            self._open_last_error()
+
+    def _open_scope(self, settings: magic_line.Settings) -> session.Scope:
+        return session.Scope(settings.options(self._show_diagnosis))
+
+    def _users_error(self) -> BaseException | None:
+        return self._displaced if isinstance(_last_error(), UsageError) else _last_error()
+
+    def _open_last_error(self) -> None:
+        error = self._users_error()
+        if error is None and self._lost:
+            print(_NOT_RECORDED.format(name=self._lost))
+        elif error is None:
             print("gradpdb: there is no exception to debug yet. Recording is on.")
         elif error is self._unrecorded:
-            print(_NOT_RECORDED.format(name=type(error).__name__))
+            other_way = " For the ordinary post-mortem, type %debug." * (error is _last_error())
+            print(_NOT_RECORDED.format(name=type(error).__name__) + other_way)
         else:
             self._open_error(error, tracebacks.failure_behind(error))
 
     @no_var_expand
     def cell_magic(self, line: str, cell: str) -> None:
-        """Run this cell, and open the prompt if it fails."""
-        if line.partition("#")[0].strip():
-            raise UsageError("%%gradpdb takes no arguments; the code goes on the lines below it")
+        """Run this cell, and open the prompt if it fails. Settings hold for this cell alone."""
+        words, settings = magic_line.parse(line, self._settings)
+        if words:
+            raise UsageError(
+                "%%gradpdb takes no arguments but settings, such as --check all; "
+                "the code goes on the lines below it"
+            )
         if not cell.lstrip().startswith("%%"):
             cell = f"# %%gradpdb\n{cell}"  # so that line numbers are those on the screen
         self._cells += 1
         try:
-            result = self._shell.run_cell(cell)
+            with closing(self._open_scope(settings)) if settings else nullcontext():
+                result = self._shell.run_cell(cell)
         finally:
             self._cells -= 1
         if (error := result.error_before_exec or result.error_in_exec) is not None:
@@ -123,8 +169,10 @@ class _Extension:
         return label[1] if label else None
 
     def _cell_ended(self, result: object) -> None:
-        if self._unrecorded is not _last_error():
+        self._displaced = self._users_error()
+        if self._unrecorded is not self._displaced:
             self._unrecorded = None
+        self._scope.reported.clear()  # under --keep-going, each cell tells of its own failures
         with contained("releasing a cell's frames"):
             frames.store.release(sys._getframe())
 
@@ -168,6 +216,8 @@ class _Extension:
                 self._open_error(error, failure)
         elif call_pdb:
             shell.debugger(force=True)
+        elif failure and not entry.was_debugged(failure):
+            print("Type %gradpdb to open the prompt on this failure.")
 
     def _in_kernel(self) -> bool:
         return getattr(self._shell, "kernel", None) is not None
@@ -204,6 +254,12 @@ class _Extension:
             print(f"gradpdb: this {name} is no autodiff failure; here is the ordinary post-mortem.")
             prompt.open_traceback(error)
 
+    def _near(self) -> list[object]:
+        """Where to look for the uses of a tensor."""
+        error = self._users_error()
+        failure = None if error is None else tracebacks.failure_behind(error)
+        return [failure and failure.graph, *self._shell.user_ns.values()]
+
     def _open_tensor(self, expression: str) -> None:
         try:
             value = self._shell.ev(expression)
@@ -211,7 +267,7 @@ class _Extension:
             raise UsageError(
                 f"%gradpdb cannot evaluate {expression!r}: {type(error).__name__}: {error}"
             ) from None
-        found = session.locate(value)
+        found = session.locate(value, self._near())
         if found is None:
             raise UsageError(
                 f"no recorded node made {expression} ({brief(value)}): it is a leaf, "

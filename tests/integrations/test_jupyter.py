@@ -89,7 +89,8 @@ def process(tmp_path_factory):
 def bare(process):
     yield process
     process.ok(
-        "%unload_ext gradpdb\n%pdb off\n%reset -f\nimport sys\nvars(sys).pop('last_value', 0)"
+        "%unload_ext gradpdb\n%pdb off\n%reset -f\nimport sys\nvars(sys).pop('last_value', 0)\n"
+        "get_ipython().InteractiveTB.tb = None"
     )
 
 
@@ -163,6 +164,50 @@ def test_an_error_from_before_recording(bare):
     assert bare.ok("runs").text == "1"
 
 
+def test_a_magic_that_came_before_loading_is_not_the_error(bare):
+    bare.run("{}['key']")
+    assert "not found" in bare.run("%gradpdb").text
+    bare.ok("%load_ext gradpdb")
+    text = bare.ok("%gradpdb").text
+    assert "when that KeyError" in text and "UsageError" not in text and "%debug" not in text
+
+
+def test_nor_is_a_mistyped_one(kernel):
+    kernel.run(FAIL)
+    kernel.run("%gradpdb --chek nan")
+    kernel.run("%gradpbd")
+    assert "3003" in kernel.ok("%gradpdb", ASK).text
+
+
+def test_a_variable_named_like_a_command_is_shown(kernel):
+    kernel.run("a, b, s = 1001, 2002, 3003\ngrad(np.sqrt)(np.array(0.0))")
+    text = kernel.ok("%gradpdb", ["a", "b", "s", "exit"]).text
+    assert re.findall(r"(?m)^\d{4}$", text) == ["1001", "2002", "3003"]
+
+
+def test_the_magics_take_the_runners_settings(kernel):
+    infinite = "grad(np.sqrt)(np.array(0.0))"
+    assert "--check nan --budget 1024MB." in kernel.ok("%gradpdb --check nan --budget 1GB").text
+    kernel.ok(infinite)
+    kernel.run(f"%%gradpdb --check inf\n{infinite}", ["quit"])
+    kernel.ok(infinite)
+    advice = kernel.run(FAIL).text
+    assert "use %gradpdb --keep-going" in " ".join(advice.split()) and "Type %gradpdb" in advice
+    assert "--check nan --keep-going --budget" in kernel.ok("%gradpdb --keep-going  # why").text
+    assert all(":5 in distance" in kernel.ok(FAIL).text for _ in range(2))
+    kernel.ok("%gradpdb on --no-keep-going")
+    assert "3003" in kernel.run(FAIL, ASK).text
+    kernel.ok("%gradpdb --ignore __main__")
+    kernel.ok(FAIL)
+    assert "--keep-donation" in kernel.ok("%gradpdb --help").text
+    refusals = {
+        "--check nann": "choose from",
+        "--budget much": "like 512MB",
+        "--watch": "no setting",
+    }
+    assert all(why in kernel.run(f"%gradpdb {line}").text for line, why in refusals.items())
+
+
 def test_with_no_failure_to_debug(kernel):
     assert "no exception to debug" in kernel.ok("%gradpdb").text
     assert "name 'nothing' is not defined" in kernel.run("%gradpdb nothing").text
@@ -212,6 +257,8 @@ def test_torch_an_inplace_error_and_a_tensor_by_name(kernel):
     kernel.ok("import torch\ndef step(h, t):\n    return (h * t).exp()")
     kernel.ok("h = torch.ones(2, requires_grad=True)\nhs = [step(h, t) for t in range(5)]")
     assert "3003" in kernel.ok("%gradpdb hs[3]", ASK).text
+    kernel.ok("first = hs[0]\nloss = first.sum()")
+    assert "1. SumBackward0" in kernel.ok("%gradpdb first", ["outputs", "quit"]).text
     cell = kernel.run("y = hs[3]\ny += 1\ny.sum().backward()")
     assert cell.of("error")[0]["ename"] == "RuntimeError"
     assert f"In[{cell.number}]:2" in cell.of("display_data")[0]["data"]["text/plain"]
