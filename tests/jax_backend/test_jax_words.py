@@ -43,6 +43,16 @@ def test_the_order_is_that_of_the_first_derivative_to_fail(derivative, exponent,
     assert slope in diagnosis.trail[-2].what
 
 
+def test_a_scan_under_checkpoint_is_told_of_as_any_other():
+    def body(total, x):
+        return total + jnp.log(x), None  # culprit
+
+    summed = jax.checkpoint(lambda xs: jax.lax.scan(body, 0.0, xs)[0])
+    diagnosis = diagnosis_of(lambda: jax.jit(jax.value_and_grad(summed))(jnp.array([1.0, -1])))
+    assert_blames(diagnosis, "forward-nonfinite")
+    assert diagnosis.trail[0].what.endswith("began with total = 0.0, x = -1.0")
+
+
 def test_a_forward_value_has_no_order():
     assert diagnosis_of(lambda: jax.value_and_grad(jnp.log)(-1.0)).order is None
 

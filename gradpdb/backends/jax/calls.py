@@ -68,7 +68,7 @@ class CheckedCall:
 
     def results(self, output: Any) -> list[Leaf]:
         if self.split is None:
-            updated = self._updated()
+            updated, workspaces = self._updated(), libraries.workspaces(output)
             skipped = int(libraries.wraps_results(self._library))
             return [
                 Leaf(
@@ -77,6 +77,7 @@ class CheckedCall:
                     x,
                 )
                 for path, x in leaves_with_path(output)
+                if not keystr(path).startswith(workspaces)
             ]
         renamed = {gradient_label(raw): gradient_label(name) for raw, name in self._renamed()}
         return [

@@ -17,7 +17,7 @@ from .arrays import floats
 from .blame import BadResult, Way, picking
 from .calls import COTANGENT, TANGENT, CheckedCall
 from .graph import TapeGraph, name_of
-from .marks import read_traceback
+from .marks import is_users, read_traceback
 from .names import labelled
 from .occasions import Occasion
 from .places import callers, frame_of, primal_element, user_of_rule
@@ -238,6 +238,8 @@ class _Events:
                 return
             entry = mark.scope.entry
             if turn and turn.mark and turn.kind == "loop" and entry and not mark.scope.jitted:
+                if not is_users(entry):
+                    return  # a library's carry tells the user nothing
                 frame = frame_of(self.run.tape, entry, path, occasion.spot.batch)
                 names = entry.code.co_varnames[: entry.code.co_argcount]
                 stack = occasion.site.stack

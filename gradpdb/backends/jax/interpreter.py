@@ -123,7 +123,9 @@ class Interpreter:
     def run(self, primitive: Any, params: dict[str, Any], inputs: Values, where: Where) -> Values:
         return _finished(self._step_into(primitive.name, params, list(inputs), where, None))
 
-    def _jaxpr(self, closed: Any, inputs: Values, where: Where, shard: Any) -> _Steps:
+    def _jaxpr(
+        self, closed: Any, inputs: Values, where: Where, shard: Any, wraps_scan: bool = False
+    ) -> _Steps:
         jaxpr = getattr(closed, "jaxpr", closed)
         consts = map(self.value_of, getattr(closed, "consts", ()))
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *inputs), strict=True))
@@ -138,6 +140,7 @@ class Interpreter:
             if jaxprs.is_passed_over(eqn):
                 continue
             mark, order = self._marks.of(eqn.source_info.traceback, where.internal)
+            mark = where.mark if wraps_scan and name == "scan" else mark
             here = where._replace(mark=mark, order=where.order + order)
             here = inside(here, eqn.source_info.name_stack)
             operands = [read(atom, here) for atom in eqn.invars]
@@ -194,8 +197,10 @@ class Interpreter:
             if where.internal and _ECHOING.match(params["name"]):
                 nans = (v for v in inputs if v.has_bad and np.isnan(v.numbers).any())
                 where = where._replace(echoing=next(nans, where.echoing))
-        where = where if name == jaxprs.PASTED else _turn(where, "call")
-        return (yield from self._jaxpr(jaxpr, inputs, where, shard))
+        # `checkpoint` makes of a scan a call that has its mark, around a scan that has none.
+        wraps_scan = where.mark is not None and where.mark.primitive == "scan"
+        where = where if name == jaxprs.PASTED or wraps_scan else _turn(where, "call")
+        return (yield from self._jaxpr(jaxpr, inputs, where, shard, wraps_scan))
 
     def _move(self, name: str, move: Any, inputs: Values, where: Where) -> TapeValue:
         data = moved(move, *(value.data for value in inputs))

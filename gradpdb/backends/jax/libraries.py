@@ -1,4 +1,4 @@
-"""What is known of the insides of Equinox and Flax, to speak of a program as its author would.
+"""What is known of the insides of libraries, to speak of a program as its author would.
 
 Diffrax, Optimistix and Lineax are built on Equinox. If any of this no longer fits, a position or a
 name is less telling, and no line changes.
@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
+
+import jax
 
 from .tape import Mark
 
@@ -20,6 +22,11 @@ _RULE_WRAPPERS = (
     os.path.join("flax", "core", "lift.py"),
     os.path.join("flax", "linen", "transforms.py"),
     os.path.join("flax", "nnx", "transforms", "autodiff.py"),
+)
+#: Classes, each with its package.
+_PACKAGING = (
+    *(("Variable", "flax.nnx"), ("NodeStates", "flax.nnx"), ("AxisMetadata", "flax.core")),
+    ("OptimizerState", "jax.example_libraries"),  # NumPyro's optimizers keep the parameters in it
 )
 #: The variable that counts the forward steps, in a frame for which `counts_steps` holds.
 STEP = "step"
@@ -47,6 +54,11 @@ def is_loop_machinery(mark: Mark | None) -> bool:
     Their iterations are not the steps of that while: they nest, or recompute from checkpoints.
     """
     return bool(mark and mark.shots and is_loop_code(mark.shots[-1].code))
+
+
+def is_plain_loop(mark: Mark | None) -> bool:
+    """Whether it is the one loop of that machinery whose iterations are the steps themselves."""
+    return bool(mark and is_loop_machinery(mark) and mark.shots[-1].code.co_name == "while_loop")
 
 
 def counts_steps(code: CodeType) -> bool:
@@ -86,17 +98,28 @@ def repeatable(function: Any, call: Callable[[], Any]) -> Callable[[], Any]:
     return again
 
 
+def workspaces(tree: Any) -> tuple[str, ...]:
+    """The paths of what solvers have left of their trials: a rejected one may be NaN there."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_solution)
+    return tuple(f"{jax.tree_util.keystr(path)}.state" for path, x in nodes if _is_solution(x))
+
+
+def _is_solution(node: Any) -> bool:
+    return type(node).__name__ == "Solution" and type(node).__module__.startswith("optimistix")
+
+
 def is_packaging(node: Any) -> bool:
-    """Whether it is a pytree node of Flax's that the user does not write in a path."""
+    """Whether it is a library's pytree node that the user does not write in a path."""
     return any(
-        (cls.__name__, cls.__module__.rpartition(".")[0])
-        in (("Variable", "flax.nnx"), ("NodeStates", "flax.nnx"), ("AxisMetadata", "flax.core"))
+        (cls.__name__, cls.__module__.rpartition(".")[0]) in _PACKAGING
         for cls in type(node).__mro__
     )
 
 
 def contents(packaging: Any) -> list[Any]:
     """The pytrees in it, in the order of its leaves. Empty if it only boxes arrays."""
+    if type(packaging).__name__ == "OptimizerState":
+        return [packaging.tree_def.unflatten(packaging.packed_state)]
     return (
         list(getattr(packaging, "states", ())) if type(packaging).__name__ == "NodeStates" else []
     )

@@ -21,10 +21,10 @@ def leaves_with_path(tree: Any) -> Iterator[tuple[KeyPath, Any]]:
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=libraries.is_packaging):
         if not libraries.is_packaging(node):
             yield path, node
-        elif len(leaves := jax.tree.leaves(node)) > 1 and (parts := libraries.contents(node)):
+        elif parts := libraries.contents(node):
             yield from ((path + rest, x) for part in parts for rest, x in leaves_with_path(part))
         else:
-            yield from ((path, leaf) for leaf in leaves)
+            yield from ((path, leaf) for leaf in jax.tree.leaves(node))
 
 
 def labelled(label: str, tree: Any) -> list[tuple[str, Any]]:

@@ -15,7 +15,7 @@ from .arrays import is_key, to_host
 from .isolation import one_device
 from .marks import is_users
 from .notes import Slot, thaw
-from .tape import Equation, Execution, Index, Mark, Noted, Path, Shot, Tape, TracedScope
+from .tape import Equation, Execution, Index, Mark, Noted, Path, Shot, Tape, TracedScope, Turn
 from .walk import ELEMENTWISE, Element, readings
 
 _MOST_READ = 300
@@ -83,7 +83,8 @@ def position_of(tape: Tape, op: Equation, batch: Batch) -> list[tuple[str, int]]
         for at, turn in enumerate(op.where.path)
         if turn.kind == "shard" or (turn.kind == "loop" and at < depth)
     ]
-    steps = (("iteration", step) for step in _forward_steps(tape, place, batch))
+    counts = list(_forward_steps(tape, place, batch)) or _plain_steps(place, rounds)
+    steps = (("iteration", step) for step in counts)
     turns: deque[tuple[str, int]] = deque()
     for is_machinery, run in groupby(rounds, lambda turn: libraries.is_loop_machinery(turn.mark)):
         own = (("shard" if turn.kind == "shard" else "iteration", turn.number) for turn in run)
@@ -115,6 +116,14 @@ def _forward_steps(tape: Tape, place: Execution | None, batch: Batch) -> Iterato
                 step = frame_of(tape, shot, path, batch).locals.get(libraries.STEP)
                 if isinstance(step, jax.Array | int):
                     yield int(np.max(step))
+
+
+def _plain_steps(place: Execution | None, rounds: Sequence[Turn]) -> list[int]:
+    """Optimistix traces the user's function before its loop, so no frame there has the count."""
+    if any(mark.scope.rule == "bwd" for mark, _ in callers(place)):
+        return []
+    solver = next((turn for turn in rounds if libraries.is_loop_machinery(turn.mark)), None)
+    return [solver.number] if solver and libraries.is_plain_loop(solver.mark) else []
 
 
 def user_of_rule(place: Execution | None) -> Execution | None:
