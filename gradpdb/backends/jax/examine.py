@@ -19,13 +19,14 @@ from ...model.findings.graphs import Checked, CheckFired
 from ...model.findings.values import Made
 from ...runtime.faults import report_fault, say_once
 from ...runtime.options import Options
-from . import FRAMEWORK, earlier, private, progress
+from . import FRAMEWORK, earlier, jaxprs, libraries, private, progress
 from .arrays import floats
 from .blame import BadResult, UndecidedError, bad_elements, judge
 from .calls import CheckedCall, Leaf, badness, program_stack
 from .events import finding_of, graph_of
 from .interpreter import inside
 from .isolation import one_device, unobserved
+from .marks import read_traceback
 from .rerun import Run, rerun
 from .tape import Where
 from .unexplained import not_rerun, obstacle_of, without_culprit
@@ -189,6 +190,12 @@ def _run_again(
     # its jaxpr, so that a healthy program is not traced again.
     if call.split and (run := traced_again(leaves, exactly=False)):
         return verdict(run)
+    # But each run of a solver compiles its loops, so there the first run is made to serve for both.
+    if not habit.ops and _has_solver(call):
+        run = traced_again(leaves, exactly=True)
+        if run and run.detail == "traced":
+            habit.is_healthy = (finding := verdict(run)) is None
+            return finding
     try:
         cached = attempt("cached")
     except Exception as error:
@@ -212,6 +219,12 @@ def _run_again(
             return finding
     habit.is_healthy |= not decided
     return verdict(cached) if decided else None
+
+
+def _has_solver(call: CheckedCall) -> bool:
+    eqns = jaxprs.equations(call.jaxpr()) if call.jaxpr else ()
+    loops = (eqn.source_info.traceback for eqn in eqns if eqn.primitive.name in ("while", "scan"))
+    return any(libraries.is_loop_machinery(read_traceback(each)) for each in loops if each)
 
 
 def _repeats(first: list[Leaf], second: list[Leaf], exactly: bool) -> bool:
