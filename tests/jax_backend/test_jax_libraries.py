@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 import optax
 import optimistix as optx
 import pytest
-from numpyro.infer import SVI, Trace_ELBO, init_to_uniform
+from numpyro.infer import SVI, Trace_ELBO, init_to_uniform, init_to_value
 from numpyro.infer.util import initialize_model
 from support import assert_blames, diagnosis_of, failure_of, line_at
 
@@ -102,6 +102,24 @@ def test_optimistix_raises_about_a_jacobian():
     assert_blames(gradpdb.diagnose(caught.value), FORWARD)
 
 
+def test_optimistix_counts_its_steps_and_may_keep_a_rejected_nan():
+    def cost(x, target):
+        return jnp.log(x) - target  # culprit
+
+    def surface(p, _):
+        return p[0] ** 2 + 9 * p[1] - jnp.log(p[1])
+
+    with pytest.raises(eqx.EquinoxRuntimeError) as caught, gradpdb.record():
+        optx.fixed_point(cost, optx.FixedPointIteration(1e-3, 1e-3), jnp.array(9.0), 0.0)
+    diagnosis = gradpdb.diagnose(caught.value)
+    assert_blames(diagnosis, FORWARD)
+    assert diagnosis.culprit.position == [3]  # 9, 2.2, 0.79, -0.24
+    with gradpdb.record():
+        solver, start = optx.NelderMead(1e-2, 1e-2), jnp.array([0.0, 1])
+        found = optx.minimise(surface, solver, start, max_steps=16, throw=False)
+    assert np.isfinite(found.value).all() and np.isnan(found.state.f_simplex).any()
+
+
 def test_an_equinox_step_speaks_of_the_models_own_parts():
     def loss(model, x):
         return jnp.linalg.norm(jax.vmap(model)(x), axis=1).sum()  # culprit
@@ -180,6 +198,18 @@ def test_numpyro_may_reject_its_starting_points():
     assert np.all(found.z["rate"] > 0)
 
 
+@pytest.mark.parametrize("chains", [(), (2,)])
+def test_numpyro_finds_no_starting_point(chains):
+    keys = jax.random.split(jax.random.key(0), chains)
+    strategy = init_to_value(values={"rate": 1.0})
+    start = {"model_args": (jnp.array([1.0, 0]),), "init_strategy": strategy}
+    with pytest.raises(RuntimeError, match="valid initial") as caught, gradpdb.record():
+        initialize_model(keys, growth, dynamic_args=bool(chains), **start)
+    diagnosis = gradpdb.diagnose(caught.value)
+    assert_blames(diagnosis, BACKWARD)
+    assert "made the program raise RuntimeError" in diagnosis.summary
+
+
 def test_numpyros_svi():
     def guide(x):
         numpyro.sample("rate", dist.Delta(numpyro.param("best", 1.0)))
@@ -188,7 +218,9 @@ def test_numpyros_svi():
     update = jax.jit(svi.update)
     with gradpdb.record():
         state, _ = update(svi.init(jax.random.key(0), jnp.ones(2)), jnp.ones(2))
-    assert_blames(diagnosis_of(lambda: update(state, jnp.array([1.0, 0]))), BACKWARD)
+    diagnosis = diagnosis_of(lambda: update(state, jnp.array([1.0, 0])))
+    assert_blames(diagnosis, BACKWARD)
+    assert diagnosis.trail[-1].what == "the NaN reached optim_state[1].best[0] in update(...)[0]"
 
 
 def test_a_guarded_step_may_log_its_gradient_until_the_guard_gives_up():

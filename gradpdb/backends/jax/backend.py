@@ -9,7 +9,18 @@ import jaxlib
 
 from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, ValueHistory
 from . import FRAMEWORK as FRAMEWORK
-from . import arrays, checking, earlier, escapes, examine, jitted, private, refusals, transforms
+from . import (
+    arrays,
+    checking,
+    earlier,
+    escapes,
+    examine,
+    jitted,
+    private,
+    refusals,
+    starting_points,
+    transforms,
+)
 
 # JAX's own messages name the user's lines, and must not take ours for them.
 if private.CLEAN_TRACEBACKS.usable():
@@ -40,7 +51,8 @@ def install(undo: ExitStack) -> None:
 
 def explain(error: BaseException) -> Finding | None:
     # JAX's own exceptions are raised while tracing, with the user's frames in them.
-    return checking.run(refusals.explain, (error,), {})  # type: ignore[no-any-return]
+    found = (checking.run(each.explain, (error,), {}) for each in (refusals, starting_points))
+    return next(filter(None, found), None)
 
 
 def history_of(value: object) -> ValueHistory | None:

@@ -77,7 +77,12 @@ def note(error: BaseException, describe: Callable[[], CheckedCall]) -> None:
 def explain(error: BaseException) -> Finding | None:
     if _last is None or _message(error) != _last.message or (found := _last.finding) is None:
         return None
+    return stopping(found, _last.call, error)
+
+
+def stopping(found: Finding, call: CheckedCall, error: BaseException) -> Finding:
+    """The finding, as the cause of an error that the call has raised."""
     assert isinstance(found.symptom, Arrival)
-    site, value = Site(_last.call.stack), found.symptom.value
+    site, value = Site(call.stack), found.symptom.value
     stop = Arrival(place="exception", value=value, site=site, detail=type(error).__name__)
-    return replace(found, symptom=stop, call=_last.call.stack, stopped=True)
+    return replace(found, symptom=stop, call=call.stack, stopped=True)
