@@ -88,3 +88,11 @@ def test_a_faint_gradient_does_not_have_size_zero(dtype, factor, deferred, monke
     failure = failure_of(lambda: (x.sqrt().exp() * factor).sum().backward())
     (user,) = failure.graph.outputs(failure.node)
     assert failure.graph.gradient_size(user) == pytest.approx(factor, rel=1e-6, abs=0)
+
+
+def test_nor_does_one_in_jax():
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64():
+        failure = failure_of(lambda: jax.grad(lambda x: jax.numpy.sqrt(x) * 1e-200)(0.0))
+        (user,) = failure.graph.outputs(failure.node)
+        assert failure.graph.gradient_size(user) == pytest.approx(1e-200, rel=1e-6, abs=0)

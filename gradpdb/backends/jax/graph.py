@@ -185,8 +185,12 @@ class TapeGraph:
     def gradient_size(self, node: Node) -> float | None:
         arrays = [floats(value.data) for value in self._backward(node)[0]]
         with np.errstate(all="ignore"):
-            squares = [np.square(np.abs(a), dtype=float).sum() for a in arrays if a is not None]
-            return float(np.sqrt(sum(squares))) if squares else None
+            sizes = [np.abs(a).astype(float).ravel() for a in arrays if a is not None]
+            if not sizes:
+                return None
+            joined = np.concatenate(sizes)
+            peak = float(joined.max(initial=0))  # scaled by it, no square overflows or vanishes
+            return peak * float(np.linalg.norm(joined / peak)) if 0 < peak < np.inf else peak
 
     def saved(self, node: Node) -> dict[str, Any]:
         residuals = _arrays(self._backward(node)[2])
