@@ -10,6 +10,8 @@ from support import failure_of, write
 from gradpdb.model import Frame, Moment, Span
 from gradpdb.report import picture, text
 
+in_both_browsers = pytest.mark.parametrize("browser", ["chromium", "firefox"])
+
 PHONE = {"width": 390, "height": 800}
 IN_VIEW = """element => {
   const { x, y, width, height } = element.getClientRects()[0];
@@ -60,6 +62,7 @@ total.backward()
     assert "setting_64" not in names
 
 
+@in_both_browsers
 def test_the_marked_part_of_a_long_line_and_the_user_s_frames_are_in_view(visit, sketch):
     terms = " + ".join(f"term_{number}" for number in range(90))
     line = f"y = {terms} + sqrt(x) + {terms}\n"
@@ -87,6 +90,7 @@ def test_the_marked_part_of_a_long_line_and_the_user_s_frames_are_in_view(visit,
     assert "not available" in page.inner_text("#details")
 
 
+@in_both_browsers
 def test_on_a_phone_a_tap_brings_the_details_into_view(visit, recurrent):
     page = visit(picture.html(recurrent()), **PHONE)
     title, box = page.locator("#details h2"), page.locator(".box.culprit")
@@ -95,15 +99,19 @@ def test_on_a_phone_a_tap_brings_the_details_into_view(visit, recurrent):
     assert (title.inner_text(), in_view(title)) == ("Sqrt", True)
     page.get_by_role("button", name="Back up").click()
     assert in_view(box)
-    page.locator(".fold:visible").first.dblclick()
+    page.locator(".fold:visible").first.click()
+    page.wait_for_function(f"() => ({IN_VIEW})(document.querySelector('#details h2'))")
+    page.get_by_role("button", name="Open this fold").click()
     assert page.inner_text("#view-title") == "inside 4 ops ×17"
     assert in_view(page.locator(".box:focus"))
 
 
+@in_both_browsers
 def test_a_fold_inside_a_fold_opens(visit, recurrent):
     page = visit(picture.html(recurrent(steps=40, bad=17)))
-    page.locator(".fold:visible").first.dblclick()
-    page.locator(".fold:visible", has_text="Tanh").dblclick()
+    for name in ("4 ops ×17", "Tanh"):
+        page.locator(".fold:visible", has_text=name).click()
+        page.get_by_role("button", name="Open this fold").click()
     page.locator(".box:visible", has_text="t = 5,").click()
     assert page.locator(".locals tr").first.inner_text().split() == ["t", "5"]
     page.keyboard.press("Escape")
@@ -127,6 +135,7 @@ def test_a_red_fold_opens_at_its_red_path(visit, sketch):
     assert in_view(chosen)
 
 
+@in_both_browsers
 def test_the_plot_names_iterations_and_its_points_can_be_chosen(visit, recurrent):
     page = visit(picture.html(recurrent(steps=25, bad=3)), height=680)
     assert in_view(page.locator(".box.culprit"))

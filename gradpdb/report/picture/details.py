@@ -35,7 +35,10 @@ class Details:
         self.sources = Excerpts(cleaner)
         self._reader = Reader()
         self._indexes: dict[str, int] = {}
-        self._excerpts: dict[object, int] = {}
+        #: By place: the index of the excerpt, and the variables that matter there.
+        self._places: dict[object, tuple[int, list[str]]] = {}
+        #: The stacks of a graph share most of their values. Each is kept, and so is its id.
+        self._described: dict[tuple[int, bool, bool], tuple[object, int]] = {}
         self.entries: list[Data] = []
         self.shared: list[object] = []
 
@@ -113,21 +116,22 @@ class Details:
         return {"stack": rows}
 
     def _frame(self, frame: Frame) -> Data:
-        used = [*source.loop_variables(frame), *source.names_on_line(frame, _MOST_SOURCE_LINES)]
+        excerpt, used = self._place(frame)
         rows = self._values(frame.locals, frame.notes, evidence=False, first=used)
         return {
             "where": words.one_line(frame.where),
             "function": words.one_line(frame.function),
             "own": frame.owner == "user",
             "locals": self._share(rows),
-            "source": self._source(frame),
+            "source": excerpt,
         }
 
-    def _source(self, frame: Frame) -> int:
+    def _place(self, frame: Frame) -> tuple[int, list[str]]:
         place = id(frame.source), frame.line, frame.span
-        if place not in self._excerpts:
-            self._excerpts[place] = self._share(self.sources.excerpt(frame))
-        return self._excerpts[place]
+        if place not in self._places:
+            used = [*source.loop_variables(frame), *source.names_on_line(frame, _MOST_SOURCE_LINES)]
+            self._places[place] = self._share(self.sources.excerpt(frame)), used
+        return self._places[place]
 
     def _values(
         self,
@@ -146,12 +150,19 @@ class Details:
         rows = []
         for at, (name, value) in enumerate(ordered):
             if at < _MOST_VALUES or name in first:
-                value = self._cleaner.value(value, is_secret_name(name))
-                described = self._reader.describe(value, evidence=evidence)
-                rows.append([words.one_line(name), self._share(described), notes.get(name, "")])
+                described = self._value(value, is_secret_name(name), evidence)
+                rows.append([words.one_line(name), described, notes.get(name, "")])
         if more := len(values) - len(rows):
             rows.append(["", self._share({"text": f"{more:,} more"}), ""])
         return rows
+
+    def _value(self, value: object, secret: bool, evidence: bool) -> int:
+        key = id(value), secret, evidence
+        if key not in self._described:
+            cleaned = self._cleaner.value(value, secret)
+            index = self._share(self._reader.describe(cleaned, evidence=evidence))
+            self._described[key] = value, index
+        return self._described[key][1]
 
     def _share(self, data: object) -> int:
         index = self._indexes.setdefault(json.dumps(data), len(self.shared))
