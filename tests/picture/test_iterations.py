@@ -111,6 +111,23 @@ def test_a_graph_with_no_loop_shows_no_count(body):
     assert not counts(director)
 
 
+def a_counted_while_loop(x):
+    step = 0
+    while step < 31:
+        x = bend(x)
+        step += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("body", "last"), [(a_counted_while_loop, "step = 30"), (no_counter, "run 93 of 93")]
+)
+def test_a_node_is_named_by_its_counter_or_else_by_its_number(body, last):
+    director = director_of(body)
+    nodes = [director.survey.nodes[key] for key in director.survey.order]
+    assert director.iterations.names([n for n in nodes if n.name == "TanhBackward0"])[-1] == last
+
+
 def test_the_points_of_a_scan_name_their_iteration():
     jax = pytest.importorskip("jax")
 

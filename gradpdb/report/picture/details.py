@@ -13,6 +13,7 @@ from ...runtime.faults import contained
 from ..secrets import Cleaner, is_secret_name
 from . import words
 from .excerpts import Excerpts
+from .iterations import loop_names
 from .scene import Box
 from .survey import Survey
 from .values import Reader
@@ -129,7 +130,7 @@ class Details:
     def _place(self, frame: Frame) -> tuple[int, list[str]]:
         place = id(frame.source), frame.line, frame.span
         if place not in self._places:
-            used = [*source.loop_variables(frame), *source.names_on_line(frame, _MOST_SOURCE_LINES)]
+            used = [*loop_names(frame), *source.names_on_line(frame, _MOST_SOURCE_LINES)]
             self._places[place] = self._share(self.sources.excerpt(frame)), used
         return self._places[place]
 

@@ -125,10 +125,14 @@ class Iterations:
             turns = {(at, "iteration"): each for at, each in enumerate(node.iterations)}
             self._moments[node.id] = _Moment(
                 tuple((frame.file, frame.line, frame.span) for frame in stack),
-                _integers(stack, source.loop_variables) | turns,
+                _integers(stack, loop_names) | turns,
                 _integers(stack, source.counting_variables) | turns,
             )
         return self._moments[node.id]
+
+
+def loop_names(frame: Frame) -> list[str]:
+    return [*source.while_counters(frame), *source.loop_variables(frame)]
 
 
 def _integers(stack: Stack, names: Callable[[Frame], list[str]]) -> dict[_Counter, int]:

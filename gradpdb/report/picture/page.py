@@ -84,8 +84,10 @@ def _moment(stack: Stack, cleaner: Cleaner) -> list[str]:
         values = {n: cleaner.value(each, is_secret_name(n)) for n, each in frame.locals.items()}
         return replace(frame, locals=values)
 
-    variables, callers = text.moment(tuple(map(cleaned, stack)))
-    return [line.replace("\xa0", " ") for line in (variables, *callers)]
+    with contained("reading the variables for the picture's header"):
+        variables, callers = text.moment(tuple(map(cleaned, stack)))
+        return [line.replace("\xa0", " ") for line in (variables, *callers)]
+    return []
 
 
 def _levels(failure: Failure, diagnosis: Diagnosis) -> list[str]:
