@@ -15,7 +15,8 @@ from ..tensors import is_backed, quiet
 from .holders import read_variable, write_variable
 from .object_state import ObjectStates, can_save, restore_collection, restore_dict, restore_tensor
 from .random_state import RandomStates, global_generators
-from .reach import Reach, is_copyable
+from .reach import Reach
+from .sorts import is_copyable
 from .write_journal import WriteJournal
 
 _MOST_COPIED = 4 * 2**30

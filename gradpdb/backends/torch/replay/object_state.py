@@ -14,7 +14,8 @@ from ..compat import dispatch, memory
 from ..tensors import quiet
 from .changes import Change, Ends, Sort, are_same, is_counter, sort_of_items
 from .holders import UNBOUND, Holder, read_variable, write_variable
-from .reach import MutableCollection, Reach, is_source, is_standard_dict
+from .reach import MutableCollection, Reach
+from .sorts import is_source, is_standard_dict
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -1,56 +1,43 @@
 """Find what a call can get at: through its arguments, closure, globals and their attributes."""
 
-import dataclasses
-import dis
 import functools
-import io
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Iterable
 from types import (
     BuiltinMethodType,
     CellType,
-    CodeType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
-    SimpleNamespace,
 )
-from typing import Any, Literal, NamedTuple, TypeVar
-from weakref import ProxyTypes
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
 
-from .... import frames
-from ..compat import dispatch, memory
+from ..compat import dispatch
 from .holders import Attributes, Holder, read_variable
-from .random_state import GENERATORS, NamedGenerators
+from .named import globals_named, resized_by
+from .random_state import NamedGenerators
+from .sorts import (
+    Sort,
+    is_bound_to_source,
+    is_copyable,
+    owner_of,
+    owner_of_module,
+    slots_of,
+    sort_of,
+)
 
 T = TypeVar("T")
 MutableCollection = list[Any] | set[Any] | deque[Any]
 Named = tuple[str, object]
-Sort = Literal[
-    "tensor", "module", "generator", "source", "array", "callable", "cell", "class",
-    "dict", "lazy dict", "collection", "tuple", "attributes",
-]  # fmt: skip
 
 _PLAIN = frozenset((int, float, bool, str, bytes, complex, type(None)))
 _NO_STATE = _PLAIN | {ModuleType, FunctionType, type}
 _MOST_OBJECTS = 200_000
-#: Of the framework's own classes, a thorough walk looks into only these.
-_STATEFUL = (nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
-#: Like iterators and files, these hand out each item once. By name: most are never imported.
-_CHANNELS = {
-    *("queue.Queue", "_queue.SimpleQueue", "_socket.socket"),
-    *("multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue"),
-    "multiprocessing.connection._ConnectionBase",
-}
 
 
 class Limits(NamedTuple):
@@ -163,7 +150,7 @@ class Reach:
 
     def _add_function(self, function: FunctionType) -> list[object]:
         """Returns the functions that it may call."""
-        names = _globals_named(function.__code__)
+        names = globals_named(function.__code__)
         if names is None:  # a library's decorator, perhaps
             wrapped = getattr(function, "__wrapped__", None)
             return [] if wrapped is None else [wrapped]
@@ -178,7 +165,7 @@ class Reach:
         cls: type = type(value)
         if limits.without and issubclass(cls, limits.without):
             return []
-        sort, has_attributes = _sort_of(cls, limits.thorough)
+        sort, has_attributes = sort_of(cls, limits.thorough)
         if sort == "module":
             self.modules.append((name, value))
             return []
@@ -193,7 +180,7 @@ class Reach:
                     self.tensors.append((name, value))
         elif sort == "generator":
             self.generators.append((name, value))
-        elif sort == "source" or (sort == "callable" and _is_bound_to_source(value)):
+        elif sort == "source" or (sort == "callable" and is_bound_to_source(value)):
             self.sources.append((name, value))
         elif sort == "array":
             self.arrays.append(value)
@@ -202,7 +189,7 @@ class Reach:
         elif sort is not None and depth < limits.depth:
             members += self._items(vars(value) if sort == "attributes" else value, sort)
         if limits.thorough and sort != "class":
-            members += self._variables_of(Attributes(value), _slots_of(cls))
+            members += self._variables_of(Attributes(value), slots_of(cls))
         if has_attributes:
             members += enumerate((object.__getattribute__(value, "__dict__"), type(value)))
         return members
@@ -230,7 +217,7 @@ class Reach:
     def _members_of_code(self, value: object) -> list[tuple[object, object]]:
         """What a class, a cell or a callable leads to, in a thorough walk."""
         if isinstance(value, type):
-            if _owner_of(value) != "user":
+            if owner_of(value) != "user":
                 return []
             data = [n for n, each in vars(value).items() if type(each) in (int, float, Tensor)]
             self._variables_of(Attributes(value), [n for n in data if not n.startswith("__")])
@@ -247,7 +234,7 @@ class Reach:
         code = value.__code__
         found: list[tuple[object, object]] = [(0, value.__defaults__)]
         found += zip(code.co_freevars, value.__closure__ or (), strict=True)
-        if (names := _globals_named(code)) is not None:
+        if (names := globals_named(code)) is not None:
             found += [(0, value.__dict__), *self.note_globals(value.__globals__, names)]
             self.resized |= resized_by(code)
         return found
@@ -263,7 +250,7 @@ class Reach:
         for _, value in found:
             if type(value) is ModuleType and value not in modules:
                 modules.add(value)
-                if _owner_of_module(vars(value).get("__name__", "")) == "user":
+                if owner_of_module(vars(value).get("__name__", "")) == "user":
                     found += self._variables_of(vars(value), [n for n in names if n in vars(value)])
         return found
 
@@ -272,15 +259,6 @@ def _unwrapped(member: Any) -> object:
     if type(member) in (staticmethod, classmethod):
         return member.__func__
     return member.fget if type(member) is property else member
-
-
-def is_copyable(tensor: Tensor) -> bool:
-    return memory.is_dense(tensor) and not nn.parameter.is_lazy(tensor)
-
-
-def is_standard_dict(cls: type) -> bool:
-    """Whether reading and writing its items is sure to run none of the program's code."""
-    return cls.__module__ in ("builtins", "collections")
 
 
 def _named(
@@ -298,141 +276,3 @@ def _unbound(bound: "functools.partial[object] | MethodType") -> tuple[Named, ob
     if isinstance(bound, MethodType):
         return ("self", bound.__self__), bound.__func__
     return ("partial", (*bound.args, *bound.keywords.values())), bound.func
-
-
-@functools.lru_cache(maxsize=1024)
-def _sort_of(cls: type, thorough: bool) -> tuple[Sort | None, bool]:
-    """The sort of an instance, and whether its `__dict__` and class are walked besides."""
-    if not thorough:
-        return _quick_sort_of(cls), False
-    if issubclass(cls, (Tensor, ModuleType, type)) or cls in _CODE_SORTS:
-        return _thorough_sort_of(cls), False
-    is_entered = issubclass(cls, _STATEFUL) or _owner_of(cls) != "framework"
-    sort = _thorough_sort_of(cls)
-    return sort, bool(cls.__dictoffset__) and is_entered and sort != "source"
-
-
-_CODE_SORTS: dict[type, Sort] = {
-    FunctionType: "callable",
-    MethodType: "callable",
-    functools.partial: "callable",
-    BuiltinMethodType: "callable",
-    MethodWrapperType: "callable",
-    CellType: "cell",
-}
-_BASES: list[tuple[type | tuple[type, ...], Sort]] = [
-    (Tensor, "tensor"),
-    (np.ndarray, "array"),
-    (GENERATORS, "generator"),
-    (dict, "dict"),
-    (tuple, "tuple"),
-]
-
-
-def _thorough_sort_of(cls: type) -> Sort | None:
-    if issubclass(cls, type):
-        return "class"
-    if _is_source(cls):
-        return "source"
-    if cls in (list, set, deque) or (issubclass(cls, list | deque) and _owner_of(cls) == "user"):
-        return "collection"
-    if issubclass(cls, dict) and not is_standard_dict(cls) and _owner_of(cls) != "user":
-        return "lazy dict"  # a library's registry may import modules when it is copied
-    return _CODE_SORTS.get(cls) or next((s for base, s in _BASES if issubclass(cls, base)), None)
-
-
-def _quick_sort_of(cls: type) -> Sort | None:
-    """None for what is left alone: parameters, loggers, loaders, functions."""
-    if issubclass(cls, (nn.Parameter, torch.optim.Optimizer, type)):
-        return None
-    more: list[tuple[Any, Sort]] = [((list, deque), "collection"), (LRScheduler, "attributes")]
-    if issubclass(cls, nn.Module):
-        return "module"
-    for base, sort in (*_BASES, *more):
-        if issubclass(cls, base):
-            return sort
-    if _is_source(cls):
-        return "source"
-    if not cls.__dictoffset__:
-        return None
-    # Batches are mappings, or can be moved to a device.
-    is_data = issubclass(cls, (Mapping, SimpleNamespace)) or hasattr(cls, "to")
-    is_users = _owner_of_module(cls.__module__) == "user"
-    return "attributes" if is_users or is_data or dataclasses.is_dataclass(cls) else None
-
-
-def _is_source(cls: type) -> bool:
-    """The user's own iterator is none: its attributes are saved, as any object's are."""
-    names = {f"{base.__module__}.{base.__name__}" for base in cls.__mro__}
-    if issubclass(cls, io.IOBase) or not names.isdisjoint(_CHANNELS):
-        return True
-    # A weak proxy has every special method, whatever it stands for.
-    is_iterator = issubclass(cls, Iterator) and not issubclass(cls, (nn.Module, *ProxyTypes))
-    return is_iterator and _owner_of(cls) != "user"
-
-
-def _is_bound_to_source(function: Any) -> bool:
-    """Such as `batches.__next__`, or `partial(next, batches)`."""
-    if isinstance(function, functools.partial):
-        return isinstance(function.func, BuiltinMethodType) and any(map(is_source, function.args))
-    return is_source(getattr(function, "__self__", None))
-
-
-@functools.lru_cache(maxsize=1024)
-def _slots_of(cls: type) -> tuple[str, ...]:
-    return tuple(
-        name
-        for base in cls.__mro__
-        if "__slots__" in vars(base) and _owner_of(base) == "user"
-        for name, member in vars(base).items()
-        if type(member) is MemberDescriptorType
-    )
-
-
-def is_source(value: object) -> bool:
-    cls: type = type(value)
-    return _sort_of(cls, False)[0] == "source"
-
-
-def is_from_library(value: object) -> bool:
-    return _owner_of(type(value)) == "library"
-
-
-def _owner_of(cls: type) -> str:
-    """A namespace holds the user's data, whoever wrote its class."""
-    if cls.__module__ == "__main__" or cls.__name__ in ("SimpleNamespace", "Namespace"):
-        return "user"
-    return _owner_of_module(cls.__module__)
-
-
-def _owner_of_module(name: str) -> str:
-    if file := getattr(sys.modules.get(name), "__file__", None):
-        return frames.owner_of(file)
-    # `runpy` gives its scripts names like `<run_path>`, and a notebook has no file.
-    return "user" if name == "__main__" or name.startswith("<") else "framework"
-
-
-@functools.lru_cache(maxsize=256)
-def _globals_named(code: CodeType) -> tuple[str, ...] | None:
-    """None for code that is not the user's."""
-    if frames.owner_of(code.co_filename) != "user":
-        return None
-    return tuple(dict.fromkeys(_names_in(code)))
-
-
-@functools.lru_cache(maxsize=1024)
-def resized_by(code: CodeType) -> frozenset[str]:
-    """`a`, `b` and `c`, for code that has `a.resize(...)`, `x.b.resize(...)` or `x["c"].resize`."""
-    if "resize" not in _names_in(code):
-        return frozenset()
-    named = (each.argval for each in dis.get_instructions(code) if type(each.argval) is str)
-    found = {first for first, second in pairwise(named) if second == "resize"}
-    return frozenset(found).union(*(resized_by(c) for c in code.co_consts if type(c) is CodeType))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    """The names that some code, or code nested in it, may look up outside a function's frame."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

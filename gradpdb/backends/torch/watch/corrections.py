@@ -19,7 +19,8 @@ from ....model import Failure, Frame
 from ....model.mending import Edit, Fate, Shown
 from ..replay.holders import UNBOUND, write_variable
 from ..replay.object_state import has_same_bits
-from ..replay.reach import THOROUGH, is_copyable
+from ..replay.reach import THOROUGH
+from ..replay.sorts import is_copyable
 from ..replay.sources import Take
 from ..tensors import quiet
 from .step import TrainingStep

@@ -16,7 +16,8 @@ from ..replay.changes import holds_arrays
 from ..replay.holders import Holder, key_of, read_variable
 from ..replay.object_state import ObjectStates
 from ..replay.random_state import GENERATORS
-from ..replay.reach import Limits, Reach, is_source
+from ..replay.reach import Limits, Reach
+from ..replay.sorts import is_source
 from ..tensors import quiet
 from .layout import Layouts
 from .spares import Spares

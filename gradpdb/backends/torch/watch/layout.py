@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..compat import training
 from ..replay.random_state import GENERATORS
-from ..replay.reach import is_copyable
+from ..replay.sorts import is_copyable
 
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
 

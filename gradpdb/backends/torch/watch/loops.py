@@ -15,7 +15,8 @@ from ....source import StepStatements, is_in_inner_loop, step_between
 from ..backward import deep_graphs
 from ..compat import autodiff
 from ..record import node_stacks
-from ..replay.reach import Limits, Reach, is_from_library
+from ..replay.reach import Limits, Reach
+from ..replay.sorts import is_from_library
 
 _NAMED = Limits(nbytes=-1, depth=sys.maxsize, items=64, thorough=True)
 

@@ -18,11 +18,9 @@ import torch
 from torch.amp import GradScaler
 
 from .... import frames
-from ....model import Failure, Finding, NonFiniteGradientError
+from ....model import Finding
 from ....model.findings.doubts import SpoiledOutsideStep, UnforeseenBackward
-from ....model.findings.remarks import RecordsNextSteps
 from ....runtime import backends, reloading, session
-from ....runtime.detours import Detour
 from ....runtime.faults import contained, say_once
 from ....runtime.options import Options
 from ....runtime.patching import patch
@@ -31,23 +29,21 @@ from ....source import StepStatements
 from .. import FRAMEWORK
 from ..compat import dynamo, memory
 from ..compat.autodiff import BackwardCall
-from ..replay.reach import resized_by
+from ..replay.named import resized_by
 from . import findings, hooks
 from .batches import Batches
 from .failed_step import FailedStep, deserves_replay
 from .habits import Habits
 from .loops import Loops
 from .observer import Halt, Observer, Update
+from .script_failures import ScriptFailures, Stop
 from .script_step import ScriptStep, in_script
 from .step import TrainingStep, parameters_of
 from .step_state import StepParts, StepState
-from .undo import Undo, excuse_scaler
-from .waiting_script import WaitingScript
+from .undo import Undo
 
 #: This many backward calls are recorded at the start, and again after anything unforeseen.
 RECORDED_CALLS = 20
-#: Reports a failure and opens the prompt on it.
-Stop = Callable[[Failure, BaseException], None]
 
 
 @dataclass
@@ -72,11 +68,18 @@ class ScriptWatcher:
     ) -> None:
         self._options, self._switch = options, switch
         self._stop = None if options.keep_going else stop
-        self._detours: list[Detour] = []
         self._until_next_step = ExitStack()
         self._tripwire = Tripwire(self._start, dynamo.hide)
         self._loops, self._batches = Loops(self._tripwire), Batches()
         self._habits = Habits(undoes=self._stop is not None)
+        self._failures = ScriptFailures(
+            stop=self._stop,
+            tripwire=self._tripwire,
+            until_next_step=self._until_next_step,
+            start_recording=partial(self._record, True),
+            learn_anew=self._learn_anew,
+            recorded_calls=RECORDED_CALLS,
+        )
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._records = True
         #: Recorded backward calls in a row whose statements are known.
@@ -265,73 +268,14 @@ class ScriptWatcher:
         """In a backward call, or else before an update. Returns the results to go on with."""
         self._end_step()
         failed = FailedStep(running.step, running.before, running.observer, self._habits, error)
-        finding = None
-        with contained("explaining a failed step"):
-            if not session.recording() and (error is None or deserves_replay(error)):
-                finding = self._explained(failed)
-            elif isinstance(error, NonFiniteGradientError):
-                failed.look_at_weights()
         try:
-            if error is None and finding is not None:
-                self._record(True)
-                error = _raised_for(finding)
-            elif error is not None and finding is not None:
-                session.attach(error, finding)
-                self._record(True)
-            if error is None:
-                return results
-            if (waiting := self._mended(failed, error, call is not None)) is None:
-                raise error
+            return self._failures.deal_with(failed, call, results)
         finally:
-            del running, error, failed, finding  # this frame is in the traceback
-        return self._resume(waiting, call)
+            del running, error, failed  # this frame is in the traceback
 
-    def _explained(self, failed: FailedStep) -> Finding:
-        assert isinstance(failed.step, ScriptStep)
-        found = failed.diagnose(failed.step.shorter())
-        if failed.is_unproven:
-            self._habits.survey_again()
-            failed.remarks.append(RecordsNextSteps(RECORDED_CALLS))
-        return in_script(found, failed)
-
-    def _mended(
-        self, failed: FailedStep, error: BaseException, in_backward: bool
-    ) -> WaitingScript | None:
-        """Open the prompt, if there is one. None unless training is to go on."""
-        with contained("opening the prompt"):
-            if self._stop is not None and session.is_attached(error):
-                failure = session.failure_of(error)
-                assert failure is not None
-                with session.paused():
-                    waiting = WaitingScript(failed, failure, self._detours, in_backward)
-                with waiting.offered(failure):
-                    self._stop(failure, error)
-                return waiting if waiting.resumes else None
-        return None
-
-    def _resume(self, waiting: WaitingScript, call: BackwardCall | None) -> Any:
-        failed, results = waiting.failed, None
-        with contained("resuming the script"):
-            if waiting.has_reloaded:
-                self._loops.forget()
-                self._known = 0
-            results = waiting.resume(self._tripwire)
-            if waiting.is_skipped and failed.would_come_back():
-                failed.move_on(inputs=False)
-            if not waiting.has_arrived():
-                for state in failed.first.scalers:
-                    excuse_scaler(self._until_next_step, state.scaler)
-                if call is None:
-                    self._withhold_gradients(failed.before.parameters)
-                else:
-                    results = tuple(map(torch.zeros_like, () if call.accumulates else call.inputs))
-        return results
-
-    def _withhold_gradients(self, parameters: list[torch.Tensor]) -> None:
-        """The script is in an update that must now do nothing."""
-        for each in parameters:
-            if each.is_leaf:
-                each.grad = None
+    def _learn_anew(self) -> None:
+        self._loops.forget()
+        self._known = 0
 
     def _stopped(self, error: BaseException) -> Finding | None:
         """The script has raised or exited between the start of a step and its end."""
@@ -404,15 +348,6 @@ class ScriptWatcher:
 def _stamps(parameters: Any) -> set[tuple[int, int]]:
     gradients = (each.grad for each in parameters)
     return {(id(each), memory.version(each)) for each in gradients if each is not None}
-
-
-def _raised_for(finding: Finding) -> BaseException | None:
-    """None under --keep-going, which reports the failure instead."""
-    try:
-        session.arrived(finding)
-    except NonFiniteGradientError as error:
-        return error.with_traceback(None)
-    return None
 
 
 def _observed(observer: Observer, call: BackwardCall, run: Callable[[], Any]) -> Any:

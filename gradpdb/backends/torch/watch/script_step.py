@@ -18,7 +18,7 @@ from ....runtime.live_frames import Detached, frames_from, variables_of
 from ....source import StepStatements
 from ....source.edits import Alignment
 from ..replay.changes import holds_arrays
-from ..replay.reach import resized_by
+from ..replay.named import resized_by
 from .failed_step import FailedStep
 from .step import TrainingStep
 

@@ -14,7 +14,8 @@ from ..replay.changes import Change
 from ..replay.holders import key_of, read_variable
 from ..replay.object_state import ObjectStates, has_same_bits, written
 from ..replay.random_state import RandomStates, global_generators
-from ..replay.reach import Limits, Reach, is_copyable
+from ..replay.reach import Limits, Reach
+from ..replay.sorts import is_copyable
 from ..replay.sources import Intake
 from ..tensors import quiet
 from .habits import Habits, Survey
