@@ -24,6 +24,7 @@ class Fate(Enum):
     NOT_FOUND = auto()
     RAISED = auto()
     COMPUTED = auto()
+    COPY = auto()
 
 
 class Edit(NamedTuple):

@@ -34,6 +34,10 @@ _FATES = {
     Fate.NOT_FOUND: "Not applied: {name} is no longer in {file}, so it stays as it was.",
     Fate.RAISED: "Not applied: {name} ({place}) raised {detail}.",
     Fate.COMPUTED: "Not applied: your {name}. The step computes that anew: edit the line instead.",
+    Fate.COPY: (
+        "Not applied: your {name}. The prompt shows a copy of it, and the step makes its own anew "
+        "or has several like it: edit the code instead."
+    ),
 }
 _REFUSALS = {
     Refusal.RANKS: (

@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -102,10 +103,14 @@ class Detour:
 
 
 class Bypass:
-    """A `tripwire.Diversion` that leaves out the rest of a step, after the present statement."""
+    """A `tripwire.Diversion` that leaves out the rest of a step, after the present statement.
 
-    def __init__(self, frame: FrameType, step: StepStatements) -> None:
+    The statements that are `kept` still run, unless they are inside another.
+    """
+
+    def __init__(self, frame: FrameType, step: StepStatements, kept: Sequence[ast.stmt]) -> None:
         self._step = step
+        self._kept = [lines_of(each) for each in kept if each in step.block]
         self._current = lines_of(step.block[index_at(step.block, frame.f_lineno) or 0])
 
     def __call__(self, frame: FrameType) -> bool:
@@ -114,6 +119,11 @@ class Bypass:
             return True
         if line not in step.lines:
             return False
+        if ahead := [each for each in self._kept if line < each.stop]:
+            self._current = ahead[0]
+            if line not in self._current:
+                jump_to_line(frame, self._current.start)
+            return True
         if step.end + 1 < len(step.block):
             jump_to_line(frame, lines_of(step.block[step.end + 1]).start)
         elif step.loop is not None and step.block is step.loop.body:

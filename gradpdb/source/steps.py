@@ -68,6 +68,22 @@ class StepStatements:
             return blocks.bound_by([self.loop.target])
         return set() if self.loop else set(self.code.co_varnames[: self.code.co_argcount])
 
+    def prefetches(self, is_data: Callable[[str], bool]) -> list[ast.stmt]:
+        """Assignments after the forward pass that fetch the next round's batch.
+
+        Such a one binds data that the forward pass uses, and reads nothing that the step computes.
+        `is_data` tells whether a variable holds arrays.
+        """
+        computed = set(filter(is_data, blocks.bound_by(self.statements)))
+        used = _names_in(self.block[self.start : self.forward + 1])
+        return [
+            each
+            for each in blocks.in_scope(self.block[self.forward + 1 : self.end + 1])
+            if isinstance(each, ast.Assign)
+            and not blocks.bound_by([each]).isdisjoint(used & computed)
+            and computed.isdisjoint(_names_in([each.value]))
+        ]
+
     @cached_property
     def compiled(self) -> CodeType:
         """Code that runs the statements once, as `blocks.compile_apart` makes it."""
@@ -182,6 +198,6 @@ def _stands_alone(statements: list[ast.stmt], source: Sequence[str], last: int) 
     )
 
 
-def _names_in(statements: Sequence[ast.stmt]) -> set[str]:
+def _names_in(statements: Sequence[ast.AST]) -> set[str]:
     nodes = (node for each in statements for node in ast.walk(each))
     return {each.id for each in nodes if isinstance(each, ast.Name)}

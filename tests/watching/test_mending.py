@@ -155,6 +155,35 @@ def test_a_corrected_batch_counts(run, mend, typed, fetches):
     assert_same(mended, run(corrected, [4], watched=False))
 
 
+@pytest.mark.parametrize(
+    ("settings", "floor"),
+    [
+        ("{'a': [1], 'loss': {'floor': 0.0}}", "own['loss']['floor']"),
+        ("[1, 0.0]", "own[1]"),
+        ("__import__('types').SimpleNamespace(floor=0.0, sizes=[1])", "own.floor"),
+    ],
+)
+def test_a_change_to_settings_that_the_prompt_has_copied_counts(run, mend, settings, floor):
+    root = f"def root(size, own={settings}): return size.clamp_min({floor}).sqrt()"
+    source = STEP.format(root)
+    mended = mend(source, [4, 7], f"{floor} = 1e-9", "retry", "c")
+    assert "Using your own" in mend.said
+    assert_same(mended, run(plainly(source).replace("0.0", "1e-9"), [4, 7], watched=False))
+
+
+def test_a_change_to_settings_that_the_step_makes_anew_is_named(mend):
+    root = "def root(size):\n    own = {'floor': 0.0}\n    return (size + own['floor']).sqrt()"
+    mend(STEP.format(root), [4], "own['floor'] = 1e-9", "retry", "skip", "c")
+    assert "Not applied: your own" in mend.said
+
+
+def test_random_numbers_drawn_at_the_prompt_change_nothing(run, mend):
+    source, draw = STEP.format(FUNCTION), "p torch.rand(2)"
+    mended = mend(source, [4], draw, FIX, "retry", draw, "c")
+    assert_same(mended, run(plainly(source).replace(BROKEN, FIXED), [4], watched=False))
+    assert_same(mend(source, [4], draw, "skip", draw, "c"), mend(source, [4], "skip", "c"))
+
+
 def test_what_cannot_be_applied_is_named_and_nothing_is_lost(run, mend):
     source = STEP.format(MODULE)
     typed = [
@@ -261,6 +290,11 @@ SCRIPTS = {
         "def step(number, x):", "for each in data:\n    step(*each)"
     ),
     "inside with": script("for number, x in data:\n    with torch.enable_grad():"),
+    "a closure made in the loop": script(
+        "for number, x in data:\n    def closure():",
+        "    optimizer.step(closure)",
+        BODY.replace("optimizer.step()", "return loss"),
+    ),
     "backward last": script("for number, x in data:", "", BODY.replace("optimizer.step()\n", "")),
 }
 
@@ -294,6 +328,42 @@ def test_a_script_skips_a_batch(run, mend, name):
     assert run.log == list(range(1, 11))
     without = "data = (each for each in data if each[0] not in BAD)\n" + source.replace("10", "8")
     assert_same(mended, run(without, [2, 6], watched=False))
+
+
+FETCH = "number, x = next(data)\n"
+#: Each step fetches the next one's batch.
+PREFETCHING = {
+    "before backward": script(
+        f"{FETCH}for _ in range(8):", "", BODY.replace("loss.back", f"{FETCH}loss.back")
+    ),
+    "after backward, in a function": script(
+        f"def main():\n    {FETCH}    for _ in range(8):",
+        "main()",
+        BODY.replace("optimizer.step", f"LOG.sort()\n{FETCH}optimizer.step"),
+    ),
+    "in a watched function": script(
+        f"import gradpdb\n{FETCH}@gradpdb.watch(model, optimizer, 'prompt')\ndef step():",
+        "for _ in range(8):\n    step()",
+        "\nglobal number, x" + BODY.replace("loss.back", f"{FETCH}loss.back"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PREFETCHING)
+def test_a_skip_keeps_a_batch_that_was_fetched_ahead(run, mend, name):
+    source = PREFETCHING[name]
+    mend(source, [6], "skip", "c", script="gradpdb.watch" not in source)
+    assert run.log == list(range(1, 9))
+
+
+def test_a_skip_forgets_a_batch_that_was_kept_for_the_next_step(run, mend):
+    source = STEP.format(FUNCTION + "\nlast = torch.ones(())").replace("h in data", "h in range(9)")
+    source = source.replace("step(*batch)", "step()").replace(
+        "(number, x):", f"():\n    global last\n    {FETCH}    old, last = last.mean(), x"
+    )
+    source = source.replace("model(x)", "model(x * old)")
+    without = "data = (each for each in data if each[0] != 4)\n" + plainly(source)
+    assert_same(mend(source, [4], "skip", "c"), run(without.replace("(9)", "(8)"), watched=False))
 
 
 def test_a_scripts_own_continue_drops_the_batch(run, mend):

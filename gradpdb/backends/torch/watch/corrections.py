@@ -23,6 +23,7 @@ from ..replay.reach import THOROUGH
 from ..replay.sorts import is_copyable
 from ..replay.sources import Take
 from ..tensors import quiet
+from .shown_copies import ShownCopy, copies_in
 from .step import TrainingStep
 
 _MOST_ITEMS, _DEEPEST, _LARGEST = 64, 3, 2**27
@@ -39,6 +40,8 @@ class Correction(NamedTuple):
     is_assigned: bool
     #: The tensors and arrays in it that were replaced, each with what replaced it.
     replaced: list[tuple[object, object]]
+    #: The containers in it that have changed otherwise.
+    containers: list[ShownCopy]
 
 
 class Baseline:
@@ -47,6 +50,7 @@ class Baseline:
     def __init__(self, failure: Failure) -> None:
         self._values: dict[tuple[Frame, str], object] = {}
         self._arrays: dict[tuple[Frame, str], dict[Path, object]] = {}
+        self._containers: dict[tuple[Frame, str], list[ShownCopy]] = {}
         #: By the id of an array that `_arrays` keeps alive.
         self._copies: dict[int, Any] = {}
         for frame in failure.culprit.stack if failure.culprit else failure.call:
@@ -55,6 +59,7 @@ class Baseline:
 
     def _note(self, frame: Frame, name: str, value: object) -> None:
         self._values[frame, name] = value
+        self._containers[frame, name] = list(copies_in(value))
         self._arrays[frame, name] = arrays = dict(_arrays_in((), value))
         with quiet():
             for each in arrays.values():
@@ -71,8 +76,10 @@ class Baseline:
                 before = self._arrays.get((frame, name)) or dict(_arrays_in((), old))
                 now = dict(_arrays_in((), value))
                 replaced = [(a, now[p]) for p, a in before.items() if now.get(p, a) is not a]
-                if value is not old or replaced or any(map(self._is_written, now.values())):
-                    found.append(Correction(frame, name, value, value is not old, replaced))
+                changed = [c for c in self._containers.get((frame, name), ()) if c.has_changed()]
+                is_assigned = value is not old
+                if is_assigned or replaced or changed or any(map(self._is_written, now.values())):
+                    found.append(Correction(frame, name, value, is_assigned, replaced, changed))
         for each in found:
             self._note(each.frame, each.name, each.value)
         return found
@@ -105,6 +112,8 @@ def apply(correction: Correction, step: TrainingStep, takes: Sequence[Take]) -> 
         step.args, step.kwargs = _swapped((step.args, step.kwargs), old, new, hits)
         for take in takes:
             take.item = _swapped(take.item, old, new, hits)
+    if correction.containers and not correction.is_assigned:
+        return apply_to_containers(correction, step)
     if hits or _set_argument(correction, step):
         return used
     if not correction.is_assigned:
@@ -112,6 +121,12 @@ def apply(correction: Correction, step: TrainingStep, takes: Sequence[Take]) -> 
     if _set_outer_variable(correction, step):
         return used
     return Edit(Fate.COMPUTED, name) if name in frame.locals else None
+
+
+def apply_to_containers(correction: Correction, step: TrainingStep) -> Edit:
+    reach = step.reach(THOROUGH)
+    done = [each.carry_over(reach) for each in correction.containers]
+    return Edit(Fate.USED if all(done) else Fate.COPY, correction.name)
 
 
 def _swapped(value: Any, old: object, new: object, hits: list[object], depth: int = 5) -> Any:

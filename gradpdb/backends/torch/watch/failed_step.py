@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from .replay import Replay, rewind
 from .step import TrainingStep, parameters_of
 from .step_state import StepState, Zone
 
+_MOST_PARTS = 64
+
 
 @dataclass
 class FailedStep:
@@ -47,6 +50,8 @@ class FailedStep:
     _left: list[Change] = field(default_factory=list)
     #: The names of tensors that the step wrote to, and that cannot be put back.
     _lost: list[str] = field(default_factory=list)
+    #: The ids of batches that the step took from a source and did not use.
+    _unused: set[int] = field(default_factory=set)
     _random_after: RandomStates | None = None
 
     @cached_property
@@ -70,7 +75,20 @@ class FailedStep:
         else:
             with contained("running the step again"):
                 found = self._replayed(self.error, others)
+        if isinstance(found, Finding):
+            with contained("looking for a batch that was fetched ahead"):
+                self._note_unused(found)
         return self._judged(found)
+
+    def _note_unused(self, found: Finding) -> None:
+        """A batch that is in no variable on the way to the failure is meant for the next step."""
+        stacks = [self._stack(), *(site.stack for site in found.sites())]
+        for take in self.before.intake.takes:
+            parts = set(map(id, _parts_of(take.item)))
+            own = (frame for stack in stacks for frame in self.step.own_frames(stack))
+            values = (value for frame in own for value in frame.locals.values())
+            if all(parts.isdisjoint(map(id, _parts_of(value))) for value in values):
+                self._unused |= parts
 
     def diagnose_stop(
         self, error: BaseException, others: Iterable[TrainingStep] = ()
@@ -192,15 +210,26 @@ class FailedStep:
 
     def move_on(self, inputs: bool) -> None:
         """After `undo`: let the next step have other random numbers, and with `inputs` move on
-        any place in a data set that a tensor holds.
+        whatever may be a place in a data set, or a batch that was fetched ahead.
         """
         takes = self.before.intake.takes
         if random := takes[-1].random_after if takes and not inputs else self._random_after:
             random.restore()
         for zone, change in self.changes if inputs else ():
+            if zone != "model" and not self.step.is_fed() and _may_be_batch(change):
+                change.redo()
             # A tensor of integers may be the place in a data set.
             is_place = isinstance(change.new, torch.Tensor) and change.new.dtype is torch.int64
             if zone != "model" and is_place and change.new.numel() == 1:
+                change.redo()
+
+    def keep_next_batch(self) -> None:
+        """After `undo`: a step that has fetched the next one's batch must not get its own again."""
+        for _, change in self.changes:
+            if change.sort == "binding" and (
+                not self._unused.isdisjoint(map(id, _parts_of(change.new)))
+                or self.step.holds_next_batch(change.owner, change.name)
+            ):
                 change.redo()
 
     def what_stays(self) -> list[Remark]:
@@ -248,6 +277,21 @@ def _is_training(zone: Zone, change: Change, is_fed: bool) -> bool:
     if change.sort == "binding" and zone == "remote":
         return holds_arrays(change.old) or holds_arrays(change.new)
     return change.sort not in ("counter", "source")
+
+
+def _parts_of(batch: Any) -> list[object]:
+    """A batch, and those of its members that hold arrays."""
+    members: Any = dict.values(batch) if issubclass(type(batch), dict) else ()
+    members = batch if issubclass(type(batch), tuple | list) else members
+    return [
+        each for each in (batch, *islice(members, _MOST_PARTS)) if holds_arrays(each, dimensions=1)
+    ]
+
+
+def _may_be_batch(change: Change) -> bool:
+    if change.sort != "binding" or not (parts := _parts_of(change.new)):
+        return False
+    return not any(getattr(each, "requires_grad", False) or kinds_in(each) for each in parts)
 
 
 def _is_schedule(table: object, optimizers: Iterable[Any]) -> bool:

@@ -89,8 +89,10 @@ class ScriptFailures:
             if waiting.has_reloaded:
                 self.learn_anew()
             results = waiting.resume(self.tripwire)
-            if waiting.is_skipped and failed.would_come_back():
-                failed.move_on(inputs=False)
+            if waiting.is_skipped:
+                failed.keep_next_batch()
+                if failed.would_come_back():
+                    failed.move_on(inputs=False)
             if not waiting.has_arrived():
                 for state in failed.first.scalers:
                     excuse_scaler(self.until_next_step, state.scaler)

@@ -1,5 +1,6 @@
 """A step that is some statements of a running script, and no function of its own."""
 
+import ast
 import copy
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from ....model import Finding, Stack
 from ....model.findings.remarks import ReplayedLines
 from ....runtime.live_frames import Detached, frames_from, variables_of
 from ....source import StepStatements
+from ....source.blocks import bound_by
 from ....source.edits import Alignment
 from ..replay.changes import holds_arrays
 from ..replay.named import resized_by
@@ -122,6 +124,14 @@ class ScriptStep(TrainingStep):
     def is_fed(self) -> bool:
         variables = self.function.variables or self.function.namespace
         return any(holds_arrays(variables.get(name), 1) for name in self.statements.given)
+
+    def prefetches(self) -> list[ast.stmt]:
+        variables = self.function.namespace | (self.function.variables or {})
+        return self.learned.prefetches(lambda name: holds_arrays(variables.get(name), 1))
+
+    def holds_next_batch(self, holder: object, name: object) -> bool:
+        is_own = holder is self.function.namespace or holder is self.function.variables
+        return is_own and name in bound_by(self.prefetches())
 
     def own_frames(self, stack: Stack) -> Stack:
         codes = (self.frame.f_code, self.function.code)

@@ -44,6 +44,10 @@ class TrainingStep:
         """Whether it is handed its batch, and does not draw one."""
         return bool(self.args or self.kwargs)
 
+    def holds_next_batch(self, holder: object, name: object) -> bool:
+        """Whether its code shows that it fetches the following step's batch into this variable."""
+        return False
+
     def own_frame(self) -> FrameType | None:
         """While it runs: its outermost frame that is not the framework's."""
         found, frame = None, sys._getframe().f_back

@@ -35,6 +35,8 @@ class WaitingStep:
     def _take_up(self, failed: FailedStep, failure: Failure | None) -> None:
         self.failed = failed
         failed.undo(batch=True)
+        #: What is typed at the prompt may draw random numbers. Training must not notice.
+        self._random = failed.before.random.now()
         if failure is not None:
             self._baseline = Baseline(failure)
             reloading.note_sources(site.stack for site in failure.sites if site is not None)
@@ -47,6 +49,7 @@ class WaitingStep:
             yield
         finally:
             failure.waiting = None
+            self._random.restore()
 
     def load_changes(self, shown: Sequence[Shown]) -> list[Edit]:
         if self._has_ranks:
@@ -69,6 +72,7 @@ class WaitingStep:
 
     def retry(self) -> Retried:
         self.failed.habits.survey_again()
+        self._random.restore()
         attempt, error = self._attempt(), None
         try:
             self.result = attempt.run(takes_from=self._intake)
@@ -77,7 +81,7 @@ class WaitingStep:
         except (Exception, SystemExit, KeyboardInterrupt) as raised:
             error = raised
         else:
-            self.is_mended = True
+            self.is_mended, self._random = True, self._random.now()
             return Retried(was_repeatable=self._was_repeatable)
         is_stopped = isinstance(error, KeyboardInterrupt | BdbQuit)
         failed, failure = attempt.unexplained() if is_stopped else attempt.diagnose(error)

@@ -6,6 +6,7 @@ takes over their variables, and goes on from there.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from ....explain import amend
@@ -13,14 +14,15 @@ from ....model import Failure
 from ....model.mending import CannotMendError, Edit, Fate, Refusal
 from ....runtime import reloading
 from ....runtime.detours import Bypass, Detour
-from ....runtime.live_frames import assign
+from ....runtime.live_frames import assign, frames_from
 from ....runtime.tripwire import Tripwire
-from ....source import StepStatements, edits
-from ....source.blocks import lines_of
+from ....source import StepStatements, edits, step_between
+from ....source.blocks import bound_by, lines_of
+from ....source.edits import Version
 from ..compat.autodiff import BackwardCall
 from ..replay.changes import holds_arrays
 from .attempt import Attempt
-from .corrections import Correction
+from .corrections import Correction, apply_to_containers
 from .failed_step import FailedStep
 from .hooks import Arguments, closure_in
 from .observer import Observer
@@ -65,6 +67,8 @@ class WaitingScript(WaitingStep):
         self._step = failed.step
         #: The statements as the frame has them.
         self._own = self._step.learned
+        #: The frame whose loop gets an edited body, and statements of that loop.
+        self._looping, self._loop = _loop_of(self._step)
         self._detours, self._in_backward = detours, in_backward
         self._last_pass = failed.first.passes
         self._detour: Detour | None = None
@@ -78,25 +82,30 @@ class WaitingScript(WaitingStep):
         version = reloading.version_of(file)
         if version is None or version.lines is step.statements.source:
             return found
-        new, whole = edits.step_in(version, step.statements), edits.step_in(version, self._own)
-        if new is None or whole is None:
+        new = edits.step_in(version, step.statements)
+        if new is None or edits.step_in(version, self._own) is None:
             raise CannotMendError(Refusal.STEP_NOT_FOUND)
-        covered, self._detour = new.lines, None
-        if self._own.loop and whole.loop and edits.has_other_body(self._own.loop, whole.loop):
-            self._detour = Detour(step.frame, self._own, whole)
-            covered = range(whole.loop.body[0].lineno, lines_of(whole.loop).stop)
-        for detour in self._detours:
+        self._detour = self._detour_for(self._looping, self._loop, version)
+        covered = set(new.lines)
+        for detour in [*self._detours, *filter(None, [self._detour])]:
             if detour.old.code.co_filename == file and (now := edits.step_in(version, detour.old)):
                 detour.follow(now)
+                assert now.loop is not None
+                covered.update(range(now.loop.body[0].lineno, lines_of(now.loop).stop))
         self._step, self.has_reloaded = step.edited(new), True
-        return [
-            each._replace(fate=Fate.LOADED, name="the loop's body" if whole.loop else each.name)
-            if each.fate in (Fate.RUNNING, Fate.ALREADY_RUN)
-            and each.file == file
-            and each.line in covered
-            else each
-            for each in found
-        ]
+        pending = (Fate.RUNNING, Fate.ALREADY_RUN)
+        taken = [e for e in found if e.fate in pending and e.file == file and e.line in covered]
+        found = [each for each in found if each not in taken]
+        if taken and self._loop.loop is not None:
+            found.append(taken[0]._replace(fate=Fate.LOADED, name="the loop's body"))
+        return found
+
+    @staticmethod
+    def _detour_for(frame: FrameType, old: StepStatements, version: Version) -> Detour | None:
+        new = edits.step_in(version, old)
+        if new and new.loop and old.loop and edits.has_other_body(old.loop, new.loop):
+            return Detour(frame, old, new)
+        return None
 
     def _correct(self, correction: Correction) -> Edit | None:
         frame, name, step = correction.frame, correction.name, self._step
@@ -107,6 +116,8 @@ class WaitingScript(WaitingStep):
         if not is_own or name not in step.statements.names:
             self.failed.step = step
             return super()._correct(correction)
+        if correction.containers and not correction.is_assigned:
+            return apply_to_containers(correction, step)
         index = edits.place_for(name, self._shown, frame.line, step.statements)
         if index is None:
             return Edit(Fate.COMPUTED, name) if correction.is_assigned else None
@@ -143,14 +154,30 @@ class WaitingScript(WaitingStep):
     def resume(self, tripwire: Tripwire) -> Any:
         """Let the frame go on. Returns what the backward call that it stands in is to return."""
         frame, function, extras = self._step.frame, self._step.function, {}
+        prefetches = self._step.prefetches()
         if function.variables is not None and self.is_skipped:
-            assign(frame, {n: v for n, v in function.variables.items() if holds_arrays(v)})
+            fetched = bound_by(prefetches)
+            old = function.variables.items()
+            assign(frame, {n: v for n, v in old if holds_arrays(v) and n not in fetched})
         elif function.variables is not None:
             extras = assign(frame, function.results())
         if self._detour is not None:
-            self._detour.extras, self._detour.finishes_round = extras, self.has_arrived()
+            if self._looping is frame:
+                self._detour.extras, self._detour.finishes_round = extras, self.has_arrived()
             self._detours.append(self._detour)
-            tripwire.divert(frame, self._detour)
+            tripwire.divert(self._looping, self._detour)
         if not self.has_arrived():
-            tripwire.divert(frame, Bypass(frame, self._own))
+            tripwire.divert(frame, Bypass(frame, self._own, prefetches if self.is_skipped else ()))
         return self._observer.results if self._observer and self.has_arrived() else None
+
+
+def _loop_of(step: ScriptStep) -> tuple[FrameType, StepStatements]:
+    """The step's own, unless it is in a closure that a caller's loop makes anew in each round."""
+    own = step.learned
+    for frame in frames_from(step.frame.f_back) if own.loop is None else ():
+        code, line = frame.f_code, frame.f_lineno
+        if any(each is own.code for each in code.co_consts):
+            call = step_between(code, own.source, line, line, lambda *_: False)
+            if call is not None and call.loop and own.first_line in lines_of(call.loop):
+                return frame, call
+    return step.frame, own

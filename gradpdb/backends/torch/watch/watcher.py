@@ -191,6 +191,7 @@ class Watcher:
     def _move_on(self, failed: FailedStep) -> None:
         with contained("skipping a batch"):
             self._skips_in_a_row += 1
+            failed.keep_next_batch()
             if self._skips_in_a_row > _MOST_REWINDS:
                 failed.move_on(inputs=True)
             elif failed.would_come_back():
