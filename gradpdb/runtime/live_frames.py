@@ -29,29 +29,30 @@ def variables_of(frame: FrameType) -> dict[str, Any] | None:
     """A copy of a function's own variables. None at module level."""
     if not frame.f_code.co_flags & CO_OPTIMIZED:
         return None
-    variables = frame.f_locals
-    copy = dict(variables)
-    _write_through(frame, variables)
-    return copy
+    return _exchange(frame, {})
 
 
 def assign(frame: FrameType, values: Mapping[str, Any]) -> dict[str, Any]:
     """Set variables of a running function. Returns those for which it has no place."""
-    code, variables = frame.f_code, frame.f_locals
+    code = frame.f_code
     own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-    for name in own & values.keys():
-        variables[name] = values[name]
-    _write_through(frame, variables)
+    _exchange(frame, {name: values[name] for name in own & values.keys()})
     return {name: value for name, value in values.items() if name not in own}
 
 
-def _write_through(frame: FrameType, variables: Any) -> None:
-    """And empty the copy, which keeps values alive, unless the program holds its `locals()`."""
+def _exchange(frame: FrameType, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Set these variables, and return a copy of all."""
+    variables = frame.f_locals
+    variables.update(values)
+    copy = dict(variables)
     if _LOCALS_ARE_COPIED:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(1))
-        # The frame's reference, the caller's, ours, and the argument.
-        if sys.getrefcount(variables) == 4:
+        # The frame's copy keeps values alive. It has three references (the frame's, ours and the
+        # argument) unless the program holds its `locals()`. They are counted in this very function:
+        # how many a call adds depends on whether a compiler has hooked the interpreter.
+        if sys.getrefcount(variables) == 3:
             variables.clear()
+    return copy
 
 
 class Detached:
