@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import compress
 from types import CellType, CodeType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
@@ -21,6 +22,8 @@ from .live_frames import frames_from, tie_source
 from .splice import is_stand_in
 
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+#: Python 3.12 starts with a few hundred objects frozen. A program that freezes has far more.
+_FROZEN_BY_PYTHON = 2000
 #: Each file's text as the process has it.
 _loaded: dict[str, Sequence[str]] = {}
 _reloaded: dict[str, Version] = {}
@@ -71,6 +74,19 @@ def _namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
                 yield file, namespace
 
 
+def _functions_and_generators() -> list[Any]:
+    """All that are alive. The collector does not list those that `gc.freeze` has set aside."""
+    is_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
+    if is_frozen:
+        gc.collect()  # or what is garbage now would be frozen too
+        gc.unfreeze()
+    found = gc.get_objects()
+    if is_frozen:
+        gc.freeze()
+    ids = {id(FunctionType), id(GeneratorType)}  # hashing a class may run the program's code
+    return list(compress(found, map(ids.__contains__, map(id, map(type, found)))))
+
+
 class _FileReload:
     """The changes to one file."""
 
@@ -78,7 +94,7 @@ class _FileReload:
         self._old, self._new, file = old, new, new.file
         self._functions: list[FunctionType] = []
         self._running: list[FrameType] = list(frames_from(sys._getframe()))
-        for each in gc.get_objects():
+        for each in _functions_and_generators():
             if type(each) is FunctionType and each.__code__.co_filename == file:
                 self._functions += [] if is_stand_in(each.__code__) else [each]
             elif type(each) is GeneratorType and each.gi_code.co_filename == file and each.gi_frame:

@@ -3,6 +3,7 @@
 The oracle is a plain run of the fixed script. Each fix leaves the bits of healthy steps alone.
 """
 
+import gc
 import io
 import os
 import runpy
@@ -208,6 +209,15 @@ def test_what_cannot_be_applied_is_named_and_nothing_is_lost(run, mend):
         said = said.partition(words)[2]
     assert_same(mended, run(plainly(source).replace("0.0", "1e-9"), [4], watched=False))
     assert log == run.log
+
+
+def test_an_edit_reaches_functions_that_the_collector_has_frozen(run, mend):
+    source = STEP.format(f"{FUNCTION}\nimport gc; gc.freeze()")
+    try:
+        mend(source, [4], FIX, "retry", "c")
+        assert "Loaded root" in mend.said and gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
 
 
 def test_a_closure_cannot_gain_a_variable(mend):
