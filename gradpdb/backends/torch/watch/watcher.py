@@ -12,7 +12,7 @@ from ....model.findings.values import Arrival
 from ....runtime import reloading, session
 from ....runtime.faults import contained, say, say_once
 from . import hooks, saved
-from .attempt import Attempt
+from .attempt import Attempt, has_ranks
 from .failed_step import FailedStep
 from .habits import Habits
 from .observer import Halt, Observer
@@ -131,6 +131,10 @@ class Watcher:
             with contained("undoing a failed step"):
                 waiting = WaitingStep(failed, failure)
                 undo.enter_context(waiting.offered(failure))
+            if has_ranks() and not session.recording():
+                # Only a backend that is recording lets the ranks agree on who has the prompt.
+                with contained("looking for other ranks"):
+                    undo.callback(session.Scope(failed.first.options).close)
             self._reactions.prompt(error)
         if waiting is None or not waiting.resumes:
             for each in failed.before.parameters:
