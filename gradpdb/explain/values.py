@@ -292,14 +292,14 @@ def _made(event: v.Made) -> str:
 
 def _derivative(event: v.Derivative, is_birth: bool) -> str:
     op, value, there = _title(event), bad(event.value), at(event.index)
-    if event.higher:
-        got = numbers(event.operands)
-        node = f"{event.higher}, which had {got}" if got else event.higher
-        return f"the {derivative_words(event.order)} of {op} gave {value}{there}, in {node}"
+    got = numbers(event.operands)
     # After a bad forward value, finite operands would only distract from it.
     telling = is_birth or not all(each is None or cmath.isfinite(each) for each in event.operands)
     slope = "gradient" if event.order == 1 else derivative_words(event.order)
-    if telling and (got := numbers(event.operands)):
+    if event.higher:
+        node = f"{event.higher}, which had {got}" if got else event.higher
+        words = f"the {slope} of {op} gave {value}{there}, in {node}"
+    elif telling and got:
         words = f"{op} got {got}{there}; its {slope} there is {value}"
     else:
         words = f"the {slope} of {op}{there} is {value}"
