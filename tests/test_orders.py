@@ -94,6 +94,27 @@ def test_a_node_has_the_order_of_its_grad_call_however_few_its_parents(tmp_path)
         assert "a part of the 3rd derivative" in said
 
 
+class Power(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x**1.5
+
+    @staticmethod
+    def backward(context, given):
+        return given * 1.5 * context.saved_tensors[0].sqrt()
+
+
+@pytest.mark.parametrize(
+    ("f", "kind"),
+    [(Power.apply, "backward-nonfinite"), (lambda x: torch.cdist(x, x + 1, 3), "backward-error")],
+)
+def test_a_custom_backward_and_an_exception_have_their_order_too(f, kind):
+    x = torch.zeros(1, 1, requires_grad=True)
+    diagnosis = failure_of(lambda: torch_grad(f)(x).backward()).diagnosis
+    assert (diagnosis.kind, diagnosis.order) == (kind, 2)
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_checkpoint_is_no_higher_derivative(reentrant):
     def root(x):

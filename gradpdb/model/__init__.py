@@ -5,7 +5,7 @@ from .diagnosis import FORMAT, Culprit, Diagnosis, Kind, Level, Step
 from .failure import Failure, GradientError, NonFiniteGradientError, Stop, levels_of
 from .findings.finding import Finding, Framework
 from .frame import Frame, Owner, Span, Stack, blamed_frame, short_path, user_frame
-from .graph import Gradients, Graph, Node, Site, ancestry, downstream, failed_order
+from .graph import Gradients, Graph, Node, Site, ancestry, failed_order
 from .history import History, Moment
 from .value import (
     Absent,
@@ -54,7 +54,6 @@ __all__ = [
     "blamed_frame",
     "brief",
     "describe",
-    "downstream",
     "failed_order",
     "is_array",
     "is_legible",

@@ -1,12 +1,10 @@
 """A lazy view of a computation graph, and the places in a program that one can stand at."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from .frame import Stack
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -97,12 +95,12 @@ def ancestry(graph: Graph, node: Node) -> Iterator[Node]:
         current = graph.parent(current)
 
 
-def downstream(starts: Iterable[_T], users: Callable[[_T], Iterable[_T]]) -> set[_T]:
-    """The nodes, of any sort, that a backward pass runs on its way to these."""
-    found: set[_T] = set()
-    waiting = list(starts)
+def _downstream(graph: Graph, node: Node) -> set[Node]:
+    """The nodes that a backward pass runs on its way to this one."""
+    found: set[Node] = set()
+    waiting = [node]
     while waiting:
-        fresh = set(users(waiting.pop())) - found
+        fresh = set(graph.outputs(waiting.pop())) - found
         found |= fresh
         waiting += fresh
     return found
@@ -120,7 +118,7 @@ def failed_order(graph: Graph, node: Node) -> int:
         return other.name == node.name and graph.origin(other) == graph.origin(node)
 
     order = node.order
-    for later in downstream([node], graph.outputs):
+    for later in _downstream(graph, node):
         if later.order > order and any(map(is_same_op, list(ancestry(graph, later))[1:])):
             order = later.order
     return order + 1

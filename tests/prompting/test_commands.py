@@ -14,6 +14,7 @@ from autograd import grad
 from autograd.extend import defvjp, primitive
 from support import ROOT, failure_of
 
+import gradpdb
 from gradpdb import prompt
 from gradpdb.model import Absent, Failure, Frame, Site, Stop
 from gradpdb.prompt.loop import COMMANDS, Prompt
@@ -81,6 +82,19 @@ def test_walking_the_graph(either, talk):
     _, _, origin, why, _, back = talk(either, "goto 2", "origin", "why", "goto 1", "p $node")
     assert origin.endswith("^" * 14) and why.startswith("gradpdb: a gradient became NaN")
     assert "sqrt" in back
+
+
+def test_outputs_after_goto_in_a_running_program(capsys, monkeypatch):
+    def f(x):
+        y = np.exp(x)
+        z = np.sin(y) * y
+        gradpdb.set_trace()
+        return z
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO("goto y\noutputs\ncontinue\n"))
+    with gradpdb.record():
+        grad(f)(1.0)
+    assert re.search(r"1\. sin at .*\n +2\. multiply at", capsys.readouterr().out)
 
 
 def test_a_leaf_is_shown_by_its_name(failure, talk):

@@ -229,6 +229,19 @@ def inputs_of(real: Any) -> list[Any]:
     return list(dict.fromkeys(node for node, _ in real.next_functions if node is not None))
 
 
+def leads_to(real: Any, ends: set[Any], seen: set[Any]) -> bool:
+    """Whether one of `ends` lies behind a node. `seen` saves walking a dead end twice."""
+    waiting = [real]
+    while waiting:
+        for earlier, _ in waiting.pop().next_functions:
+            if earlier in ends:
+                return True
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
+    return False
+
+
 def _includes_call(snapshot: Snapshot, call: Snapshot) -> bool:
     *_, outermost = snapshot
     *_, outermost_of_call = call

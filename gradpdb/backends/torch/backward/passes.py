@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from operator import itemgetter
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
 from .... import frames
-from ....model import Gradients, downstream
+from ....model import Gradients
 from ....runtime import device_threads, session
 from ....runtime.faults import contained, report_fault
 from ....runtime.options import Options
@@ -27,7 +28,7 @@ from ..record.tokens import Freeing, Token
 from ..tensors import quiet
 from . import deep_graphs, hook_sampling
 from .gradients import Edge, GradientFlow
-from .graph import TorchGraph
+from .graph import TorchGraph, leads_to
 from .late_nodes import Window
 
 _HIDE_WARNING: Any = ("ignore", messages.ANOMALY_WARNING, UserWarning, None, 0)
@@ -125,12 +126,16 @@ class Pass:
     def _order(self) -> int:
         if self.outer is not None and self.outer.makes_graph:
             return self.outer.order  # it only helps to compute the outer call's result
-        if not any(getattr(token, "order", 0) for token in self._tokens):
-            return 1
-        # A call stops at its inputs: each step of an unrolled descent takes a plain gradient.
-        ends = [node for node, _ in self.flow.targets]
-        nodes = downstream(ends, TorchGraph(self.nodes).users) if ends else self.nodes
-        return 1 + max(map(node_stacks.order_of, nodes), default=0)
+        orders = (getattr(token, "order", 0) for token in self._tokens)
+        derived = [pair for pair in zip(orders, self.nodes, strict=True) if pair[0]]
+        # A call runs only what leads to its inputs: each step of an unrolled descent takes a plain
+        # gradient, although the graph behind its input holds those of the earlier steps.
+        ends = {node for node, _ in self.flow.targets}
+        seen: set[Any] = set()
+        for order, node in sorted(derived, key=itemgetter(0), reverse=True):
+            if not ends or leads_to(node, ends, seen):
+                return int(order) + 1
+        return 1
 
     def edge_of(self, value: Any) -> Edge | None:
         """Of a tensor or a `GradientEdge`. None for a leaf that is not in this graph."""
