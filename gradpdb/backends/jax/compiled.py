@@ -21,7 +21,7 @@ Arrays = Sequence[Any]
 
 #: A NaN with bits that no op gives by itself. Moving it keeps them, and so as a rule does
 #: arithmetic: after many iterations it still shows as one that was written or passed in.
-_TAGS = {
+_TAGS: dict[Any, Any] = {
     np.dtype(np.float32): np.uint32(0x7FC0_5A5A),
     np.dtype(np.float64): np.uint64(0x7FF8_0B4B_4000_0000),
 }
@@ -29,7 +29,7 @@ _TAGS = {
 
 def tagged(array: Any, where: Any) -> Any:
     """A copy of the array with those elements, which are NaN, tagged."""
-    if (tag := _TAGS.get(getattr(array, "dtype", None))) is None or not np.any(where):  # type: ignore[arg-type]
+    if (tag := _TAGS.get(getattr(array, "dtype", None))) is None or not np.any(where):
         return array
     copy = np.array(to_host(array))
     copy.view(tag.dtype)[where] = tag

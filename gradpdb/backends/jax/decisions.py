@@ -104,7 +104,7 @@ def _is_same_number(value: TapeValue, other: TapeValue) -> bool:
 
 def _bad_among(value: TapeValue, mask: Any) -> Iterator[Element]:
     if (bad := value.bad) is not None:
-        made = value.made if value.has_made else np.False_
+        made: Any = value.made if value.has_made else np.False_
         nan = np.isnan(value.numbers)
         for sort in (made, nan & ~made, ~nan & ~made):
             yield from filter(None, [first(value, bad & mask & sort)])

@@ -54,7 +54,8 @@ def is_passed_over(eqn: Any) -> bool:
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Those of the jaxpr and of all that lie in it. One that is used twice gives its own once."""
-    waiting, seen = [getattr(jaxpr, "jaxpr", jaxpr)], set()
+    waiting = [getattr(jaxpr, "jaxpr", jaxpr)]
+    seen: set[int] = set()
     while waiting:
         for eqn in waiting.pop().eqns:
             yield eqn

@@ -149,7 +149,7 @@ class CompiledLoop:
 
     def earliest(self, done: int, slot: int, among: np.ndarray) -> np.ndarray:
         if slot >= len(self.initial):
-            rows = np.flatnonzero(among.reshape(len(among), -1).any(1))
+            rows = np.flatnonzero(among.reshape(len(among), -1).any(1)).tolist()
             return among & _by_rows(np.arange(len(among)) == min(rows, key=self.count_of), among)
         at_first = _marked(self.initial[slot])
         was_fine = among & (np.isfinite(at_first) | is_tagged(at_first))
@@ -258,7 +258,8 @@ class CompiledScan(CompiledLoop):
     def number_of(self, count: int) -> int:
         return self.length - 1 - count if self._reverse else count
 
-    count_of = number_of
+    def count_of(self, number: int) -> int:
+        return self.number_of(number)
 
     def _guess_made(self, slot: int, value: TapeValue) -> Any:
         """Some ops drop the tag. If only some rows were given a NaN, the others are suspect."""
@@ -289,7 +290,8 @@ class _Column:
     """One of a scan's stacked results, on the host."""
 
     def __init__(self, length: int) -> None:
-        self._length, self._key_kind = length, None
+        self._length = length
+        self._key_kind: Any = None
         self._array: Any = None
 
     def fill(self, numbers: np.ndarray, lot: Any) -> None:
@@ -342,7 +344,7 @@ def _marked(value: TapeValue) -> Any:
     return data if was_given is None else tagged(data, was_given & np.isnan(value.numbers))
 
 
-def _by_rows(mask: np.ndarray, array: np.ndarray) -> np.ndarray:
+def _by_rows(mask: Any, array: np.ndarray) -> np.ndarray:
     return mask.reshape((-1,) + (1,) * (array.ndim - 1))
 
 

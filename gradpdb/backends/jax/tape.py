@@ -172,7 +172,7 @@ class TapeValue:
         """Of the elements in the mask `made`, only the bad ones count."""
         if np.all(made):
             self._made, self.since = True, since
-        elif np.any(made := (bad := self.bad) & made):
+        elif (bad := self.bad) is not None and np.any(made := bad & made):
             self._made, self.since = np.array_equal(made, bad) or np.packbits(made), since
 
 
