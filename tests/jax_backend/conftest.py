@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 jax = pytest.importorskip("jax")
@@ -7,6 +9,14 @@ jax.config.update("jax_num_cpu_devices", 4)
 @pytest.fixture(autouse=True)
 def no_progress_however_slow_the_machine(monkeypatch):
     monkeypatch.setattr("gradpdb.backends.jax.progress.FIRST_AFTER", 3600)
+
+
+@pytest.fixture(autouse=True)
+def old_objects_out_of_the_collectors_sight():
+    """Tracing sets off many collections, and the check for leaks searches the whole heap."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

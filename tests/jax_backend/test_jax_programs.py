@@ -1,11 +1,13 @@
 """Flax, Optax and the examples, through the runner, the prompt and a dump."""
 
+import runpy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
-from support import EXAMPLES, assert_blames, diagnosis_of, python, report_of
+from support import EXAMPLES, assert_blames, diagnosis_of, failure_of, python, report_of
 
 X = np.array([[1.0, 2], [0, 0], [3, 1]], np.float32)
 
@@ -27,14 +29,14 @@ def test_the_scan_example_at_the_prompt_and_from_a_dump(tmp_path):
     assert "[0.0, 0.0]" in reopened.stdout and "(10, 2)" in reopened.stdout
 
 
-def test_the_flax_example_with_a_donated_state(tmp_path):
-    commands = ["-c", "p float(abs(hidden[5]).max()), hidden.shape", "-c", "p step"]
-    run, report = report_of(EXAMPLES / "jax_flax.py", tmp_path, *commands)
-    assert run.returncode == 1, run.stderr
-    culprit = report["culprit"]
-    assert (report["kind"], culprit["op"]) == ("backward-nonfinite", "norm")
-    assert culprit["file"].endswith("jax_flax.py") and culprit["function"] == "__call__"
-    assert run.stdout.splitlines()[-1].endswith("3") and "(0.0, (8, 16))" in run.stdout
+def test_the_flax_example_with_a_donated_state():
+    failure = failure_of(lambda: runpy.run_path(str(EXAMPLES / "jax_flax.py")))
+    culprit = failure.diagnosis.culprit
+    assert (failure.diagnosis.kind, culprit.op) == ("backward-nonfinite", "norm")
+    assert culprit.file.endswith("jax_flax.py") and culprit.function == "__call__"
+    hidden = failure.culprit.stack[-1].locals["hidden"]
+    assert hidden.shape == (8, 16) and not hidden[5].any() and hidden[4].all()
+    assert failure.call[-1].locals["step"] == 3
 
 
 def test_a_lifted_scan():
