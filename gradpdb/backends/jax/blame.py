@@ -62,11 +62,9 @@ def judge(run: Run, call: CheckedCall, options: Options) -> BadResult | None:
             or "tangent" in roles
             or ("loss" in roles and not _on_purpose(way))
         ):
-            kind, story = settle(tape, way, leaf)
-            is_logged = leaf.role == "output" and kind == "backward-nonfinite"
-            if not (is_logged and guards.is_logged_only(tape, way)):
-                return BadResult(kind, story, leaf, element)
-            continue
+            if leaf.role == "output" and guards.is_logged_only(tape, way):
+                continue
+            return BadResult(*settle(tape, way, leaf), leaf, element)
         undecided |= any(each.value.op and each.value.op.where.differentiated for each in way)
     if undecided and run.detail == "cached" and call.split is None:
         raise UndecidedError
