@@ -210,6 +210,16 @@ def test_numpyro_finds_no_starting_point(chains):
     assert "made the program raise RuntimeError" in diagnosis.summary
 
 
+def test_numpyro_refuses_a_parameter_that_is_nan():
+    def model(x):
+        mean = numpyro.sample("rate", dist.Normal()) + jnp.log(x)  # culprit
+        numpyro.sample("y", dist.Normal(mean, validate_args=True), obs=1.0)
+
+    with pytest.raises(ValueError, match="invalid loc") as caught, gradpdb.record():
+        initialize_model(jax.random.key(0), model, model_args=(jnp.array(-1.0),))
+    assert_blames(gradpdb.diagnose(caught.value), FORWARD)
+
+
 def test_numpyros_svi():
     def guide(x):
         numpyro.sample("rate", dist.Delta(numpyro.param("best", 1.0)))

@@ -29,11 +29,19 @@ state = _State()
 
 def is_outermost() -> bool:
     """Whether a call made now has concrete results that reach the program and are to be checked."""
+    return _is_eager() and not session.ignoring()
+
+
+def is_forgiven() -> bool:
+    """Whether it would be, but for an ignored module. That may yet raise over an op's NaN."""
+    return _is_eager() and session.ignored_module() is not None
+
+
+def _is_eager() -> bool:
     return (
         not state.busy
         and private.is_top_level()
         and not session.pauses
-        and not session.ignoring()
         and session.options().checks_anything
     )
 
@@ -111,6 +119,8 @@ def follow_op(function: Any, args: Any, kwargs: Any, output: Any) -> None:
                     if origin is None:
                         outside = indexing.in_call(name, args, kwargs)
                         origin = earlier.made_by(name, inputs, result, outside)
-                    earlier.remember(result, origin)
+                    # A forgiven call that is not followed may have made what looks given.
+                    if origin.how != "given" or not session.ignoring():
+                        earlier.remember(result, origin)
     finally:
         state.busy = False

@@ -73,8 +73,12 @@ def _describe(inner: Any, jitted: Callable[[], Any], args: Any, kwargs: Any) -> 
     )
 
 
+def _is_watched(inner: Any) -> bool:
+    return checking.is_outermost() or (checking.is_forgiven() and not _is_the_users(inner))
+
+
 def _after_fast_call(function: Any, args: Any, kwargs: Any, output: Any) -> None:
-    if checking.is_outermost() and (inner := getattr(function, "_fun", None)) is not None:
+    if (inner := getattr(function, "_fun", None)) is not None and _is_watched(inner):
         _returned(inner, lambda: function, args, kwargs, output)
 
 
@@ -152,7 +156,7 @@ def _check_slow_calls(undo: ExitStack) -> None:
 
     def run_slow_call(*given: Any, **named: Any) -> Any:
         fun, args, kwargs = private.parts_of_slow_call(given, named)
-        if not checking.is_outermost():
+        if not _is_watched(fun):
             checking.state.nested += checking.state.busy and _is_the_users(fun)
             return run_python(*given, **named)
         jitted = functools.partial(_being_called, fun)
