@@ -154,10 +154,9 @@ def source(data, choose):
     find = far_away(items=items)
     for each in data:
         line.put(each)
-    ways = [lambda: padded.popleft(), lambda: line.get(timeout=5)]
-    if not isinstance(items, Cursor):
-        ways += [lambda: next(items), lambda: next(find().items)]
-    return choose(ways)
+    table = dict(reversed(data))
+    ways = [lambda: padded.popleft(), lambda: line.get(timeout=5), lambda: table.popitem()]
+    return choose([*ways, lambda: next(items), lambda: next(find().items)])
 
 
 PARTS = [teacher, buffer, distant_average, bank, ring, schedule, clamp]

@@ -158,6 +158,45 @@ def test_a_skip_keeps_what_the_caller_wrote_to_a_large_array(capsys):
     assert store[0] == 2 and "# culprit" in capsys.readouterr().err
 
 
+def test_a_skip_keeps_the_draws_that_made_the_batch_and_no_others(capsys):
+    def trained(watch, leaves_out):
+        model, drawn = network(), []
+        optimizer = torch.optim.Adam(model.parameters())
+
+        @watch(model, optimizer)
+        def step():
+            x = torch.rand(6, 4) + 0.5
+            drawn.append(0)
+            x[2, 1] *= len(drawn) != 3
+            if x.min() > 0 or not leaves_out:
+                optimizer.zero_grad()
+                ((model(x).abs() + 0.1) * x).sqrt().mean().backward()
+                optimizer.step()
+
+        for _ in range(6):
+            step()
+        return state_of(model, optimizer)
+
+    skipped = trained(lambda *given: gradpdb.watch(*given, on_failure="skip"), False)
+    assert capsys.readouterr().err.count("skipped step") == 1
+    assert_same(skipped, trained(lambda *given: lambda step: step, True))
+
+
+def test_a_batch_that_comes_back_after_a_skip_is_not_tried_a_third_time(capsys):
+    model, place = network(), torch.zeros((), dtype=torch.int64)
+    rows = torch.stack([x for _, x in batches(6, [2])])
+
+    @gradpdb.watch(model, on_failure="skip")
+    def step():
+        x = rows[place]
+        place.add_(1)
+        loss_of(model, 0, x).backward()
+
+    for _ in range(6):
+        step()
+    assert capsys.readouterr().err.count("skipped step") == 2 and place == 5
+
+
 def test_a_scaler_can_be_pickled_after_a_skip():
     model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=1.0)
     optimizer = torch.optim.SGD(model.parameters())

@@ -73,6 +73,17 @@ def holds_arrays(value: object, dimensions: int = 0, depth: int = 3) -> bool:
     return any(holds_arrays(each, dimensions, depth - 1) for each in first)
 
 
+def parts_of_batch(batch: Any) -> list[object]:
+    """A batch, and those of its members that hold arrays."""
+    members: Any = dict.values(batch) if issubclass(type(batch), dict) else ()
+    members = batch if issubclass(type(batch), tuple | list) else members
+    return [
+        each
+        for each in (batch, *islice(members, _KEPT_AT_AN_END))
+        if holds_arrays(each, dimensions=1)
+    ]
+
+
 def are_same(now: Collection[object], then: Collection[object]) -> bool:
     return len(now) == len(then) and all(map(operator.is_, now, then))
 

@@ -90,8 +90,7 @@ class ObjectStates:
     def changes(self) -> Iterator[Change]:
         for table, entries in zip(self.dicts, self._entries, strict=True):
             if not (are_same(dict.values(table), entries.values()) and are_same(table, entries)):
-                for key in {**entries, **table}:
-                    yield from _rebound(table, key, entries.get(key, UNBOUND))
+                yield from _changes_to(table, entries)
         for (holder, name), value in zip(self.variables, self._values, strict=True):
             yield from _rebound(holder, name, value)
         for collection, items in zip(self.collections, self._items, strict=True):
@@ -114,6 +113,15 @@ class ObjectStates:
                 leaf.requires_grad = requires_grad
             if leaf.is_leaf and leaf.grad is not grad:
                 leaf.grad = grad
+
+
+def _changes_to(table: dict[Any, Any], entries: dict[Any, Any]) -> list[Change]:
+    keys = {**entries, **table}
+    found = [each for key in keys for each in _rebound(table, key, entries.get(key, UNBOUND))]
+    if all(each.new is UNBOUND for each in found):  # like a list, one that only loses items
+        for each in found:
+            each.sort = "source"
+    return found
 
 
 def _rebound(holder: Holder, name: Any, old: object) -> Iterator[Change]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from ....model.findings import doubts, remarks
 from ....model.findings.finding import Doubt, Remark
 from ....runtime.escapes import stops
 from ....runtime.faults import contained
-from ..replay.changes import Change, holds_arrays
+from ..replay.changes import Change, holds_arrays, parts_of_batch
 from ..replay.random_state import RandomStates
 from ..tensors import NEGATIVE
 from . import findings
@@ -27,8 +26,6 @@ from .proof import Outcome, mismatch
 from .replay import Replay, rewind
 from .step import TrainingStep, parameters_of
 from .step_state import StepState, Zone
-
-_MOST_PARTS = 64
 
 
 @dataclass
@@ -51,8 +48,10 @@ class FailedStep:
     #: The names of tensors that the step wrote to, and that cannot be put back.
     _lost: list[str] = field(default_factory=list)
     #: The ids of batches that the step took from a source and did not use.
-    _unused: set[int] = field(default_factory=set)
-    _random_after: RandomStates | None = None
+    unused: set[int] = field(default_factory=set)
+    #: From a replay: the random states between the drawing of the batch and the model's call.
+    random_at_model: RandomStates | None = None
+    random_after: RandomStates | None = None
 
     @cached_property
     def changes(self) -> list[tuple[Zone, Change]]:
@@ -84,11 +83,11 @@ class FailedStep:
         """A batch that is in no variable on the way to the failure is meant for the next step."""
         stacks = [self._stack(), *(site.stack for site in found.sites())]
         for take in self.before.intake.takes:
-            parts = set(map(id, _parts_of(take.item)))
+            parts = set(map(id, parts_of_batch(take.item)))
             own = (frame for stack in stacks for frame in self.step.own_frames(stack))
             values = (value for frame in own for value in frame.locals.values())
-            if all(parts.isdisjoint(map(id, _parts_of(value))) for value in values):
-                self._unused |= parts
+            if all(parts.isdisjoint(map(id, parts_of_batch(value))) for value in values):
+                self.unused |= parts
 
     def diagnose_stop(
         self, error: BaseException, others: Iterable[TrainingStep] = ()
@@ -139,6 +138,7 @@ class FailedStep:
                 self.habits.spares.distrust(name)
             if not self.first.together:
                 return self._attempt(step, first, error, [])
+        self.random_at_model = replay.random_at_model
         if replay.refused is not None:
             return doubts.ReplayWouldConsume((replay.refused,))
         if replay.finding is None or replay.outcome is None:
@@ -197,7 +197,7 @@ class FailedStep:
                 change.undo()
             else:
                 self._left.append(change)
-        self._random_after = self.before.random.now()
+        self.random_after = self.before.random.now()
         self.before.random.restore()
         if batch and first.undo is not None:
             first.undo.apply()
@@ -207,30 +207,6 @@ class FailedStep:
                 each.grad = None
         for state in first.scalers:
             state.restore()
-
-    def move_on(self, inputs: bool) -> None:
-        """After `undo`: let the next step have other random numbers, and with `inputs` move on
-        whatever may be a place in a data set, or a batch that was fetched ahead.
-        """
-        takes = self.before.intake.takes
-        if random := takes[-1].random_after if takes and not inputs else self._random_after:
-            random.restore()
-        for zone, change in self.changes if inputs else ():
-            if zone != "model" and not self.step.is_fed() and _may_be_batch(change):
-                change.redo()
-            # A tensor of integers may be the place in a data set.
-            is_place = isinstance(change.new, torch.Tensor) and change.new.dtype is torch.int64
-            if zone != "model" and is_place and change.new.numel() == 1:
-                change.redo()
-
-    def keep_next_batch(self) -> None:
-        """After `undo`: a step that has fetched the next one's batch must not get its own again."""
-        for _, change in self.changes:
-            if change.sort == "binding" and (
-                not self._unused.isdisjoint(map(id, _parts_of(change.new)))
-                or self.step.holds_next_batch(change.owner, change.name)
-            ):
-                change.redo()
 
     def what_stays(self) -> list[Remark]:
         """The updates that `undo` cannot take back."""
@@ -260,13 +236,6 @@ class FailedStep:
                 change.undo()
         self._left = []
 
-    def would_come_back(self) -> bool:
-        """Whether the next step would draw the same batch, were the random states wound back."""
-        step, intake = self.step, self.before.intake
-        if intake.takes:
-            return intake.has_drawn()
-        return not step.is_fed() and all(change.sort != "source" for _, change in self.changes)
-
 
 def _is_training(zone: Zone, change: Change, is_fed: bool) -> bool:
     """Whether a change is to the state of training, and not to what counts, logs or feeds it."""
@@ -277,21 +246,6 @@ def _is_training(zone: Zone, change: Change, is_fed: bool) -> bool:
     if change.sort == "binding" and zone == "remote":
         return holds_arrays(change.old) or holds_arrays(change.new)
     return change.sort not in ("counter", "source")
-
-
-def _parts_of(batch: Any) -> list[object]:
-    """A batch, and those of its members that hold arrays."""
-    members: Any = dict.values(batch) if issubclass(type(batch), dict) else ()
-    members = batch if issubclass(type(batch), tuple | list) else members
-    return [
-        each for each in (batch, *islice(members, _MOST_PARTS)) if holds_arrays(each, dimensions=1)
-    ]
-
-
-def _may_be_batch(change: Change) -> bool:
-    if change.sort != "binding" or not (parts := _parts_of(change.new)):
-        return False
-    return not any(getattr(each, "requires_grad", False) or kinds_in(each) for each in parts)
 
 
 def _is_schedule(table: object, optimizers: Iterable[Any]) -> bool:

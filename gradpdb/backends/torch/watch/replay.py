@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from .... import frames
 from ....model import Finding, Stack
@@ -22,6 +23,7 @@ from ..replay.changes import Change
 from ..replay.holders import key_of
 from ..replay.isolation import silence, traceless
 from ..replay.object_state import has_same_bits
+from ..replay.random_state import RandomStates
 from ..replay.reach import THOROUGH
 from ..replay.sources import Unrepeatable, guarded, stand_in_for
 from ..tensors import quiet
@@ -60,6 +62,8 @@ class Replay:
         self.not_repeated: list[Change] = []
         #: And of those, the ones whose tensor it did write to.
         self.rewritten: list[Change] = []
+        #: For a step that draws its own batch: the random states when it first called a model.
+        self.random_at_model: RandomStates | None = None
 
     def run(self, changes: Sequence[Change]) -> None:
         """`changes`: what the first run did."""
@@ -90,6 +94,8 @@ class Replay:
         if self._step.around_replay is not None:
             self._step.around_replay(undo)
         enter_surroundings(undo, self._before)
+        if not self._step.is_fed() and not self._before.intake.takes:
+            undo.enter_context(register_module_forward_pre_hook(self._module_called))
         self._arrivals = arrivals = Arrivals(self._first.options)
         try:
             findings.mark_bad_weights(self._before)
@@ -106,6 +112,12 @@ class Replay:
         finally:
             self._frame, self.finding = None, arrivals.finding
             arrivals.close()
+
+    def _module_called(self, module: nn.Module, args: Any) -> None:
+        """One with no weights to train may be a transform of the batch."""
+        if self.random_at_model is None and not torch.compiler.is_compiling():
+            is_model = any(each.requires_grad for each in module.parameters())
+            self.random_at_model = self._before.random.now() if is_model else None
 
     def _stop_updates(self, undo: ExitStack) -> None:
         for optimizer in {id(each): each for each in self._optimizers}.values():

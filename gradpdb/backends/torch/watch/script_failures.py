@@ -16,6 +16,7 @@ from ....runtime.tripwire import Tripwire
 from ..compat.autodiff import BackwardCall
 from .failed_step import FailedStep, deserves_replay
 from .script_step import ScriptStep, in_script
+from .skips import Skips
 from .undo import excuse_scaler
 from .waiting_script import WaitingScript
 
@@ -35,6 +36,7 @@ class ScriptFailures:
     #: Called when the script's code has changed.
     learn_anew: Callable[[], None]
     recorded_calls: int
+    _skips: Skips = field(default_factory=Skips)
     _detours: list[Detour] = field(default_factory=list)
 
     def deal_with(self, failed: FailedStep, call: BackwardCall | None, results: Any) -> Any:
@@ -90,9 +92,7 @@ class ScriptFailures:
                 self.learn_anew()
             results = waiting.resume(self.tripwire)
             if waiting.is_skipped:
-                failed.keep_next_batch()
-                if failed.would_come_back():
-                    failed.move_on(inputs=False)
+                self._skips.move_on(failed)
             if not waiting.has_arrived():
                 for state in failed.first.scalers:
                     excuse_scaler(self.until_next_step, state.scaler)

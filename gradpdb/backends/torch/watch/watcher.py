@@ -17,13 +17,12 @@ from .failed_step import FailedStep
 from .habits import Habits
 from .observer import Halt, Observer
 from .replay import Replay, rewind
+from .skips import Skips
 from .step import TrainingStep
 from .step_state import StepState
 from .undo import excuse_scaler
 from .waiting import WaitingStep
 
-#: After this many skips in a row, the random numbers or the inputs may be what is bad.
-_MOST_REWINDS = 3
 #: This many steps are recorded in full after one whose replay gave no line.
 RECORDED_STEPS = 20
 
@@ -42,7 +41,7 @@ class Watcher:
     def __init__(self, on_failure: str, save: str | None, reactions: Reactions) -> None:
         self._on_failure, self._save, self._reactions = on_failure, save, reactions
         self._habits = Habits(undoes=on_failure != "raise")
-        self._skips_in_a_row = 0
+        self._skips = Skips()
         self._recorded_until = 0
         self._has_seen_backward = False
         self._reported: set[object] = set()
@@ -89,7 +88,6 @@ class Watcher:
         return again.call(step, scale=record.scale)
 
     def _went_well(self, observer: Observer) -> None:
-        self._skips_in_a_row = 0
         self._has_seen_backward |= observer.passes > 0
         if not self._has_seen_backward and self._habits.steps == 10:
             say_once("the watched step has made no backward call, so there is nothing to check")
@@ -194,12 +192,7 @@ class Watcher:
 
     def _move_on(self, failed: FailedStep) -> None:
         with contained("skipping a batch"):
-            self._skips_in_a_row += 1
-            failed.keep_next_batch()
-            if self._skips_in_a_row > _MOST_REWINDS:
-                failed.move_on(inputs=True)
-            elif failed.would_come_back():
-                failed.move_on(inputs=False)
+            self._skips.move_on(failed)
             if failed.first.stopped_in_backward or not failed.first.stack:  # the caller may update
                 for state in failed.first.scalers:
                     excuse_scaler(self._until_next_step, state.scaler)
