@@ -51,6 +51,8 @@ test-outside: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/steps.py
 	@echo
+	$(BIN)/python benchmarks/watch_script.py
+	@echo
 	$(BIN)/python benchmarks/device.py
 	@echo
 	$(BIN)/python benchmarks/op_costs.py

@@ -425,6 +425,8 @@ def test_the_long_run_is_mended_in_a_real_terminal(tmp_path):
     child = pexpect.spawn(sys.executable, [str(path)], cwd=tmp_path, env=environment, timeout=240)
     child.expect("in step 1500")
     child.expect_exact("(gradpdb) ")
+    child.sendline("p number, int(gap.count_nonzero(-1).argmin())")
+    child.expect_exact("(1500, 3)")
     old, new = "(gap * gap).sum(-1).sqrt()", "((gap * gap).sum(-1) + 1e-3).sqrt()"
     path.write_text(path.read_text().replace(old, new))
     child.sendline("retry")

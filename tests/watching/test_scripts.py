@@ -1,5 +1,6 @@
 """`--watch` on unchanged scripts."""
 
+import runpy
 from types import SimpleNamespace
 
 import pytest
@@ -243,7 +244,7 @@ def test_a_forked_worker_is_not_traced(run):
     assert run.log == [0]
 
 
-def test_the_example_under_the_real_runner(tmp_path):
+def test_the_example_under_the_real_runner(tmp_path, capsys):
     example = EXAMPLES / "watch_unchanged.py"
     commands = ["-c", "p int(exposure.argmin()), step", "-c", "p model[0].weight.isfinite().all()"]
     process, report = report_of(example, tmp_path, "--watch", *commands)
@@ -251,7 +252,8 @@ def test_the_example_under_the_real_runner(tmp_path):
     assert "# culprit" in line_at(SimpleNamespace(**report["culprit"]))
     assert (report["kind"], report["culprit"]["locals"]["step"]) == ("forward-nonfinite", "300")
     assert "(5, 300)" in process.stdout and "tensor(True)" in process.stdout
-    assert process.stdout.splitlines()[:2] == python(example).stdout.splitlines()[:2]
+    runpy.run_path(str(example))
+    assert process.stdout.splitlines()[:2] == capsys.readouterr().out.splitlines()[:2]
 
 
 def test_other_frameworks_are_recorded_as_usual(tmp_path):
@@ -266,13 +268,6 @@ def test_other_frameworks_are_recorded_as_usual(tmp_path):
     """
     _, report = report_of(write(tmp_path, source), tmp_path, "--watch")
     assert "# culprit" in line_at(SimpleNamespace(**report["culprit"]))
-
-
-def test_the_prompt_of_a_watched_step(tmp_path):
-    source = (EXAMPLES / "watch_long_run.py").read_text().replace("== 1500", "== 3")
-    typed = "p number, int(gap.count_nonzero(-1).argmin())\nq\n"
-    process = python(write(tmp_path, source), stdin=typed)
-    assert process.returncode == 1 and "(gradpdb) (3, 3)" in process.stdout
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")

@@ -114,7 +114,7 @@ def test_the_distilgpt2_example(tmp_path, monkeypatch):
     assert diagnosis.summary.startswith("in step 4, ")
 
 
-@pytest.fixture(params=["pytorch_lightning", "lightning.pytorch"])
+@pytest.fixture
 def pl(request, caplog):
     pytest.importorskip(request.param)
     caplog.set_level(logging.ERROR, request.param)
@@ -167,9 +167,14 @@ LIGHTNING = [
     {"precision": "bf16-mixed"},
     {"manual": True},
 ]
+#: The two packages have the same code under two names, so each setting is tried on one.
+PACKAGES = ["pytorch_lightning", "lightning.pytorch", "pytorch_lightning"]
+each_setting = pytest.mark.parametrize(
+    ("pl", "settings"), list(zip(PACKAGES, LIGHTNING, strict=True)), indirect=["pl"]
+)
 
 
-@pytest.mark.parametrize("settings", LIGHTNING)
+@each_setting
 def test_lightning_healthy(pl, settings):
     plain = fitted(pl, batches(4), **settings)
     assert_same(fitted(pl, batches(4), watch="raise", **settings), plain)
@@ -177,7 +182,7 @@ def test_lightning_healthy(pl, settings):
         assert_same(fitted(pl, batches(4), **settings), plain)
 
 
-@pytest.mark.parametrize("settings", LIGHTNING)
+@each_setting
 def test_lightning_fault(pl, settings):
     train, state = fit(pl, batches(6, bad=[3]), watch="raise", **settings)
     assert_blames(diagnosis_from(train), "backward-nonfinite", number=3)
@@ -186,7 +191,7 @@ def test_lightning_fault(pl, settings):
     assert_blames(diagnosis_of(train), "backward-nonfinite", number=3)
 
 
-@pytest.mark.parametrize("settings", LIGHTNING)
+@each_setting
 def test_lightning_skip(pl, settings):
     train, state = fit(pl, batches(6, bad=[3, 4]), watch="skip", **settings)
     assert train().callback_metrics["batches"] == 6  # replays log nothing
@@ -195,6 +200,7 @@ def test_lightning_skip(pl, settings):
     assert_same(skipped, fitted(pl, without, **settings))
 
 
+@pytest.mark.parametrize("pl", PACKAGES[:2], indirect=True)
 def test_a_watched_lightning_trainer_can_be_sent_to_a_new_process(pl):
     trainer = pickle.loads(pickle.dumps(gradpdb.watch(pl.Trainer(logger=False))))
     assert "advance" in vars(trainer.fit_loop.epoch_loop.manual_optimization)
@@ -214,38 +220,39 @@ UNCHANGED = """
     sys.path[:0] = {path!r}
     from test_trainers import *
 
-    def digest(state):
-        return [each.tolist() for each in state[0][0].values()]
-
-    if sys.argv[1] == "lightning":
-        import pytorch_lightning
-        def train(data):
-            return fitted(pytorch_lightning, data, **LIGHTNING[0])
-    else:
-        def train(data):
-            return hf_state(hf_trainer({folder!r}, data, gradient_checkpointing=True))
-
-    print("digest", digest(train(batches(24))), flush=True)
-    train(batches(8, bad=[6]))
+    for train in both_trainers({folder!r}):
+        print("digest", digest(train(batches(24))), flush=True)
+        try:
+            train(batches(8, bad=[6]))
+        except gradpdb.NonFiniteGradientError as error:
+            assert_blames(gradpdb.diagnose(error), "backward-nonfinite", number=6)
+            print("blamed", "--watch ran lines" in str(gradpdb.diagnose(error)))
+            last = error
+    raise last
 """
 
 
+def both_trainers(folder):
+    pl = pytest.importorskip("pytorch_lightning")
+    yield lambda data: hf_state(hf_trainer(folder, data, gradient_checkpointing=True))
+    yield lambda data: fitted(pl, data, **LIGHTNING[0])
+
+
+def digest(state):
+    return [each.tolist() for each in state[0][0].values()]
+
+
 @pytest.mark.parametrize("options", [(), ("--watch",)])
-@pytest.mark.parametrize("library", ["transformers", "lightning"])
-def test_the_runner_on_an_unchanged_script(tmp_path, library, options):
-    if library == "lightning":
-        state = fitted(pytest.importorskip("pytorch_lightning"), batches(24), **LIGHTNING[0])
-    else:
-        state = hf_state(hf_trainer(tmp_path, batches(24), gradient_checkpointing=True))
+def test_the_runner_on_an_unchanged_script(tmp_path, options):
+    plain = [digest(train(batches(24))) for train in both_trainers(tmp_path)]
     tests = EXAMPLES.parent / "tests"
     source = UNCHANGED.format(path=[str(tests), str(tests / "watching")], folder=str(tmp_path))
-    script = write(tmp_path, source.replace("sys.argv[1]", repr(library)))
-    run, report = report_of(script, tmp_path, *options)
-    assert f"digest {[each.tolist() for each in state[0][0].values()]}" in run.stdout, run.stderr
+    run, report = report_of(write(tmp_path, source), tmp_path, *options)
+    assert all(f"digest {each}" in run.stdout for each in plain), run.stderr
+    assert run.stdout.count(f"blamed {bool(options)}") == 2, run.stderr
     assert run.returncode == 1 and report, run.stderr
     assert "# culprit" in line_at(SimpleNamespace(**report["culprit"]))
     assert report["culprit"]["locals"]["number"] == "6"
-    assert ("--watch ran lines" in run.stderr) == bool(options)
 
 
 def typing(monkeypatch, *lines):
@@ -262,7 +269,7 @@ def test_transformers_retry(tmp_path, monkeypatch):
     assert_same(mended, hf_state(plain))
 
 
-@pytest.mark.parametrize("settings", LIGHTNING)
+@each_setting
 def test_lightning_retry_and_skip(pl, settings, monkeypatch):
     typing(monkeypatch, "x = x.where(x > 0, 0.5)", "retry", "c", "skip", "c", "skip", "c")
     mended = fitted(pl, batches(8, bad=[2, 5, 6]), watch="prompt", **settings)
