@@ -53,6 +53,7 @@ class Tripwire:
         self._callers: dict[int, CodeType] = {}
         #: By the id of a step's code: its one function, and the code that announces the step.
         self._functions: dict[int, weakref.ref[FunctionType] | None] = {}
+        self._unconfirmed: set[int] = set()
         self._announcing: dict[int, CodeType | None] = {}
         self._diversions: dict[FrameType, list[Diversion]] = {}
         self._witnesses: dict[StepStatements, Witness] = {}
@@ -69,10 +70,15 @@ class Tripwire:
         """A recorded step is in this frame."""
         code = frame.f_code
         self._callers.update((id(each.f_code), each.f_code) for each in frames_from(frame))
-        # One that is made anew for each step is gone by the time it would be used.
         if id(code) not in self._functions:
-            found = [each for each in gc.get_referrers(code) if type(each) is FunctionType]
+            found = _functions_with(code)
             self._functions[id(code)] = weakref.ref(found[0]) if len(found) == 1 else None
+            self._unconfirmed.add(id(code))
+        elif id(code) in self._unconfirmed:  # the function may be made anew for each step
+            self._unconfirmed.remove(id(code))
+            reference = self._functions[id(code)]
+            if reference is not None and not _is_only_one(reference(), frame):
+                self._functions[id(code)] = None
 
     def set_steps(self, code: CodeType, steps: list[StepStatements]) -> None:
         self.steps[id(code)] = steps
@@ -228,6 +234,19 @@ class Tripwire:
         for step in self.steps.get(id(frame.f_code), ()) if self._is_armed else ():
             if line in step.opening and (previous is None or previous not in step.lines):
                 self._begin(frame, step)
+
+
+def _functions_with(code: CodeType) -> list[FunctionType]:
+    return [each for each in gc.get_referrers(code) if type(each) is FunctionType]
+
+
+def _is_only_one(function: FunctionType | None, frame: FrameType) -> bool:
+    """Whether the frame is a call of this function. Searching the heap is the last resort."""
+    code = frame.f_code
+    is_method = "." in code.co_qualname and "<locals>" not in code.co_qualname
+    if function is None or is_method or frame.f_globals.get(code.co_name) is function:
+        return function is not None
+    return _functions_with(code) == [function]
 
 
 def _swap_code(function: FunctionType, old: CodeType, new: CodeType) -> None:

@@ -190,7 +190,7 @@ def test_a_batch_that_comes_back_after_a_skip_is_not_tried_a_third_time(capsys):
     def step():
         x = rows[place]
         place.add_(1)
-        loss_of(model, 0, x).backward()
+        ((model(x).abs() + 0.1) * x).sqrt().mean().backward()
 
     for _ in range(6):
         step()

@@ -1,6 +1,7 @@
 """`--watch` on unchanged scripts."""
 
 import runpy
+import textwrap
 from types import SimpleNamespace
 
 import pytest
@@ -195,6 +196,28 @@ def test_a_new_loop_is_recorded_and_then_learned(run):
 def test_the_first_step_of_a_new_loop_gets_no_guess(run):
     diagnosis = diagnosis_from(run, LATER_PHASE, [1])
     assert diagnosis.culprit is None and "had not seen this backward call" in diagnosis.summary
+
+
+def test_a_model_that_has_failed_does_not_alarm_the_training_of_the_next(run):
+    source = """
+        for net, rows in ((model, data), (other, batches(10))):
+            optimizer = torch.optim.Adam(net.parameters())
+            LOG.append(optimizer)
+            try:
+                for number, x in rows:
+                    optimizer.zero_grad()
+                    loss_of(net, number, x).backward()
+                    optimizer.step()
+            except RuntimeError:
+                assert net is model
+        assert not recording()
+    """
+    run(source, [6])
+
+
+def test_a_closure_that_the_program_keeps_is_not_taken_for_the_next_one(run):
+    run("kept = []" + textwrap.dedent(SCRIPTS["closure"]) + "    kept.append(closure)")
+    assert run.log[0] and not any(run.log[4:])
 
 
 def test_a_step_that_cannot_be_run_apart_stays_recorded(run, capsys):

@@ -226,7 +226,7 @@ UNCHANGED = """
             train(batches(8, bad=[6]))
         except gradpdb.NonFiniteGradientError as error:
             assert_blames(gradpdb.diagnose(error), "backward-nonfinite", number=6)
-            print("blamed", "--watch ran lines" in str(gradpdb.diagnose(error)))
+            print("blamed", "--watch ran lines" in str(gradpdb.diagnose(error).remarks))
             last = error
     raise last
 """

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import partial
 from types import CodeType, FrameType
@@ -17,6 +18,8 @@ from ..compat import autodiff
 from ..record import node_stacks
 from ..replay.reach import Limits, Reach
 from ..replay.sorts import is_from_library
+from .check import kinds_in
+from .step import parameters_of
 
 _NAMED = Limits(nbytes=-1, depth=sys.maxsize, items=64, thorough=True)
 
@@ -24,7 +27,7 @@ _NAMED = Limits(nbytes=-1, depth=sys.maxsize, items=64, thorough=True)
 class Loops:
     """The training steps that recorded backward calls have shown. The tripwire gets them."""
 
-    def __init__(self, tripwire: Tripwire) -> None:
+    def __init__(self, tripwire: Tripwire, recorded_calls: int) -> None:
         self._tripwire = tripwire
         self._tried: dict[tuple[Any, int, int], bool] = {}
         self._sources: dict[int, Sequence[str]] = {}
@@ -33,6 +36,8 @@ class Loops:
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         #: Those of no module. A weak reference would make `swap_tensors` refuse one.
         self._leaves: dict[int, Tensor] = {}
+        #: The ids of the leaves that the last recorded backward calls have reached, one set each.
+        self._reached: deque[set[int]] = deque(maxlen=recorded_calls)
 
     def modules(self) -> list[nn.Module]:
         return list(self._modules.values())
@@ -43,6 +48,20 @@ class Loops:
             del self._leaves[key]
         return list(self._leaves.values())
 
+    def drop_abandoned(self, optimizers: "weakref.WeakSet[Any]") -> None:
+        """A model that failed earlier may live on with its NaN, while another is being trained."""
+        reached = set[int]().union(*self._reached)
+
+        def is_abandoned(weights: list[Tensor]) -> bool:
+            is_idle = reached.isdisjoint(map(id, weights))
+            return is_idle and any(kinds_in(each.grad) for each in weights if each.is_leaf)
+
+        for module in self.modules():
+            if is_abandoned([*module.parameters()]):
+                del self._modules[id(module)]
+        self._leaves = {id(each): each for each in self.leaves() if not is_abandoned([each])}
+        optimizers -= {each for each in optimizers if is_abandoned(parameters_of(each))}
+
     def forget(self) -> None:
         """The program's code has changed."""
         self._tripwire.forget()
@@ -52,9 +71,11 @@ class Loops:
     def learn(self, roots: Any) -> bool:
         """Before a recorded backward call. True if the statements of its step are known."""
         earliest, leaves, self._last = None, self.leaves(), None
+        self._reached.append(set())
         for node in _nodes(roots):
             if type(node) is autodiff.AccumulateGrad:
                 leaves.append(node.variable)
+                self._reached[-1].add(id(node.variable))
             elif (token := node_stacks.token_of(node)) is not None and token.snapshot is not None:
                 self._modules.update((id(each), each) for each in token.snapshot.modules()[:1])
                 if earliest is None or token.serial < earliest.serial:

@@ -70,7 +70,7 @@ class ScriptWatcher:
         self._stop = None if options.keep_going else stop
         self._until_next_step = ExitStack()
         self._tripwire = Tripwire(self._start, dynamo.hide)
-        self._loops, self._batches = Loops(self._tripwire), Batches()
+        self._loops, self._batches = Loops(self._tripwire, RECORDED_CALLS), Batches()
         self._habits = Habits(undoes=self._stop is not None)
         self._failures = ScriptFailures(
             stop=self._stop,
@@ -147,8 +147,9 @@ class ScriptWatcher:
         del running
         self._end_step(went_well=True)
         self._until_next_step.close()
-        if self._known >= RECORDED_CALLS:
+        if self._records and self._known >= RECORDED_CALLS:
             self._record(False)
+            loops.drop_abandoned(self._optimizers)
         step = ScriptStep.at(
             frame,
             statements,
