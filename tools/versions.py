@@ -26,6 +26,8 @@ TORCH_CORE = (
 #: What depends on the version of Python more than on that of a framework.
 PYTHON_CORE = ("tests/test_source.py", "tests/hips", "tests/prompting/test_versions.py")
 JAX_BASICS = ("tests/jax_backend/test_jax_blame.py",)
+#: On 0.7, `pmap` is a transformation of its own, which gets no line.
+JAX_BUT_PMAP = (*JAX_BASICS, "-k", "not pmap")
 JAX_ALL = ("tests/jax_backend",)
 #: The newest Flax NNX cannot be imported on JAX 0.12.2.
 JAX_BUT_NNX = (*JAX_ALL, "--ignore=tests/jax_backend/test_jax_nnx.py")
@@ -56,7 +58,7 @@ ENVIRONMENTS = {
     "torch-2.11": Environment("3.12", TORCH_CORE, from_pypi=("torch==2.11.0",)),
     "torch-2.12": with_torch("2.12.1", "3.11"),
     "torch-2.14": with_torch("2.14.1", "3.13"),
-    "jax-0.7": Environment("3.11", JAX_BASICS, from_pypi=("jax==0.7.2",)),
+    "jax-0.7": Environment("3.11", JAX_BUT_PMAP, from_pypi=("jax==0.7.2",)),
     "jax-0.8": Environment("3.12", JAX_BASICS, from_pypi=("jax==0.8.3",)),
     "jax-0.9": Environment("3.12", JAX_BASICS, from_pypi=("jax==0.9.2",)),
     "jax-0.11": Environment("3.12", JAX_ALL, from_pypi=("jax==0.11.2", *JAX_LIBRARIES)),

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from support import failure_of, line_at
 
+from gradpdb.backends.jax import private
 from gradpdb.model import blamed_frame
 
 FORWARD, BACKWARD = "forward-nonfinite", "backward-nonfinite"
@@ -592,3 +593,9 @@ def test_names_the_line(program, kind, position, variables):
     for name, expected in variables.items():
         np.testing.assert_array_equal(seen[name], np.asarray(expected), strict=False)
         assert np.shape(seen[name]) == np.shape(expected)
+
+
+def test_a_parallel_map_gets_its_line_or_on_an_old_jax_none():
+    mapped = jax.pmap(lambda x: jnp.sqrt(x))  # culprit
+    culprit = failure_of(lambda: jax.grad(lambda x: mapped(x).sum())(X)).diagnosis.culprit
+    assert culprit is None if private.PMAP.missing else "# culprit" in line_at(culprit)

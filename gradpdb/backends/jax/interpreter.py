@@ -59,6 +59,8 @@ def refuse_effects(name: str) -> None:
         raise CannotRerunError(Obstacle.USES_REFS)
     if name == "io_callback":
         raise CannotRerunError(Obstacle.USES_IO_CALLBACK)
+    if name == "xla_pmap":  # the one that is not built on `jit`
+        raise CannotRerunError(Obstacle.PRIVATE_NAME, private.PMAP.missing or "")
 
 
 def inside(where: Where, name_stack: Any) -> Where:

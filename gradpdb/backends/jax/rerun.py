@@ -117,6 +117,10 @@ class _Stepper(private.EvalTrace):  # type: ignore[misc]
 
     process_custom_vjp_call = process_custom_jvp_call
 
+    def process_map(self, primitive: Any, *rest: Any) -> None:
+        """Were an old JAX's `pmap` just run, its results would look like bad data."""
+        refuse_effects(primitive.name)
+
     def process_shard_map(self, primitive: Any, function: Any, args: Any, **params: Any) -> Any:
         """Trace the body, so that each shard can run it."""
         trees = []
