@@ -128,7 +128,8 @@ class TapeValue:
         self.since = NEVER
         self._made: Any = None
         self._has_bad: bool | None = None
-        if storage and isinstance(self.dtype, np.dtype) and self.shape and data.nbytes > SMALL:
+        # A constant of JAX 0.8's has no `nbytes`. Its jaxpr holds it anyway.
+        if storage and isinstance(self.dtype, np.dtype) and getattr(data, "nbytes", 0) > SMALL:
             self._has_bad = self.has_bad  # while it is at hand
             self._data = Stored(data, storage)
 
