@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
-from .model import Diagnosis, Failure, Level, levels_of
+from .model import Diagnosis, Failure, GradientError, Level, levels_of
 from .runtime import ranks, session
 from .runtime.faults import own_frames_hidden
 from .runtime.options import DEFAULT_BUDGET, Check, Options, parse_ignore, parse_size
@@ -101,13 +101,22 @@ class _Recording:
         if not scopes:
             del self._scopes[threading.get_ident()]
         try:
-            if error is not None and session.failure_of(error) is not None:
-                from .entry import failed_in_scope
-
-                failed_in_scope(error, self._prompt)
+            if error is None:
+                with own_frames_hidden:
+                    session.finish()
+        except GradientError as late:
+            error = late
+            raise
         finally:
-            undo.close()
-            scope.close(error)
+            try:
+                if error is not None and session.failure_of(error) is not None:
+                    from .entry import failed_in_scope
+
+                    failed_in_scope(error, self._prompt)
+            finally:
+                undo.close()
+                scope.close(error)
+                del error  # this frame may be in its traceback
 
     def __call__(self, function: _Function) -> _Function:
         if inspect.iscoroutinefunction(function):
@@ -174,8 +183,8 @@ def record(
 ) -> _Function | _Recording:
     """Record inside a `with` block or a decorated function, and raise on a failure.
 
-    `check` is "nonfinite", "nan", "inf", "output", "all", "none", a predicate
-    `(node, grad_in, grad_out)`, or several of those in a list or with commas between them.
+    `check` is "nonfinite", "nan", "inf", "output", "no-gradient", "wrong-gradient", "spike", "all",
+    "none", a predicate `(node, grad_in, grad_out)`, or several of those in a list or with commas.
     `budget` is the memory for locals that autograd does not keep anyway, such as "512MB".
     `keep_going` reports a non-finite arrival, once per culprit line, in place of raising.
     `ignore` names modules whose code handles NaN and inf itself, as the known samplers do.
@@ -239,7 +248,13 @@ def enable(
 def disable() -> None:
     """Undo the latest `enable()`. With none to undo, do nothing."""
     if session.enabled:
-        session.enabled.pop().close(sys.exception())
+        scope = session.enabled.pop()
+        try:
+            if sys.exception() is None:
+                with own_frames_hidden:
+                    session.finish()
+        finally:
+            scope.close(sys.exception())
 
 
 @overload

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from .. import entry, frames, prompt
-from ..model import Failure, NonFiniteGradientError
+from ..model import Failure, GradientError
 from ..report import tracebacks
 from ..runtime import ranks, session
 from ..runtime.faults import contained, say
@@ -41,6 +41,7 @@ def run(arguments: Arguments) -> int:
             ending = error
         # Outside the `except`, or errors at the prompt would be chained to this one.
         forked = os.getpid() != process  # then the parent has the files and the terminal
+        ending = ending if forked else _ending_after_checks(ending)
         status = 0 if ending is None else _ended(ending, None if forked else handler)
         if not forked:
             _wait_for_threads()
@@ -53,6 +54,17 @@ def run(arguments: Arguments) -> int:
         sys.excepthook = lambda *_: None
         raise ending
     return 1 if handler.failed and not forked and not handler.keeps_status else status
+
+
+def _ending_after_checks(ending: BaseException | None) -> BaseException | None:
+    """A program that has ended well may still fail a check that was waiting for more steps."""
+    code = ending.code if isinstance(ending, SystemExit) else ending
+    if code is None or (type(code) is int and code == 0):
+        try:
+            session.finish()
+        except GradientError as error:
+            return error
+    return ending
 
 
 def _start(
@@ -83,6 +95,7 @@ def _run_spawned(arguments: Arguments, function: Callable[[], object]) -> int:
         undo.callback(handler.finish)
         try:
             function()
+            session.finish()
         except BaseException as error:
             if (failure := tracebacks.failure_behind(error)) is not None:
                 _hand_over(handler, failure, error)
@@ -149,7 +162,7 @@ def _ended(error: BaseException, handler: Handler | None) -> int:
     # Our own exception's traceback would only repeat the diagnosis.
     plain = sys.excepthook is sys.__excepthook__
     status = 1
-    repeats = failure and plain and isinstance(error, NonFiniteGradientError)
+    repeats = failure and plain and isinstance(error, GradientError)
     if not (repeats or ranks.is_told(failure)):
         with ranks.turn(), tracebacks.as_raised(error, keep_notes=failure is None):
             status = _call_excepthook(error)

@@ -2,12 +2,16 @@
 
 - `rules`: the rules of blame that all frameworks share; the only module that blame imports
 - `failure`: puts the summary, the trail, the hint and the remarks together
-- `values`, `graphs`, `context`, `doubts`, `remarks`: the words for the `model.findings` so named
-- `hints`, `hint_rules`: the advice after "Try:"
+- `values`, `graphs`, `context`, `training`, `doubts`, `remarks`: the words for the
+  `model.findings` so named
+- `trends`: what the history of norms says
+- `hints`, `hint_rules`, `training_hints`: the advice after "Try:"
 """
 
 from .doubts import obstacle_words
 from .failure import amend, explain, first_sentence, summary
+from .training import unfaulted_words
+from .trends import trend_words
 from .words import derivative_words, order_words
 
 __all__ = [
@@ -18,4 +22,6 @@ __all__ = [
     "obstacle_words",
     "order_words",
     "summary",
+    "trend_words",
+    "unfaulted_words",
 ]

@@ -6,17 +6,19 @@ from typing import Any
 from ..model import Failure, Stop, blamed_frame, user_frame
 from ..model.findings.context import WeightsWereBad
 from ..model.findings.finding import Event, Finding
+from ..model.findings.training import Grew, Starved
 from ..model.findings.values import Arrival, Fetched
-from . import context, doubts, graphs, hints, values
+from . import context, doubts, graphs, hints, training, values
 from .remarks import remarks
 from .words import where
 
 #: Each has `sentence(event, finding)`, which knows the events of one file of `model.findings`.
-_FAMILIES = (values, graphs, context)
+_FAMILIES = (values, graphs, context, training)
 
 
 def explain(finding: Finding) -> Failure:
-    culprit = finding.culprit
+    culprit, symptom = finding.culprit, finding.symptom
+    with_samples = (each for each in finding.events if isinstance(each, Fetched | Grew))
     failure = Failure.build(
         finding.framework.name,
         finding.kind,
@@ -31,8 +33,9 @@ def explain(finding: Finding) -> Failure:
         node=finding.node,
         call=finding.call,
         raised=finding.raised,
-        samples=next((list(e.samples) for e in finding.events if isinstance(e, Fetched)), None),
+        samples=next((list(each.samples) for each in with_samples if each.samples), None),
         order=finding.order,
+        parameters=[*symptom.names, *symptom.others] if isinstance(symptom, Starved) else None,
     )
     failure.finding = finding
     return failure
@@ -73,6 +76,8 @@ def _what_happened(finding: Finding) -> str:
     if isinstance(symptom, Arrival):
         ending = values.cause(finding) if finding.culprit else doubts.reason(finding)
         return values.headline(symptom, finding.order or 1) + ending
+    if words := training.summary(finding):
+        return words + (training.reason(finding.doubt, symptom) or doubts.reason(finding))
     if finding.culprit and (words := graphs.summary(finding)):
         return words
     return f"{graphs.headline(symptom) or context.headline(finding)}{doubts.reason(finding)}"
@@ -85,7 +90,7 @@ def _trail(finding: Finding) -> list[Stop]:
             trail.append(values.last_step(arrival))
         case WeightsWereBad() as weights:
             trail += context.steps_of(weights)
-    return trail
+    return trail + training.last_step(finding.symptom)
 
 
 def _sentence(event: Event, finding: Finding) -> str:

@@ -9,6 +9,7 @@ from ..model import Kind
 
 _VALUES: tuple[Kind, ...] = ("forward-nonfinite", "backward-nonfinite")
 _REUSE: tuple[Kind, ...] = ("freed-graph", "inplace")
+_CUT: tuple[Kind, ...] = ("disconnected", "no-gradient")
 _NORMS = ("norm", "linalg_norm", "linalg_vector_norm", "hypot", "cdist", "dist", "euclidean_dist")
 _POWERS = ("pow", "power", "integer_pow")
 _LOGS = ("log", "log2", "log10")
@@ -348,46 +349,46 @@ RULES = (
     ),
     Rule(
         "rewrapped",
-        ("disconnected",),
+        _CUT,
         lambda clue: clue.facts & {"rewrap", "item"},
         "keep the values as tensors: combine them with torch.stack or arithmetic, not through "
         "Python numbers.",
     ),
     Rule(
         "no-create-graph",
-        ("disconnected",),
+        _CUT,
         _has("gradient"),
         "pass create_graph=True to that call, so that its gradients can be differentiated.",
     ),
     Rule(
         "sampled",
-        ("disconnected",),
+        _CUT,
         _has("sample"),
         "use rsample(), which keeps the graph; for a discrete distribution, weight log_prob.",
     ),
     Rule(
         "made-a-parameter",
-        ("disconnected",),
+        _CUT,
         _has("parameter"),
         "pass the computed weights to the functional form, such as F.linear(x, w), or to "
         "torch.func.functional_call.",
     ),
     Rule(
         "no-grad",
-        ("disconnected",),
+        _CUT,
         _has("no-grad"),
         "run it with gradients on; to freeze weights, use requires_grad_(False) on them.",
     ),
     Rule(
         "reentrant-checkpoint",
-        ("disconnected",),
+        _CUT,
         _has("checkpoint"),
         "pass use_reentrant=False to checkpoint: the reentrant one gives no gradient to the "
         "weights inside it unless one of its inputs requires grad.",
     ),
     Rule(
         "integer-result",
-        ("disconnected",),
+        _CUT,
         _has("integer"),
         "use a smooth stand-in: softmax for argmax, sigmoid for a comparison, interpolation "
         "for an index.",

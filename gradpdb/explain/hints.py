@@ -22,6 +22,8 @@
 - `parameter`, `sample`, `checkpoint`: making a parameter, `sample` or a checkpoint cut it
 - `grad`: the call that freed a graph was `grad`
 - `no-derivative`, `once-differentiable`: why a derivative is missing
+- `replaced`, `cleared`, `zeroed-flat` and so on, as `Zeroed.how`: why a parameter has no gradient
+- `wrong-order` and so on, as `Disagreed.how`; `grew-value` and so on, as `Grew.what`
 - `underflow`: numpy was set to raise when a number rounds to zero, and did
 """
 
@@ -29,6 +31,7 @@ from ..model.findings import doubts, graphs, values
 from ..model.findings.context import WeightsWereBad
 from ..model.findings.finding import Event, Finding
 from .hint_rules import RULES, Clue
+from .training_hints import TRAINING_RULES
 from .values import is_in_derivative
 
 _FACT_OF: dict[type[Event], str] = {
@@ -42,7 +45,7 @@ def advise(finding: Finding) -> str | None:
     if finding.culprit is None:
         return _without_culprit(finding)
     clue, framework = _clue(finding, finding.culprit), finding.framework
-    for rule in RULES:
+    for rule in (*RULES, *TRAINING_RULES):
         if finding.kind in rule.kinds and rule.matches(clue):
             text = rule.with_numpy_names if framework.numpy_names else ""
             names = {"xp": framework.array_module, "op": clue.op, "name": clue.name or "state"}

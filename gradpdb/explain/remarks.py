@@ -6,6 +6,7 @@ from ..model import short_path
 from ..model.findings import remarks as r
 from ..model.findings.finding import Finding, Remark
 from ..model.settings import option
+from . import training
 from .words import line, listed
 
 _WAYS_ON = {
@@ -69,4 +70,6 @@ def _sentence(remark: Remark) -> str:
             return f"The step is saved: try a fix with .retry({path!r})."
         case r.StepSaved(path, error):
             return f"Cannot save the step to {path}: {error}."
+    if words := training.remark(remark):
+        return words
     raise TypeError(f"no sentence for {type(remark).__name__}")

@@ -4,6 +4,7 @@ from . import texts  # noqa: F401 - importing it registers its holders
 from .budget import SMALL, Budget, Kept
 from .code import (
     add_framework,
+    info_of,
     is_own_code,
     line_at,
     mark_module_call,
@@ -34,6 +35,7 @@ __all__ = [
     "held_items",
     "hold",
     "hold_weakly",
+    "info_of",
     "is_own_code",
     "large_in",
     "line_at",

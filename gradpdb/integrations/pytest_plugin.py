@@ -11,29 +11,40 @@ import pluggy
 import pytest
 
 from .. import frames
-from ..model import Failure
+from ..model import Failure, GradientError
 from ..report import tracebacks
 from ..runtime import session
 from ..runtime.faults import contained
-from ..runtime.options import Options
+from ..runtime.options import CHECKS, Options
 from ..runtime.patching import patch
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
-    parser.getgroup("gradpdb").addoption(
+    group = parser.getgroup("gradpdb")
+    group.addoption(
         "--gradpdb",
         action="store_true",
         help="record each test; fail it if a gradient is NaN or inf, and say which line is to "
         "blame. With --pdb, open the forward frame",
     )
+    group.addoption(
+        "--gradpdb-check",
+        metavar="A,B",
+        help=f"like --gradpdb, with these checks: any of {', '.join(CHECKS)}",
+    )
 
 
 def pytest_configure(config: "pytest.Config") -> None:
-    if config.getoption("gradpdb"):
+    check = config.getoption("gradpdb_check")
+    if config.getoption("gradpdb") or check is not None:
+        try:
+            options = Options() if check is None else Options(check)
+        except ValueError as error:
+            raise pytest.UsageError(f"--gradpdb-check: {error}") from None
         for machinery in (pytest.CallInfo, pluggy.PluginManager):
             frames.add_framework(os.path.dirname(inspect.getfile(machinery)))
         frames.mark_root(pytest.CallInfo.from_call.__code__)
-        config.pluginmanager.register(_Recorder(), "gradpdb-recorder")
+        config.pluginmanager.register(_Recorder(options), "gradpdb-recorder")
 
 
 def _failure_of(call: "pytest.CallInfo[Any]") -> Failure | None:
@@ -44,12 +55,15 @@ def _failure_of(call: "pytest.CallInfo[Any]") -> Failure | None:
 class _Recorder:
     """The hooks that are registered when `--gradpdb` is given."""
 
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, None]:
         """One scope covers a test's fixtures, its body, and the prompt after it."""
         with ExitStack() as undo:
             with contained("starting to record"):
-                undo.callback(session.Scope(Options()).close)
+                undo.callback(session.Scope(self._options).close)
             yield
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
@@ -69,6 +83,11 @@ class _Recorder:
             outcome = yield
         if uncaught:  # it is also the likely reason for whatever else the test raised
             outcome.force_exception(uncaught[0])
+        elif outcome.excinfo is None:
+            try:
+                session.finish()
+            except GradientError as error:
+                outcome.force_exception(error)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(

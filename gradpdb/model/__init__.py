@@ -1,6 +1,6 @@
 """What backends and front ends share. Nothing here knows a framework or a terminal."""
 
-from .backend import Backend, BackendPackage, Holder, Membership, ValueHistory
+from .backend import Backend, BackendPackage, Holder, Membership, TrainingRun, ValueHistory
 from .diagnosis import FORMAT, Culprit, Diagnosis, Kind, Level, Step
 from .failure import Failure, GradientError, NonFiniteGradientError, Stop, levels_of
 from .findings.finding import Finding, Framework
@@ -48,6 +48,7 @@ __all__ = [
     "Stack",
     "Step",
     "Stop",
+    "TrainingRun",
     "Value",
     "ValueHistory",
     "ancestry",

@@ -8,8 +8,10 @@ from typing import Any, Protocol
 
 from .findings.doubts import Line
 from .findings.finding import Finding, Framework
+from .findings.training import Unfaulted
 from .findings.values import Arrival
 from .graph import Graph, Node
+from .history import History
 from .value import ArrayType
 
 #: Given a value, what the last snapshot kept in its place, and how deep in containers it lies:
@@ -47,6 +49,22 @@ class ValueHistory(Protocol):
         """Their story, ending in that arrival."""
 
 
+class TrainingRun(Protocol):
+    """What a backend knows of training from step to step."""
+
+    def history(self) -> History:
+        """The loss and the norms so far."""
+
+    def why_no_gradient(self, value: object) -> Finding | None:
+        """None unless this is a trainable parameter that got no gradient."""
+
+    def check_backward(self, graph: Graph, node: Node) -> Finding | Unfaulted:
+        """Hold a custom backward to its forward. It may raise `CannotRerunError`."""
+
+    def unfinished(self) -> Finding | None:
+        """The run is over: a failure that was waiting for more steps, and is proven already."""
+
+
 class Backend(Protocol):
     """One framework's recorder.
 
@@ -77,6 +95,9 @@ class Backend(Protocol):
     def install(self, undo: ExitStack) -> None:
         """Start recording, and put the undoing of each change on `undo`."""
 
+    def configure(self) -> None:
+        """A scope has been opened or closed, so `session.options()` may have changed."""
+
     def enter_thread(self) -> None:
         """This thread has opened a scope."""
 
@@ -101,6 +122,9 @@ class Backend(Protocol):
 
     def membership(self) -> Membership | None:
         """The job of several processes that this one is part of."""
+
+    def training(self) -> TrainingRun | None:
+        """None for a framework whose training loops gradpdb does not follow."""
 
 
 class BackendPackage(Protocol):

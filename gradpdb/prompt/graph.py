@@ -83,6 +83,9 @@ class GraphLayer(PythonLayer):
         out = sys.stdout
         self.message(text.render(failure, width=text.width_of(out), color=text.wants_color(out)))
 
+    def story_of(self, value: Any) -> Failure | None:
+        return session.why(value)
+
     def _ask_about(self, expression: str) -> bool:
         """Make a value's story the one that the commands follow. False if it has none."""
         try:
@@ -90,7 +93,7 @@ class GraphLayer(PythonLayer):
         except (Exception, SystemExit):
             return False  # it has been reported
         try:
-            failure = session.why(value)
+            failure = self.story_of(value)
         except TypeError:
             raise CommandError(f"{brief(value)} is neither an array nor a number") from None
         if failure is None:

@@ -27,9 +27,9 @@ PROMPT = "(gradpdb) "
 COMMANDS = (
     *("why", "trail", "origin", "mine", "goto", "parent", "child", "levels", "inputs", "outputs"),
     *("node", "grads", "saved", "graph", "live", "break_node", "next_node"),
-    *("retry", "skip"),
+    *("params", "gradcheck", "retry", "skip"),
 )
-_WITH_ARGUMENT = ("why", "goto", "graph", "break_node")
+_WITH_ARGUMENT = ("why", "goto", "graph", "break_node", "params")
 #: These move a running program, even if it has such a variable. `step` stands in for `s` there.
 _MOVES = ("n", "next", "step", "c", "cont", "r", "unt", "until", "q")
 _WORD = re.compile(r"(!!\s*)?((?:break|next)-node\b|\w+)(.*)", re.DOTALL)

@@ -15,11 +15,12 @@ from ..runtime import backends, session
 from ..runtime.device_threads import outwards
 from ..runtime.faults import contained
 from .fake_frames import is_duck, is_framework, is_own, is_root, variables_of
-from .graph import GraphLayer, not_located
+from .graph import not_located
 from .node_breaks import breaks
 from .places import CommandError, Tour, made_at
 from .python import compile_expression
 from .stack import program_stack, without_own
+from .training import TrainingLayer
 from .values import exception_text
 
 
@@ -34,7 +35,7 @@ def stop_tracing() -> None:
         sys.settrace(None)
 
 
-class RunningLayer(GraphLayer):
+class RunningLayer(TrainingLayer):
     """Adds the commands that resume a program which is still running."""
 
     #: Tells `device_threads` that this class's tracing is to go along with a backward call.

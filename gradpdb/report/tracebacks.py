@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType, TracebackType
 
 from ..frames import entries_of, owner_of
-from ..model import Failure, NonFiniteGradientError
+from ..model import Failure, GradientError
 from ..runtime import session
 from ..runtime.faults import contained, is_internal, is_own
 from ..runtime.splice import unspliced
@@ -89,7 +89,7 @@ def _own_traceback(error: BaseException) -> TracebackType | None:
     entries = entries_of(unspliced(error.__traceback__))
     if not is_internal(error):
         entries = [entry for entry in entries if not is_own(entry)]
-    if isinstance(error, NonFiniteGradientError):  # the framework did not raise it: end at the call
+    if isinstance(error, GradientError):  # the framework did not raise it: end at the call
         while len(entries) > 1 and owner_of(_file_of(entries[-1])) == "framework":
             entries.pop()
     traceback = None

@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from typing import cast
 
 from .. import frames
-from ..model import Backend, BackendPackage, Framework, ValueHistory, register_array
+from ..model import Backend, BackendPackage, Framework, TrainingRun, ValueHistory, register_array
 from . import signals
 from .faults import UnsupportedError, contained, say_once
 from .patching import when_imported
 
 _PACKAGE = "gradpdb.backends"
+_loaded: list[Backend] = []
 _installed: dict[str, Backend] = {}
 
 
@@ -29,6 +30,11 @@ def any_framework() -> Framework:
 def history_of(value: object) -> ValueHistory | None:
     histories = (backend.history_of(value) for backend in installed())
     return next((each for each in histories if each is not None), None)
+
+
+def training() -> TrainingRun | None:
+    """Also while recording is off: watch mode goes on then, and nodes keep what they have."""
+    return next(filter(None, (backend.training() for backend in _loaded)), None)
 
 
 def install_when_imported(undo: ExitStack) -> None:
@@ -55,6 +61,7 @@ def load(framework: str) -> Backend:
         register_array(cls, reader)
     for cls, holder in backend.HOLDERS.items():
         frames.register_holder(cls, holder)
+    _loaded.append(backend)
     return backend
 
 

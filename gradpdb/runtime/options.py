@@ -8,7 +8,9 @@ from typing import Any
 
 from ..model import Failure
 
-CHECKS = ("nonfinite", "nan", "inf", "output", "all", "none")
+#: The failures that raise nothing and make no NaN.
+SILENT = ("no-gradient", "wrong-gradient", "spike")
+CHECKS = ("nonfinite", "nan", "inf", "output", *SILENT, "all", "none")
 #: Samplers that reject a proposal whose density or gradient is not finite, and go on.
 KNOWN_SAMPLERS = (
     *("pyro.infer.mcmc", "hamiltorch", "blackjax"),
@@ -76,7 +78,7 @@ def parse_check(check: Check) -> tuple[frozenset[str], Predicate | None]:
         raise ValueError("the check 'none' cannot go with others")
     if len(predicates) > 1:
         raise ValueError("check takes one function at most: join yours with `or`")
-    groups = {"nonfinite": ("nan", "inf"), "all": ("nan", "inf", "output"), "none": ()}
+    groups = {"nonfinite": ("nan", "inf"), "all": ("nan", "inf", "output", *SILENT), "none": ()}
     checks = frozenset(each for name in names for each in groups.get(str(name), (str(name),)))
     return checks, predicates[0] if predicates else None
 

@@ -15,7 +15,9 @@ from ..model import (
     Failure,
     Finding,
     Framework,
+    GradientError,
     Graph,
+    History,
     Node,
     NonFiniteGradientError,
     Site,
@@ -29,7 +31,7 @@ from .collector import release_frames_on_collect
 from .escapes import numpy_births, plain_values, stops
 from .escapes.departures import departures
 from .faults import contained, say
-from .options import Options
+from .options import SILENT, Options
 from .splice import splice
 
 _ATTRIBUTE = "_gradpdb_failure"
@@ -77,6 +79,7 @@ class Scope:
         for backend in backends.installed():
             with contained("switching recording on in a thread"):
                 backend.enter_thread()
+        _configure()
 
     def close(self, error: BaseException | None = None) -> None:
         """Leave the scope. If `error` is a failure, its graph keeps its locals for the prompt."""
@@ -99,6 +102,7 @@ class Scope:
             _scopes.remove(self)
             if _scopes:
                 frames.store.budget.resize(_scopes[-1].options.budget)
+                _configure()
                 if all(scope.thread != threading.get_ident() for scope in _scopes):
                     for backend in backends.installed():
                         with contained("switching recording off in a thread"):
@@ -109,6 +113,12 @@ class Scope:
                 _undo.close()
             with contained("releasing frames"):
                 frames.store.clear(keep_locals=failed)
+
+
+def _configure() -> None:
+    for backend in backends.installed():
+        with contained("switching checks on or off"):
+            backend.configure()
 
 
 def _scope() -> Scope | None:
@@ -197,7 +207,7 @@ def resumed() -> Iterator[None]:
 
 
 def arrived(finding: Finding) -> None:
-    """A non-finite value arrived, or the predicate fired: raise, or report it and go on."""
+    """One of the checks has failed: raise, or report it and go on."""
     scope = _scope()
     raises = scope is None or not scope.options.keep_going
     way_on: Literal["keep-going"] | None = None
@@ -206,7 +216,7 @@ def arrived(finding: Finding) -> None:
     if (failure := _explained(replace(finding, way_on=way_on))) is None:
         return
     if raises or scope is None:
-        error = NonFiniteGradientError(failure.diagnosis.summary)
+        error = error_for(failure)
         attach_failure(error, failure)
         if scope is not None:
             swallowing.expect(error, failure, scope.reported)
@@ -219,10 +229,34 @@ def arrived(finding: Finding) -> None:
     if line not in scope.reported:
         scope.reported.add(line)
         with contained("reporting a failure"), paused():
+            failure.history = history()
             if scope.options.on_kept:
                 scope.options.on_kept(failure)
             else:
                 say(str(failure.diagnosis))
+
+
+def error_for(failure: Failure) -> GradientError:
+    """What gradpdb raises for a failure that the framework let pass."""
+    cls = GradientError if failure.diagnosis.kind in SILENT else NonFiniteGradientError
+    return cls(failure.diagnosis.summary)
+
+
+def finish() -> None:
+    """The program or the block has ended well. It raises for a failure that waited for that."""
+    finding = None
+    with contained("ending the checks"):
+        if "no-gradient" in options().checks and (training := backends.training()) is not None:
+            finding = training.unfinished()
+    if finding is not None:
+        arrived(finding)
+
+
+def history() -> History:
+    with contained("reading the history of norms"):
+        if (training := backends.training()) is not None:
+            return training.history()
+    return ()
 
 
 def _explained(finding: Finding) -> Failure | None:
@@ -243,8 +277,9 @@ def attach_failure(error: BaseException, failure: Failure) -> None:
         if is_attached(error):
             return
         vars(error)[_ATTRIBUTE] = failure
+        failure.history = failure.history or history()
         lines = str(failure.diagnosis).splitlines()
-        if isinstance(error, NonFiniteGradientError):
+        if isinstance(error, GradientError):
             lines[0] = "gradpdb:"  # the summary is the exception's own message
         if failure.culprit:
             lines += ["  Forward trace (most recent call last):"]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from ... import frames
-from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, ValueHistory
+from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, TrainingRun, ValueHistory
 from ...runtime.patching import patch
 from . import FRAMEWORK as FRAMEWORK
 from . import blame, findings, internals, nodes, values
@@ -62,6 +62,10 @@ def locate(value: object, near: Sequence[object]) -> tuple[Graph, Node] | None:
     return view, view.node(node)
 
 
+def configure() -> None:
+    """Each check reads the options when it runs."""
+
+
 def enter_thread() -> None:
     """Recording is the same in every thread."""
 
@@ -72,3 +76,7 @@ def leave_thread() -> None:
 
 def membership() -> Membership | None:
     return None  # autograd runs in one process
+
+
+def training() -> TrainingRun | None:
+    return None  # it has no optimizers or modules of its own

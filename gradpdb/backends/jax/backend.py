@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import jax
 import jaxlib
 
-from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, ValueHistory
+from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, TrainingRun, ValueHistory
 from . import FRAMEWORK as FRAMEWORK
 from . import (
     arrays,
@@ -67,6 +67,10 @@ def locate(value: object, near: Sequence[object]) -> tuple[Graph, Node] | None:
     return None
 
 
+def configure() -> None:
+    """Each check reads the options when it runs."""
+
+
 def enter_thread() -> None:
     """Recording is the same in every thread."""
 
@@ -77,3 +81,7 @@ def leave_thread() -> None:
 
 def membership() -> Membership | None:
     return None  # each process of a JAX job reports for itself
+
+
+def training() -> TrainingRun | None:
+    return None  # it has no optimizers or modules of its own

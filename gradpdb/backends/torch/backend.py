@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from ... import frames
-from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, ValueHistory
+from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, TrainingRun, ValueHistory
 from ...runtime.patching import patch
 from . import FRAMEWORK as FRAMEWORK
 from . import checked_calls, compiled, escapes
 from .backward.graph import TorchGraph
 from .backward.passes import current_pass
-from .compat import autodiff, dispatch, saved, training
+from .compat import autodiff, dispatch, saved
+from .compat.training import MODULE_CALL_CODES
 from .compiled import regions
 from .distributed import ranks
 from .forward import checkpoints, compat_patches, composites, loaders, optimizers, parameters
@@ -25,9 +26,11 @@ from .record import node_stacks
 from .record.holding import hold_tensor
 from .record.recording import recording
 from .tensors import TensorReader
+from .training import functions, starvation, updates
+from .training.inquiry import Inquiry
 
 DIRECTORIES = (os.path.dirname(torch.__file__),)
-MODULE_CALLS = training.MODULE_CALL_CODES
+MODULE_CALLS = MODULE_CALL_CODES
 ARRAYS: dict[type, ArrayType] = {torch.Tensor: TensorReader()}
 HOLDERS: dict[type, Holder | None] = {
     torch.Tensor: hold_tensor,
@@ -53,15 +56,21 @@ def install(undo: ExitStack) -> None:
         checkpoints,
         loaders,
         escapes,
+        functions,
     ):
         part.install(undo)
     recording.active = True
     undo.callback(setattr, recording, "active", False)
     _watch_new_threads(undo)
     enter_thread()
+    configure()
     undo.callback(leave_thread)
     atexit.register(leave_thread)
     undo.callback(atexit.unregister, leave_thread)
+
+
+def configure() -> None:
+    updates.configure()
 
 
 def enter_thread() -> None:
@@ -88,7 +97,7 @@ def _watch_new_threads(undo: ExitStack) -> None:
 
 def explain(error: BaseException) -> Finding | None:
     compiled.add_eager_frames(error)
-    return ranks.explain(error) or escapes.finding_of(error)
+    return ranks.explain(error) or starvation.of_ddp_error(error) or escapes.finding_of(error)
 
 
 def history_of(value: object) -> ValueHistory | None:
@@ -131,3 +140,7 @@ def _maker(value: Any) -> Any:
 
 def membership() -> Membership | None:
     return ranks.membership()
+
+
+def training() -> TrainingRun | None:
+    return Inquiry()

@@ -34,6 +34,7 @@ from .record.patches import patch_eager
 from .record.pending import is_captured
 from .record.recording import recording
 from .tensors import floats, quiet
+from .training import passes as training_passes
 
 
 def install(undo: ExitStack) -> None:
@@ -94,6 +95,8 @@ def _prepare(call: autodiff.BackwardCall, undo: ExitStack) -> Pass:
         run.follows = run.follows and not any(is_captured(devices.stream_of(r)) for r in roots)
         if run.follows:
             arrivals.check_roots(run)
+            with contained("preparing to measure a backward pass"):
+                training_passes.before(run)
     # A bad loss spoils every gradient, and is the failure: there is no need to follow those.
     if run.bad_roots:
         run.follows = False
@@ -137,7 +140,7 @@ def _stop_in_backward(run: Pass, error: Exception) -> Finding | None:
 
 def _finished(run: Pass, results: Any) -> Finding | None:
     run.stop()
-    if run.options.checks_values:
+    if run.options.checks:
         with quiet():
             arrivals.check_gradients(run, results)
     if run.outer is not None:
@@ -156,8 +159,11 @@ def _finished(run: Pass, results: Any) -> Finding | None:
             escapes.note_forgiven(run)
             symptom = None if session.ignoring() else arrivals.symptom_of(run)
             verdict = None if symptom is None else blame(symptom)
+            disagreement = None
+            with contained("measuring a backward pass"):
+                disagreement = training_passes.after(run)
         if verdict is None or (verdict := compiled.trace(run, verdict)) is None:
-            return None
+            return disagreement
         verdict = origins.trace(verdict)
         with quiet():
             return ranks.agree(verdict, run.options.keep_going)

@@ -14,6 +14,7 @@ from ...model import (
     Gradients,
     Kind,
     Level,
+    Moment,
     Node,
     Owner,
     Site,
@@ -68,6 +69,7 @@ class _Reader:
         trail = [n if n is None else pick(sites, n, "a step") for n in document.get("trail", list)]
         if len(trail) != len(diagnosis.trail):
             raise Damaged("the trail and its sites differ in length")
+        moments = document.records("history", "a moment") if document.has("history") else []
         return Failure(
             diagnosis,
             graph,
@@ -76,6 +78,7 @@ class _Reader:
             document.maybe_pick("node", self._nodes),
             self._stack(document, "call"),
             self._stack(document, "raised"),
+            history=tuple(map(_moment, moments)),
         )
 
     def _source(self, runs: Any) -> list[str]:
@@ -148,15 +151,13 @@ class _Reader:
                 *(tuple(pick(self._values, n, "a gradient") for n in s) for s in sides)
             )
         size = record.content.get("gradient_size")
-        if size is not None and size not in ("nan", "inf", "-inf"):
-            typed(size, float, "a gradient's size")
         return Entry(
             record.picks("inputs", self._nodes),
             record.picks("outputs", self._nodes),
             record.maybe_pick("parent", self._nodes),
             self._stack(record, "stack"),
             grads,
-            None if size is None else float(size),
+            None if size is None else _number(size, "a gradient's size"),
             record.pick("saved", self._namespaces),
         )
 
@@ -184,6 +185,19 @@ def _sorted(edges: dict[int, list[int]], what: str) -> list[int]:
         return list(graphlib.TopologicalSorter(edges).static_order())
     except graphlib.CycleError:
         raise Damaged(f"its nodes' {what} form a cycle") from None
+
+
+def _number(value: Any, what: str) -> float:
+    return float(value if value in ("nan", "inf", "-inf") else typed(value, float, what))
+
+
+def _moment(record: Record) -> Moment:
+    loss = _number(record.content["loss"], "a loss") if record.has("loss") else None
+    weights, gradients = (
+        {printable(name, "a module"): _number(norm, "a norm") for name, norm in norms.items()}
+        for norms in (record.get("weights", dict), record.get("gradients", dict))
+    )
+    return Moment(count(record.get("number", int), "a call", sys.maxsize), loss, weights, gradients)
 
 
 def _diagnosis(record: Record) -> Diagnosis:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...model import Failure, Frame, Graph, Node, Site, Stack, ancestry, blamed_frame
+from ...model import Failure, Frame, Graph, Moment, Node, Site, Stack, ancestry, blamed_frame
 from ...runtime import session
 from ...runtime.files import atomic
 from ..secrets import Cleaner, is_secret_name
@@ -128,7 +128,14 @@ class _Writer:
             "sources": sources,
             "namespaces": self._namespaces.rows,
             "values": self._values.rows,
+            "history": list(map(self._moment, failure.history)) if self._share else [],
         }
+
+    def _moment(self, moment: Moment) -> dict[str, Any]:
+        row = {"number": moment.number, "loss": _json_number(moment.loss)}
+        for key, norms in (("weights", moment.weights), ("gradients", moment.gradients)):
+            row[key] = {self._cleaner.text(name): _json_number(x) for name, x in norms.items()}
+        return row
 
     def _number(self, node: Node | None) -> int | None:
         return None if node is None else self._numbers.get(node.id)
@@ -185,8 +192,6 @@ class _Writer:
         }
 
     def _node(self, graph: Graph, node: Node) -> dict[str, Any]:
-        size = graph.gradient_size(node)
-        size = None if size is None else float(size)
         row = {
             "name": node.name,
             "module": node.module,
@@ -195,12 +200,19 @@ class _Writer:
             "iterations": list(node.iterations),
             "parent": self._number(graph.parent(node)),
             "stack": self._stack(graph.stack(node)),
-            "gradient_size": size if size is None or math.isfinite(size) else repr(size),
+            "gradient_size": _json_number(graph.gradient_size(node)),
         }
         for key, neighbours in (("inputs", graph.inputs(node)), ("outputs", graph.outputs(node))):
             numbers = [self._numbers[each.id] for each in neighbours if each.id in self._numbers]
             row |= {key: numbers, f"more_{key}": len(neighbours) - len(numbers)}
         return row
+
+
+def _json_number(number: float | None) -> Any:
+    """JSON has no NaN or inf, so those are written as text."""
+    if number is None:
+        return None
+    return float(number) if math.isfinite(number) else repr(float(number))
 
 
 def _nearby(graph: Graph, story: list[Node], roots: list[Node], most: int) -> list[Node]:

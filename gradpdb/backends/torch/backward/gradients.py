@@ -35,6 +35,7 @@ from ..tensors import (
 )
 from .derivatives import NodeRun, link_at
 from .late_nodes import LateNode, Window
+from .slot_sizes import SlotSizes
 
 #: A gradient this large may overflow when it is added to others.
 _LARGE = {dtype: torch.finfo(dtype).max / 256 for dtype in FLOATS}
@@ -65,6 +66,8 @@ class GradientFlow:
         self.targets = targets
         self.shares: dict[Any, dict[int, list[Share]]] = {}
         self.sizes: dict[Any, float] = {}
+        #: Only where a check needs more than each node's total.
+        self.slots: SlotSizes | None = None
         self.grads: dict[Any, Gradients] = {}
         #: Nodes where something happened, for as long as the bad value that it made lives.
         self.events: weakref.WeakValueDictionary[Any, Link] = weakref.WeakValueDictionary()
@@ -80,11 +83,14 @@ class GradientFlow:
         #: The history of the newest bad gradient.
         self.latest: Link | None = None
 
-    def is_calm(self, node: Any, grad_in: Sequence[Any]) -> bool:
+    def is_calm(self, node: Any, grad_in: Sequence[Any], grad_out: Sequence[Any]) -> bool:
         """The quick test after a node has run: plain gradients on the CPU, of ordinary size."""
         total = 0.0
+        sizes: list[float | None] = []
         for grad in grad_in:
-            if grad is not None:
+            if grad is None:
+                sizes.append(None)
+            else:
                 if type(grad) not in PLAIN_TYPES or not (
                     grad.is_cpu and memory.is_surely_dense(grad)
                 ):
@@ -96,25 +102,30 @@ class GradientFlow:
                     or not (size := _norm(grad).item()) < limit
                 ):
                     return False
-                total = math.hypot(total, size if size > _FAINT else _wide_norm(grad))
+                size = size if size > _FAINT else _wide_norm(grad)
+                total = math.hypot(total, size)
+                sizes.append(size)
         self.sizes[node] = total
+        if self.slots is not None:
+            self.slots.note(node, sizes, grad_in, grad_out)
         if total > _STEEP:
             self.is_alert = True
         return True
 
     def observe(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
         """After a node has run. Call it under `quiet`."""
-        dense = [tensor for tensor in map(floats, grad_in) if tensor is not None]
+        readable = list(map(floats, grad_in))
+        dense = [tensor for tensor in readable if tensor is not None]
         if any(map(recording.checks.is_deferred, dense)):
             self.is_alert, self.window = True, Window()
             self.unread.append(self.window.add(node, grad_in, grad_out))
             return
-        if self.is_calm(node, dense):
+        if self.is_calm(node, readable, grad_out):
             self._consumed(node)
             return
         self.is_alert = True
         run = LateNode(node, grad_in, grad_out, SavedValues(node).tensors())
-        self.sizes[node] = math.hypot(*map(_wide_norm, dense))
+        self._note_sizes(run, readable, list(map(_wide_norm, dense)))
         ends = [(low.item(), high.item()) for low, high in map(extremes, dense)]
         self._settle(NodeRun(run, self.events, is_late=False), ends)
 
@@ -126,17 +137,24 @@ class GradientFlow:
         for run, norms in zip(runs, self.window.read(runs), strict=True):
             ends = [(each.low, each.high) for each in run.extents]
             # Where the squares left the range of their dtype, the largest element stands in.
-            self.sizes[run.node] = math.hypot(
-                *(
-                    norm if _FAINT < norm < math.inf else max(-low, high)
-                    for norm, (low, high) in zip(norms, ends, strict=True)
-                )
-            )
+            sizes = [
+                norm if _FAINT < norm < math.inf else max(-low, high)
+                for norm, (low, high) in zip(norms, ends, strict=True)
+            ]
+            self._note_sizes(run, run.grad_in, sizes)
             dtypes = [each.dtype for each in run.grad_in if each is not None]
             if all(max(-a, b) < _LARGE[t] for (a, b), t in zip(ends, dtypes, strict=True)):
                 self._consumed(run.node)
             else:
                 self._settle(NodeRun(run, self.events, is_late=True), ends)
+
+    def _note_sizes(self, run: LateNode, grad_in: Sequence[Any], sizes: list[float]) -> None:
+        """`sizes` has one for each gradient that is not None."""
+        self.sizes[run.node] = math.hypot(*sizes)
+        if self.slots is not None:
+            left = iter(sizes)
+            by_slot = [None if each is None else next(left) for each in grad_in]
+            self.slots.note(run.node, by_slot, grad_in, run.grad_out, run.saved)
 
     def _consumed(self, node: Any) -> dict[int, list[Share]]:
         shares = self.shares.pop(node, {})

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .... import frames
 from ....frames import Snapshot
+from ..compat import dispatch
 
 _MOST_ITEMS = 256
 
@@ -18,6 +19,8 @@ class Names:
     def __init__(self) -> None:
         #: By id; each entry keeps its object, so that the id stays its own.
         self._known: dict[int, tuple[Any, str]] = {}
+        self._module_paths: set[str] = set()
+        self._learned: set[Snapshot] = set()
 
     def find(self, value: Any, snapshots: list[Snapshot | None]) -> str | None:
         for snapshot in snapshots:
@@ -25,8 +28,27 @@ class Names:
                 self._learn(snapshot)
         return self._known.setdefault(id(value), (value, ""))[1] or None
 
+    def weight(self, identity: int, snapshots: list[Snapshot | None]) -> str | None:
+        """The name of a trainable leaf of which only the id is known."""
+        for snapshot in snapshots:
+            if identity not in self._known and snapshot is not None:
+                self._learn(snapshot)
+        value, name = self._known.get(identity, (None, ""))
+        with dispatch.no_torch_function():
+            is_weight = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+        return name or None if is_weight else None
+
+    def owner(self, identity: int, snapshots: list[Snapshot | None]) -> str | None:
+        """The path of such a leaf's module; its own name if it has none."""
+        name = self.weight(identity, snapshots)
+        path = name and name.rpartition(".")[0]
+        return path if path in self._module_paths else name
+
     def _learn(self, snapshot: Snapshot) -> None:
         """Outer frames first: `model.encoder` says more than the `self` of some method."""
+        if snapshot in self._learned:
+            return
+        self._learned.add(snapshot)
         named = [pair for each in reversed(list(snapshot)) for pair in _variables(each)]
         modules = [(name, v) for name, v in named if issubclass(type(v), nn.Module)]
         modules.sort(key=lambda pair: (pair[0] == "self", -sum(1 for _ in _members(pair[1]))))
@@ -36,6 +58,8 @@ class Names:
                 label = path if name == "self" else f"{name}.{path}".rstrip(".")
                 if label:
                     self._known.setdefault(id(member), (member, label))
+                    if isinstance(member, nn.Module):
+                        self._module_paths.add(label)
         for name, value in named:
             if issubclass(type(value), Tensor):
                 self._known.setdefault(id(value), (value, name))

@@ -51,6 +51,10 @@ class Scale:
             self._value = self.tensor.item()
         return self._value
 
+    def note(self, values: list[float]) -> None:
+        """It has been read in a batch."""
+        (self._value,) = values
+
 
 class Pass:
     """A backward call that is being recorded, from before it starts until it has been judged."""
@@ -87,6 +91,9 @@ class Pass:
         self.interrupted = False
         #: The finished passes that ran inside this one's nodes.
         self.nested: list[Pass] = []
+        #: Once they have been read: the loss, and the norms of the leaves' gradients by id.
+        self.loss: float | None = None
+        self.gradient_norms: dict[int, float] = {}
         self.bad_roots: list[BadTensor] = []
         self.bad_gradients: list[BadTensor] = []
         #: For a nested `grad` call: its bad results, which its caller may yet mask.
@@ -193,7 +200,10 @@ class Pass:
         if self._predicate or session.node_listener:
             self.wake(leaves=True)
         elif self.follows and self._may_rest():
-            checked, self._sleeping = hook_sampling.split(self.nodes, self._tokens)
+            if (slots := self.flow.slots) is None:
+                checked, self._sleeping = hook_sampling.split(self.nodes, self._tokens)
+            else:
+                checked, self._sleeping = slots.split(self.nodes)
             self._handles += [node.register_hook(self._hook) for node in checked]
             self.flow.sees_all = False
         elif self.follows:
@@ -274,7 +284,9 @@ class Pass:
                 elif flow.window is not None:
                     with quiet():
                         flow.unread.append(flow.window.add(node, grad_in, grad_out))
-                elif not (self._bare and not flow.is_alert and flow.is_calm(node, grad_in)):
+                elif not (
+                    self._bare and not flow.is_alert and flow.is_calm(node, grad_in, grad_out)
+                ):
                     with quiet():
                         flow.observe(node, grad_in, grad_out)
                 if flow.is_alert and self._sleeping:
@@ -322,6 +334,16 @@ class Pass:
             each.flow.unread = []
             if each.flow.window is not None:
                 each.flow.window.close()
+
+    def has_unseen_ops(self) -> bool:
+        """Whether part of its forward pass was compiled, or ran before recording began."""
+        tokens = zip(self.nodes, self._tokens, strict=True)
+        return any(
+            type(node) is not autodiff.AccumulateGrad
+            and (token is None or token.region is not None)
+            for node, token in tokens
+            if token is None or isinstance(token, Token)
+        )
 
     def has_node_of(self, token: Token) -> bool:
         return any(each is token for each in self._tokens)

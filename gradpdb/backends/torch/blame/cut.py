@@ -32,12 +32,14 @@ _SUSPICION = {
 _MOST_RIVALS = 3
 
 
-class _Candidate(NamedTuple):
+class Candidate(NamedTuple):
     """A cut on the way to the output."""
 
     #: Of several cuts, the least of these is the likeliest.
     rank: tuple[int, ...]
+    #: The one to show, and the one that it stands for: a block without grad has many.
     step: TapeOp
+    last: TapeOp
 
 
 def finding_of(symptom: Unjoined) -> Finding:
@@ -53,8 +55,9 @@ def finding_of(symptom: Unjoined) -> Finding:
         doubt = MissingEvidence(Gap.CUT_NOT_SEEN)
         return finding_in(graph, "disconnected", disconnected, events=(refused,), doubt=doubt)
     step = cuts[0].step
-    events: list[Event] = [_cut(step)]
-    if (entry := step.came_back) is not None and _line_of(entry) != _line_of(step):
+    assert step.how is not None
+    events: list[Event] = [g.Cut(op=op_of_cut(step), site=site_of(step.snapshot), how=step.how)]
+    if (entry := return_of(step)) is not None:
         events.append(g.CameBack(op="tensor", site=site_of(entry.snapshot)))
     rivals = [each.step for each in cuts if each.rank[:2] == cuts[0].rank[:2]]
     others = tuple(dict.fromkeys(map(_line_of, rivals)))[1 : 1 + _MOST_RIVALS]
@@ -64,32 +67,46 @@ def finding_of(symptom: Unjoined) -> Finding:
         disconnected,
         events=(*events, refused),
         culprit=events[0],
-        facts=frozenset({"sample"} if _is_sampling(step) else ()),
+        facts=facts_of(step),
         remarks=(AlsoCut(others),) if others else (),
     )
 
 
-def _cut(step: TapeOp) -> g.Cut:
-    assert step.how is not None
-    op = {"item": "item", "rewrap": "tensor"}.get(step.how, step.op)
+def op_of_cut(step: TapeOp) -> str:
+    op = {"item": "item", "rewrap": "tensor"}.get(step.how or "", step.op)
     if step.how == "no-grad":  # the first op of a call is often only its set-up
         op = called_at(step.snapshot) or op
-    return g.Cut(op=spoken(op, step.snapshot), site=site_of(step.snapshot), how=step.how)
+    return spoken(op, step.snapshot)
+
+
+def return_of(step: TapeOp) -> TapeOp | None:
+    """Where the value came back into torch, if that is another line."""
+    entry = step.came_back
+    return entry if entry is not None and _line_of(entry) != _line_of(step) else None
+
+
+def facts_of(step: TapeOp) -> frozenset[str]:
+    return frozenset({"sample"} if _is_sampling(step) else ())
 
 
 def _line_of(step: TapeOp) -> Line:
     return None if step.snapshot is None else step.snapshot.origin()
 
 
-def _cuts(ends: list[Tensor], wanted: list[Tensor], only: bool) -> list[_Candidate]:
-    """The cuts on the way to `ends`, likeliest first. With `only`, just those behind `wanted`."""
+def _cuts(ends: list[Tensor], wanted: list[Tensor], only: bool) -> list[Candidate]:
     flow = ValueFlow(list(recording.history.tape))
-    cuts = flow.cuts_behind(ends)
-    fed = flow.fed_by(wanted)
+    return ranked(flow, flow.cuts_behind(ends), flow.fed_by(wanted), only)
+
+
+def ranked(
+    flow: ValueFlow, cuts: list[tuple[TapeOp, int]], fed: set[TapeOp], only: bool
+) -> list[Candidate]:
+    """The likeliest first. With `only`, just those among the steps that the wanted tensors fed."""
     found = [
-        _Candidate(
+        Candidate(
             (step not in fed, side, _SUSPICION[step.how], order),
             flow.first_of_block(step, fed if only else None),
+            step,
         )
         for order, (step, side) in enumerate(cuts[:256])
         if step.how is not None and (step in fed or not only)

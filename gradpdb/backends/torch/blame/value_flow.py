@@ -70,11 +70,13 @@ class ValueFlow:
         return Input(tagged & _ID, bool(tagged & ATTACHED), makers[count - 1] if count else None)
 
     def cuts_behind(self, ends: list[Tensor]) -> list[tuple[TapeOp, int]]:
-        """The cuts whose values flow into `ends`, each with how far it is from the main path.
+        return self.cuts_into([self._input(id(each), len(self.steps)).step for each in ends])
+
+    def cuts_into(self, starts: list[TapeOp | None]) -> list[tuple[TapeOp, int]]:
+        """The cuts whose values flow into these, each with how far it is from the main path.
 
         That grows each time its value is only a label or an index, or passes another cut.
         """
-        starts = [self._input(id(each), len(self.steps)).step for each in ends]
         queue = deque((step, 0) for step in starts if step is not None)
         sides: dict[TapeOp, int] = {}
         while queue:
@@ -110,6 +112,17 @@ class ValueFlow:
                 if each.attached and (direct or passed or (each.step and each.step in makers)):
                     fed.add(step)
         return fed
+
+    def leaves_behind(self, cut: TapeOp, seen: set[TapeOp]) -> set[int]:
+        """The ids of the tensors of the graph behind a cut, by way of steps not yet `seen`."""
+        found, waiting = set(), [cut]
+        for step in waiting:
+            for each in step.inputs if step not in seen else ():
+                found.update([each.identity] if each.attached else [])
+                if each.attached and each.step and each.step.how in (None, "no-grad"):
+                    waiting.append(each.step)
+            seen.add(step)
+        return found
 
     def _birth(self, identity: int) -> int:
         """Earlier uses of this id were another tensor's. A write in place is no birth."""

@@ -21,6 +21,8 @@ ENGINE_CODE: CodeType = need("autograd.graph._engine_run_backward").__code__
 GRAD_CODE: CodeType = need("autograd.grad").__code__
 AccumulateGrad = need("_C._functions.AccumulateGrad")
 PythonNode = need("_C._FunctionBase")
+#: The class between `Function` and the `apply` that is written in C++.
+FunctionBase: Any = optional("autograd.function._SingleLevelFunction")
 current_node = need("_C._current_autograd_node")
 current_task = need("_C._current_graph_task_id")
 forward_grad_enabled = or_else("_C._is_fwd_grad_enabled", answer(True))

@@ -14,6 +14,7 @@ UNUSED = "not have been used in the graph"
 NO_DERIVATIVE = "is not implemented"
 ONCE_DIFFERENTIABLE = "@once_differentiable"
 REENTRANT_CHECKPOINT = "use_reentrant"
+UNFINISHED_REDUCTION = "Expected to have finished reduction"
 GLOO_CONNECTION = "gloo/transport"
 ANOMALY_WARNING = re.compile(r"\s*(Error detected in|Previous calculation was induced by) ")
 

@@ -1,6 +1,7 @@
 """Private names of modules, optimizers and `GradScaler`."""
 
 import sys
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from ....frames import Snapshot
 from .lookup import exists, optional, or_else, say_lost
 
+#: Those of an optimizer's `step`, as its hooks get them: the first is the optimizer.
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 MODULE_CALL_CODES: tuple[CodeType] = (torch.nn.Module.__call__.__code__,)
 BATCH_NORM_CODE: CodeType = torch.nn.BatchNorm2d.forward.__code__
 HAS_PROFILER_START = exists("autograd.profiler.profile._start_trace")
@@ -42,6 +45,23 @@ def hook_updates(key: object, before: Any, after: Any) -> None:
 def unhook_updates(key: object) -> None:
     for name in _UPDATE_HOOKS:
         _update_hooks(name).pop(key, None)
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
+    """Among the arguments of `step`, without the optimizer itself."""
+    closure = kwargs.get("closure", args[0] if args else None)
+    return closure if callable(closure) and not isinstance(closure, torch.nn.Module) else None
+
+
+def with_closure(closure: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Arguments:
+    """For a hook to return, so that the optimizer calls this closure in place of its own."""
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": closure}
+    return (args[0], closure, *args[2:]), kwargs
 
 
 def scale_of(scaler: Any) -> torch.Tensor | None:

@@ -88,6 +88,8 @@ def _seed(run: Pass, edge: Any, tensor: Tensor, norms: list[float]) -> None:
 
 
 def _roots(run: Pass, roots: list[tuple[Any, Tensor]], norms: list[float]) -> None:
+    if roots and all(tensor.numel() == 1 for _, tensor in roots):
+        run.loss = norms[0]
     if roots and roots[0][1].numel() == 1 and run.scale is None and not run.makes_graph:
         recording.history.note_loss(norms[0], min(run.leaves, default=None))
     for (root, tensor), norm in zip(roots, norms, strict=True):
@@ -115,6 +117,9 @@ def _is_mask(run: Pass, root: Tensor, link: Link) -> bool:
 
 
 def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[float]) -> None:
+    if run.accumulates:
+        measured = [id(target) for target, tensor in pairs if tensor is not None]
+        run.gradient_norms = dict(zip(measured, norms, strict=True))
     if run.flow.unread:
         is_finite = math.isfinite(sum(norms))
         if not is_finite and scaler.is_excused(run.scale, 0, True):

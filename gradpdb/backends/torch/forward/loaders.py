@@ -39,8 +39,17 @@ def install(undo: ExitStack) -> None:
 
 
 def _given(iterator: Any, indices: Any, batch: object) -> None:
+    if recording.sizes.is_on and (samples := _samples_of(iterator, indices)):
+        recording.sizes.note_batch(list(tensors_in(batch)), samples)
     if recording.storages.any_tainted() or recording.checks.waiting:
         note(iterator, indices, batch, loaders.has_workers(iterator), node_stacks.capture())
+
+
+def _samples_of(iterator: Any, indices: Any) -> tuple[int, ...]:
+    """Empty if they are no numbers, or may be those of another batch."""
+    samples = list(indices) if loaders.makes_batches(iterator) else [indices]
+    are_numbers = all(hasattr(type(each), "__index__") for each in samples)
+    return tuple(map(int, samples)) if are_numbers and loaders.keeps_order(iterator) else ()
 
 
 def follow(undo: ExitStack, drawn: Drawn, given: Callable[[Any, Any, object], None]) -> None:
@@ -94,10 +103,7 @@ def note(
     is_unrecorded: bool,
     snapshot: frames.Snapshot | None,
 ) -> None:
-    if not loaders.keeps_order(iterator):
-        return
-    samples = list(indices) if loaders.makes_batches(iterator) else [indices]
-    if not all(hasattr(type(each), "__index__") for each in samples):
+    if not (samples := _samples_of(iterator, indices)):
         return
     fetch = loaders.fetcher_of(iterator, indices) if is_unrecorded else None
     dataset = loaders.dataset_of(iterator)
@@ -107,7 +113,7 @@ def note(
         for number, tensor in enumerate(tensors_in(batch)):
             if taint.guilty_links_of(tensor):
                 again = fetch and functools.partial(_fetch_one, fetch, number)
-                whole = LoadedBatch(again, dataset, tuple(map(int, samples)), (), None)
+                whole = LoadedBatch(again, dataset, samples, (), None)
                 _stain(tensor, whole, is_stacked, snapshot)
 
     reading.when_read([], stain)

@@ -30,6 +30,7 @@ _Parameter = torch.nn.Parameter
 _store = frames.store
 _tape, _nodes = recording.history.tape, recording.nodes
 _checks, _waiting = recording.checks, recording.checks.waiting
+_history, _sizes = recording.history, recording.sizes
 _new_tuple = tuple.__new__
 _ops = ops.table
 _mode_count = dispatch.mode_count
@@ -122,11 +123,15 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             outputs: tuple[int, ...] = (id(result),)
             if attached:
                 is_usual = not grad_off and result.dtype in FLOATS
+                if _history.follows_items and is_usual:
+                    is_usual = not _may_bring_item_back(inputs)
             else:
                 is_usual = grad_off or not _may_bring_item_back(inputs)
         elif op.writes_self and result is args[0] and before is not None and not before.bases:
             results, outputs = [result], (id(result),)
             is_usual = not op.is_collective and not (attached and grad_off)
+            if _history.follows_items and is_usual:
+                is_usual = not _may_bring_item_back(inputs)
         else:
             returned = ops.results_of(op, args, kwargs, result)
             results = [each for each in returned if isinstance(each, Tensor)]
@@ -155,6 +160,9 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             derived.note(op, args, results)
         elif op.takes_share and (_waiting or recording.storages.any_marked()):
             derived.note_share(args[0], results[0])
+        size = None
+        if _sizes.is_on and results:
+            size = _note_size(op, entry, args, results[0], before, attached and first <= serial)
         if not op.is_checked or not results:
             return
         serials = range(first, serial + 1)
@@ -170,11 +178,31 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         elif before is not None and (before.tainted or before.stays_finite):
             if before.tainted:
                 _look_into(op, args, kwargs, results, before, serials)
-        else:
+        elif not (type(size) is float and size < HUGE and _is_lone_float32(results)):
             for each in ops.worth_checking(op, results) if op.checks_first_only else results:
                 if not is_surely_finite(each):
                     _look_into(op, args, kwargs, results, before, serials)
                     return
+
+
+def _note_size(
+    op: ops.Op,
+    entry: TapeEntry,
+    args: Any,
+    result: Tensor,
+    before: writes.Before | None,
+    has_made_node: bool,
+) -> object:
+    """For the spike check. A view needs no size, unless it picks a part out of some data."""
+    snapshot = None
+    is_measured = op.is_checked or (op.selects and not has_made_node)
+    if is_measured and not op.is_uninitialised and not (before and before.part):
+        snapshot = before.snapshot if before else node_stacks.capture(3, has_made_node)
+    return _sizes.note(op, entry, args, result, snapshot)
+
+
+def _is_lone_float32(results: list[Tensor]) -> bool:
+    return len(results) == 1 and results[0].dtype is torch.float32
 
 
 def _enters_lazy_device(device: object, args: Any) -> bool:
@@ -221,7 +249,7 @@ def _is_download(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _may_bring_item_back(inputs: list[Any]) -> bool:
-    """For an op outside any graph: whether its scalar may be what `item` took out of one."""
+    """Whether an op's scalar may be what `item` took out of a graph."""
     return recording.history.took_item_at == _store.passes and float in map(type, inputs)
 
 
@@ -254,14 +282,15 @@ def _log_unusual(
         numpy_births.settle()
     if attached:
         how = _how_cut(op, results)
+    is_followed = _history.follows_items if attached else op.is_usual
     if how is not None or op.is_item:
         value = result if op.is_item else _entered(op, result)
         snapshot = None if how is None else node_stacks.capture(3)
         entry = entry._replace(how=how, snapshot=snapshot, value=value)
         if how == "item":
             recording.history.took_item_at = _store.passes
-    elif not attached and op.is_usual and _may_bring_item_back(list(entry.inputs)):
-        entry = entry._replace(snapshot=node_stacks.capture(3))
+    elif is_followed and _may_bring_item_back(list(entry.inputs)):
+        entry = entry._replace(snapshot=node_stacks.capture(3, attached))
     _tape.append(entry)
     if attached and op.has_indices and how is None and _is_grad_enabled():
         indices = entry.outputs[1:]

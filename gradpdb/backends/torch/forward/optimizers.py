@@ -119,6 +119,8 @@ def _settle(
     norms: list[float],
 ) -> None:
     _note_norms(id(pairs[0][0]), norms)
+    if not any(getattr(gradient, "is_sparse", False) for _, gradient in pairs):
+        recording.history.weights.update(zip((id(each) for each, _ in pairs), norms, strict=True))
     for (param, gradient), norm in zip(pairs, norms, strict=True):
         if not norm < HUGE**2:
             recording.history.note_unusual()

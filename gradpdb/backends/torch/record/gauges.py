@@ -99,7 +99,7 @@ class Gauges:
                 if stream != devices.current_beside(stream):
                     stream.synchronize()
             lows = [low for _, low, _ in launched if low is not None]
-            values = _read([*others, *(high for _, _, high in launched), *lows])
+            values = read([*others, *(high for _, _, high in launched), *lows])
         highs_end = len(others) + len(launched)
         exact = iter(values[highs_end:])
         for (extent, low, _), high in zip(launched, values[len(others) : highs_end], strict=True):
@@ -124,8 +124,8 @@ def norms_of(tensors: list[Tensor]) -> list[Tensor]:
     return list(memory.foreach_norm(tensors))
 
 
-def _read(numbers: Sequence[Tensor]) -> list[float]:
-    """One host read for each device."""
+def read(numbers: Sequence[Tensor]) -> list[float]:
+    """The values of one-element tensors, with one host read for each device."""
     groups: dict[tuple[int, torch.dtype], list[int]] = {}
     for position, number in enumerate(numbers):
         groups.setdefault((number.get_device(), number.dtype), []).append(position)

@@ -97,6 +97,10 @@ class History:
         self.losses_of: int | None = None
         #: By the id of an optimizer's first parameter: the norm of all of them, at each update.
         self.weight_norms: dict[int, deque[float]] = {}
+        #: By the id of a parameter: its norm, if that was measured since the last backward call.
+        self.weights: dict[int, float] = {}
+        #: Whether to note where a number from `item` may have joined a graph that goes on.
+        self.follows_items = False
         self.escaped: Escape | None = None
         #: How many backward passes in a row have kept their graph.
         self.kept_graphs = 0

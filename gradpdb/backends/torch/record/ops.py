@@ -105,6 +105,7 @@ class Op:
         #: It makes a tensor for something else to fill.
         self.is_blank = self.name in SHAPE_ONLY | BLANKS
         self.carries_masks = self.name in CARRY_MASKS | FILLS
+        self.selects = self.name in SELECTS - {"where", "masked_fill", "cat", "stack", "copy"}
         self.is_cast = self.name == "to_copy"
         self.may_write_part = self.writes_self and self.name.startswith(
             ("index", "scatter", "add", "sub")

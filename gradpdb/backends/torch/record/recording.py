@@ -10,6 +10,7 @@ from torch import Tensor
 from ....frames import Snapshot
 from .history import History
 from .pending import PendingChecks
+from .sizes import Sizes
 from .storages import Storages
 from .tokens import OpaqueCall, Token
 
@@ -70,6 +71,7 @@ class Recording:
         self.history = History()
         self.storages = Storages()
         self.checks = PendingChecks(self.storages)
+        self.sizes = Sizes(self.checks)
         #: What the program has set, and is shown. The real mode is always on while recording.
         self.user_anomaly_mode = AnomalyMode(False, True)
         #: The backward passes in progress, in all threads, oldest first.
@@ -91,7 +93,8 @@ class Recording:
         """Let go of everything that refers to the program."""
         self.nodes.last_made_at = None
         self.regions.clear()
-        for part in (*self._features.values(), self.checks, self.history, self.storages):
+        parts = self.sizes, self.checks, self.history, self.storages
+        for part in (*self._features.values(), *parts):
             part.clear()
 
 

@@ -1,0 +1,97 @@
+"""Is the norm over an optimizer's gradients far above its recent median?"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from itertools import islice, pairwise, zip_longest
+from typing import Any
+
+from torch import Tensor
+
+from ..compat.saved import SavedValues
+
+FIRST_UPDATES, FACTOR = 20, 100
+_RECENT, _FEWEST = 50, 10
+_MOST_NODES, _RAMP = 32, 8
+#: A loss is put together from its terms by these, and by products with one number.
+_JOINING = frozenset(f"{op}Backward0" for op in ("Add", "Sub", "Neg", "Sum", "Mean", "Div"))
+
+#: The weight of each term of a loss.
+Terms = tuple[float, ...]
+
+
+class Norms:
+    """The recent gradient norms of one optimizer."""
+
+    def __init__(self) -> None:
+        self.updates = 0
+        self._recent: deque[tuple[float, Terms]] = deque(maxlen=_RECENT)
+        #: No norm up to this one can be a spike, so that most updates need no median.
+        self._safe = 0.0
+
+    def usual(self) -> float | None:
+        return self._median()[0] if len(self._recent) >= _FEWEST else None
+
+    def _median(self) -> tuple[float, Terms]:
+        return sorted(self._recent)[len(self._recent) // 2]
+
+    def judge(self, norm: float, terms: Terms) -> float | None:
+        """Note an update. Returns the median if this norm is a spike beside it."""
+        self.updates += 1
+        if not 0 < norm < math.inf:
+            return None
+        spiked_over = None
+        is_due = self.updates > FIRST_UPDATES and len(self._recent) >= _FEWEST
+        if is_due and norm > self._safe:
+            usual, usual_terms = self._median()
+            self._safe = FACTOR * min(self._recent)[0]
+            if norm > FACTOR * usual * self._reweighting(terms, usual_terms):
+                spiked_over = usual
+            elif norm > FACTOR * usual:  # another loss than before: its norms start afresh
+                self._recent.clear()
+        self._safe = min(self._safe, FACTOR * norm)
+        self._recent.append((norm, terms))
+        return spiked_over
+
+    def _reweighting(self, terms: Terms, usual: Terms) -> float:
+        """By how much the program has turned one term up, beside the others.
+
+        A weight that goes up and down from step to step is data, and excuses nothing.
+        """
+        lately = [each for _, each in islice(reversed(self._recent), _RAMP)][::-1]
+        growths = []
+        for before, *course in zip_longest(usual, *lately, terms, fillvalue=0.0):
+            if course[-1]:
+                is_steady = all(a <= b for a, b in pairwise(course))
+                growths.append((course[-1] / before if before else math.inf, is_steady))
+        least = min((growth for growth, _ in growths), default=math.inf)
+        raised = [growth / least for growth, is_steady in growths if is_steady and least < math.inf]
+        return max(raised, default=1.0)
+
+
+def terms_of(roots: Sequence[Any]) -> Terms:
+    """Before the backward pass, which frees the weights. Call it under `quiet`."""
+    terms = []
+    waiting: list[tuple[Any, float]] = [
+        (each.grad_fn, 1.0) for each in roots if isinstance(each, Tensor)
+    ]
+    for _ in range(_MOST_NODES):
+        if not waiting:
+            break
+        node, weight = waiting.pop()
+        name = type(node).__name__
+        factor = 1.0 if name in _JOINING else _factor_of(node) if name == "MulBackward0" else None
+        if factor is None:
+            terms.append(weight)
+        else:
+            earlier = [each for each, _ in node.next_functions if each is not None]
+            waiting += [(each, weight * factor) for each in reversed(earlier)]
+    return tuple(terms)
+
+
+def _factor_of(product: Any) -> float | None:
+    """The one number that it multiplies by. One on a device is not read, which would wait."""
+    saved = [each for each in SavedValues(product).tensors().values() if each is not None]
+    if len(saved) != 1 or saved[0].numel() != 1:
+        return None
+    return abs(saved[0].item()) if saved[0].is_cpu else 1.0
