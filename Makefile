@@ -53,6 +53,8 @@ bench: $(VENV)/.dev
 	@echo
 	$(BIN)/python benchmarks/watch_script.py
 	@echo
+	$(BIN)/python benchmarks/checks.py
+	@echo
 	$(BIN)/python benchmarks/device.py
 	@echo
 	$(BIN)/python benchmarks/op_costs.py

@@ -259,7 +259,11 @@ def disable() -> None:
 
 @overload
 def watch(  # type: ignore[overload-overlap]
-    model: _Trainer, *, on_failure: _OnFailure = ..., save: _Path | None = ...
+    model: _Trainer,
+    *,
+    on_failure: _OnFailure = ...,
+    save: _Path | None = ...,
+    check: Check | None = ...,
 ) -> _Trainer: ...
 @overload
 def watch(
@@ -268,6 +272,7 @@ def watch(
     on_failure: _OnFailure = ...,
     *,
     save: _Path | None = ...,
+    check: Check | None = ...,
 ) -> _StepDecorator: ...
 def watch(
     model: object,
@@ -275,18 +280,19 @@ def watch(
     on_failure: _OnFailure = "raise",
     *,
     save: _Path | None = None,
+    check: Check | None = None,
 ) -> object:
     """Decorate a PyTorch training step: check it cheaply, and record it only if it fails.
 
     `model` and `optimizer` may be lists. `on_failure` is "raise", "prompt", or "skip", which
     reports the batch, undoes it and returns None. `save` names a file for the bad step, which
-    the decorated step's `retry(path)` runs again.
+    the decorated step's `retry(path)` runs again. `check` is as for `record`.
 
     Given a Transformers or Lightning `Trainer` alone, this watches its steps and returns it.
     """
     from .integrations.watching import watch
 
-    return watch(model, optimizer, on_failure, save)
+    return watch(model, optimizer, on_failure, save, check)
 
 
 def ignore() -> AbstractContextManager[None]:

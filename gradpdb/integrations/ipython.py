@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import no_var_expand
 
 from .. import entry, frames, prompt
-from ..model import Failure, blamed_frame, brief
+from ..model import Failure, GradientError, blamed_frame, brief
 from ..model.frame import file_namers
 from ..model.settings import option_prefixes
 from ..report import tracebacks
@@ -158,11 +158,21 @@ class _Extension:
         try:
             with closing(self._open_scope(settings)) if settings else nullcontext():
                 result = self._shell.run_cell(cell)
+                error = result.error_before_exec or result.error_in_exec or self._late_failure()
         finally:
             self._cells -= 1
-        if (error := result.error_before_exec or result.error_in_exec) is not None:
+        if error is not None:
             self._already_shown = error
             raise error  # this cell has failed too: "run all" must stop here
+
+    def _late_failure(self) -> BaseException | None:
+        """One that was waiting for the cell's end. It is shown as the cell's own error would be."""
+        try:
+            session.finish()
+        except GradientError as error:
+            self._shell.showtraceback()
+            return error
+        return None
 
     def _cell_name(self, file: str) -> str | None:
         label = self._shell.compile.format_code_name(file)

@@ -8,11 +8,18 @@ from typing import Any
 from .. import entry
 from ..runtime import backends, reloading
 from ..runtime.faults import UnsupportedError, contained, say_once
+from ..runtime.options import Check, Options
 
 _REACTIONS = ("raise", "prompt", "skip")
 
 
-def watch(model: Any, optimizer: Any, on_failure: str, save: str | os.PathLike[str] | None) -> Any:
+def watch(
+    model: Any,
+    optimizer: Any,
+    on_failure: str,
+    save: str | os.PathLike[str] | None,
+    check: Check | None,
+) -> Any:
     if on_failure not in _REACTIONS:
         choices = ", ".join(map(repr, _REACTIONS))
         raise ValueError(f"on_failure must be one of {choices}, not {on_failure!r}")
@@ -21,6 +28,7 @@ def watch(model: Any, optimizer: Any, on_failure: str, save: str | os.PathLike[s
             f"watch() takes a torch module or a Trainer, not {type(model).__name__}; "
             "for JAX and autograd use gradpdb.record()"
         )
+    checks = None if check is None else Options(check)
     path = None if save is None else _checked(save)
     library = _trainer_library(model)
     if library is not None and optimizer is not None:
@@ -35,7 +43,7 @@ def watch(model: Any, optimizer: Any, on_failure: str, save: str | os.PathLike[s
         with contained("reading the program's source"):
             reloading.note_sources()
     reactions = backend.Reactions(entry.show, partial(entry.failed_in_scope, prompt=True))
-    make_watcher = partial(backend.Watcher, on_failure, path, reactions)
+    make_watcher = partial(backend.Watcher, on_failure, path, reactions, checks)
     if library is None:
         return backend.decorator(model, optimizer, make_watcher)
     if library == "transformers":

@@ -104,7 +104,8 @@ class Tour:
             last = failure.sites[-1] if call.frameless and failure.sites else None
             tour = cls(call if last is None else place_of(last, graph), failure)
             known = "not known" if failure.diagnosis.culprit is None else "in another process"
-            here = f"this is {CALL}" if last is None else "this is where the program stopped"
+            is_call = last is None and not (failure.finding and failure.finding.stopped)
+            here = f"this is {CALL}" if is_call else "this is where the program stopped"
             here = "there are no frames to show" if tour.home.frameless else here
             tour.remarks.append(f"The culprit is {known}: {here}.")
         tour.call = None if call.frameless else call

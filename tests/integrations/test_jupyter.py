@@ -285,3 +285,15 @@ def test_the_example_notebook(bare):
     assert re.search(r"^17$", prompt, re.MULTILINE)
     assert re.search(r"^5$", tensor, re.MULTILINE)
     assert fixed == "True"
+
+
+def test_a_cell_that_ends_with_a_parameter_cut_off(kernel):
+    code = """%%gradpdb --check all
+import torch
+weight, bias = (torch.ones(1, requires_grad=True) for _ in range(2))
+optimizer = torch.optim.SGD([weight, bias], lr=0.1)
+(bias + weight.detach()).backward()
+optimizer.step()"""
+    cell = kernel.run(code, ["quit"])
+    assert cell.status == "error"
+    assert "weight had no gradient at SGD's only update: the graph was cut by detach" in cell.text

@@ -28,21 +28,21 @@ class Names:
                 self._learn(snapshot)
         return self._known.setdefault(id(value), (value, ""))[1] or None
 
-    def weight(self, identity: int, snapshots: list[Snapshot | None]) -> str | None:
-        """The name of a trainable leaf of which only the id is known."""
-        for snapshot in snapshots:
-            if identity not in self._known and snapshot is not None:
-                self._learn(snapshot)
-        value, name = self._known.get(identity, (None, ""))
+    def weights(self, snapshots: list[Snapshot | None]) -> dict[int, str]:
+        """The names of all the trainable leaves in sight, by id and in their models' order."""
+        for snapshot in filter(None, snapshots):
+            self._learn(snapshot)
         with dispatch.no_torch_function():
-            is_weight = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
-        return name or None if is_weight else None
+            return {
+                key: name
+                for key, (value, name) in self._known.items()
+                if name and isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+            }
 
-    def owner(self, identity: int, snapshots: list[Snapshot | None]) -> str | None:
-        """The path of such a leaf's module; its own name if it has none."""
-        name = self.weight(identity, snapshots)
-        path = name and name.rpartition(".")[0]
-        return path if path in self._module_paths else name
+    def owner(self, weight: str) -> str:
+        """The path of the module that has the weight of this name; without one, that name."""
+        path = weight.rpartition(".")[0]
+        return path if path in self._module_paths else weight
 
     def _learn(self, snapshot: Snapshot) -> None:
         """Outer frames first: `model.encoder` says more than the `self` of some method."""

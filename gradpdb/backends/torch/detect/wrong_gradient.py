@@ -42,6 +42,9 @@ class Claim(NamedTuple):
 
 def compare(probe: Probe, claim: Claim) -> Mistake | Unfaulted:
     """Call it under `quiet`."""
+    surrogates = (claim.returned.get(position) for position in probe.flat)
+    if any(each is not None and each.any() for each in surrogates):
+        return Unfaulted.STEPS  # a surrogate reaches the other inputs too, as a learned step size
     if any(_passes_through(probe, claim, position) for position in probe.slopes):
         return Unfaulted.IDENTITY
     gives_none = all(claim.returned.get(position) is None for position in probe.slopes)

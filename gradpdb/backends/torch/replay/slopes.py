@@ -21,6 +21,8 @@ _STEPS = {torch.float64: 1e-5, torch.float32: 1e-2}
 _FINER = 3
 #: Seen from this far, a quantiser has the slope that it lacks up close.
 _COARSE_STEP = 0.1
+#: A solver may be handed all of a model's weights, and read them from the model instead.
+_MOST_FLAT = 2
 #: The check holds about 25 copies of the inputs and the results.
 _MOST_ELEMENTS = 2**24
 
@@ -45,6 +47,8 @@ class Probe(NamedTuple):
     results: Results
     #: By the position of the argument.
     slopes: dict[int, list[Slope]]
+    #: The positions of those in which the forward is piecewise constant.
+    flat: list[int]
 
 
 class _UnmeasurableError(Exception):
@@ -64,13 +68,17 @@ def probe(forward: Callable[..., Any], args: Sequence[Any], reach: Reach) -> Pro
     for dtype in _STEPS:
         try:
             meter = _Meter(forward, args, reach, dtype, results)
-            slopes = {}
+            slopes, flat = {}, []
             for position in moving:
                 if not isinstance(found := meter.slopes_of(position), Unfaulted):
                     slopes[position] = found
-                elif found is Unfaulted.STEPS:  # its surrogate reaches the other inputs too
-                    return found
-            return Probe(results, slopes) if slopes else Unfaulted.IDENTITY
+                elif found is Unfaulted.STEPS:
+                    flat.append(position)
+                if len(flat) > _MOST_FLAT:
+                    return Unfaulted.STEPS
+            if not slopes:
+                return Unfaulted.STEPS if flat else Unfaulted.IDENTITY
+            return Probe(results, slopes, flat)
         except _UnmeasurableError:
             continue
     return Unfaulted.NOT_MEASURABLE
@@ -126,6 +134,8 @@ class _Meter:
                 pairs = zip(is_returned, slope.change, strict=True)
                 if any(is_input and _is_same(change, direction) for is_input, change in pairs):
                     return Unfaulted.IDENTITY
+                if not (_size(slope.change) or _size(slope.error) or _size(slope.kink)):
+                    return Unfaulted.STEPS
             if len(slopes) <= 2 and self._is_staircase(position, value, slope):
                 return Unfaulted.STEPS
         with quiet():

@@ -10,14 +10,12 @@ from .state import Training, current
 
 
 def history_of(training: Training) -> History:
-    names = Names()
-
-    def module_of(identity: int) -> str | None:
-        if (name := training.names.get(identity)) is None:
-            return names.owner(identity, training.stacks)
-        return name.rpartition(".")[0] or name
-
-    return training.ledger.history(module_of)
+    if training.names:
+        modules = {key: name.rpartition(".")[0] or name for key, name in training.names.items()}
+    else:
+        names = Names()
+        modules = {key: names.owner(name) for key, name in names.weights(training.stacks).items()}
+    return training.ledger.history(modules)
 
 
 class Inquiry:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ....model import History, Moment
@@ -56,11 +56,9 @@ class Ledger:
     def last(self) -> Row | None:
         return self._newest[-1] if self._newest else None
 
-    def history(self, module_of: Callable[[int], str | None]) -> History:
-        """A parameter whose module is not known, as after its model has gone, is left out."""
+    def history(self, modules: dict[int, str]) -> History:
+        """`modules` has that of each parameter, by id. Any other parameter is left out."""
         rows = [*self._older, *self._newest]
-        keys = dict.fromkeys(key for row in rows for key in (*row.weights, *row.gradients))
-        modules = {key: name for key in keys if (name := module_of(key)) is not None}
         moments = (
             Moment(
                 row.number,

@@ -15,7 +15,7 @@ from ..blame import spike, wrong_gradient
 from ..blame.growth import Gradients, Places, Values
 from ..blame.zeroed import Zeros
 from ..detect import no_gradient
-from ..detect.spike import terms_of
+from ..detect.spike import FIRST_UPDATES, terms_of
 from ..forward.replacements import Replacements
 from ..provenance import reading
 from ..record import node_stacks
@@ -137,14 +137,15 @@ def _look_for_growth(training: Training, run: Pass, norms: Mapping[int, float]) 
     training.calls_from[line] += 1
     count = training.calls_from[line]
     is_sample = count in SAMPLED_CALLS or count % _SAMPLE_EVERY == 0
-    is_sample |= training.is_sampled and training.ledger.calls >= min(SAMPLED_CALLS) - 1
+    is_sample |= training.is_sampled and training.ledger.calls >= min(SAMPLED_CALLS)
     for course in training.courses.values():
         own = {key: norm for key, norm in norms.items() if key in course.parameters}
         if not (norm := math.hypot(*own.values())):
             continue
         usual = median(course.unclipped) if course.unclipped else course.norms.usual()
         course.unclipped.append(norm)
-        if usual is None or norm <= FAR * usual or course.norms.updates < max(SAMPLED_CALLS):
+        is_far = usual is not None and norm > FAR * usual and course.norms.updates >= FIRST_UPDATES
+        if not (is_far or course.has_spiked):
             course.suspect = None
             continue
         is_sample = False

@@ -67,9 +67,9 @@ def _finding(training: Training, hunger: Hunger, causes: dict[int, Cause]) -> Fi
     )
     by_name = {hunger.names[key]: causes[key] for key in hunger.names if key in causes}
     optimised = {key for course in training.courses.values() for key in course.parameters}
-    last, names = training.ledger.last(), Names()
+    last, names = training.ledger.last(), Names().weights(training.stacks)
     fed = [key for key, norm in last.gradients.items() if norm] if last and optimised else []
-    loose = (names.weight(key, training.stacks) for key in fed if key not in optimised)
+    loose = (names.get(key) for key in fed if key not in optimised)
     hunger.starving, hunger.causes = set(), {}
     return finding_of(by_name, symptom, hunger.place, tuple(filter(None, loose)))
 

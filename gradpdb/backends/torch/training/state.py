@@ -46,6 +46,8 @@ class Course:
     unclipped: deque[float] = field(default_factory=lambda: deque(maxlen=15))
     #: Such a norm that is far out, and its cause, until the update shows whether it is a spike.
     suspect: tuple[float, Finding] | None = None
+    #: In a replay: the first run has shown that there is a spike.
+    has_spiked: bool = False
 
 
 class Disagreement(NamedTuple):
@@ -60,7 +62,7 @@ class Disagreement(NamedTuple):
 
 
 class Training:
-    """With `is_sampled`, only some of the steps are recorded."""
+    """With `is_sampled`, watch mode picks the steps to record, and judges the updates itself."""
 
     def __init__(self, is_sampled: bool = False) -> None:
         self.is_sampled = is_sampled

@@ -95,6 +95,8 @@ def _check(optimizer: Any) -> None:
 
 def _finding_at(optimizer: Any) -> Finding | None:
     training, checks = current(), session.options().checks
+    if training.is_sampled:
+        return None
     training.has_updated = True
     # One that steps inside the backward pass has a single parameter, and no step to compare.
     if session.ignoring() or autodiff.current_task() != -1:

@@ -3,6 +3,7 @@
 import dataclasses
 
 from ....model import Failure, Finding
+from ....model.findings.values import Arrival
 from ....runtime import session
 from ....runtime.options import Options
 
@@ -22,6 +23,12 @@ class Arrivals:
         """A bad result of `grad` may yet be masked: then a later arrival has another culprit."""
         if self.finding is None or (self._is_tentative and failure.culprit is not None):
             self.finding, self._is_tentative = failure.finding, not self.is_final
+
+    def undeniable(self) -> Finding | None:
+        """The finding, if it is one that finite gradients do not put right."""
+        symptom = None if self.finding is None else self.finding.symptom
+        is_denied = isinstance(symptom, Arrival) and symptom.place != "departure"
+        return None if is_denied else self.finding
 
     def forget(self) -> None:
         """The step has dealt with what arrived so far."""

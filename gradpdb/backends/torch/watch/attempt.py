@@ -6,7 +6,7 @@ import torch
 
 from .... import frames
 from ....explain import explain
-from ....model import Failure, NonFiniteGradientError
+from ....model import Failure, GradientError
 from ....model.findings.doubts import ReplayFailed
 from ....runtime import session
 from ....runtime.faults import contained
@@ -47,9 +47,10 @@ class Attempt:
         has_hooks = [isinstance(each, torch.optim.Optimizer) for each in step.optimizers]
         at_once = not (has_hooks and all(has_hooks))
         options = session.options() if session.recording() else _DEFAULTS
+        options = options if options.checks_values else _DEFAULTS
         self.observer = Observer(
             before.parameters,
-            options if options.checks_values else _DEFAULTS,
+            options if habits.silent is None else habits.silent.options,
             step.optimizers,
             at_once=at_once,
             checks_inner=at_once,
@@ -58,18 +59,22 @@ class Attempt:
             scale=scale,
             step=step,
             on_first_check=before.before_first_update,
+            silent=habits.silent,
         )
 
     def run(self, records: bool = False, takes_from: Intake | None = None) -> object:
         """Returns the step's result. Raises `Halt` for a bad value, or what the step raises."""
         observer = self.observer
-        if records and not session.recording():
+        silent = observer.silent
+        if (records and not session.recording()) or (
+            silent is not None and silent.wants_recording(self.habits.steps)
+        ):
             with contained("starting to record"):
                 observer.arrivals = Arrivals(observer.options)
         try:
             with hooks.listening(observer), self.before.intake.listening(takes_from):
                 result = self.step.run()
-            if observer.alarm is not None or observer.look() is not None:
+            if observer.end() is not None:
                 raise Halt
         except BaseException as error:
             if observer.arrivals is not None:
@@ -84,7 +89,9 @@ class Attempt:
 
     def _stop_recording(self, arrivals: Arrivals, error: BaseException) -> None:
         with contained("explaining a failed step"):
-            if isinstance(error, Halt) and arrivals.finding is None:
+            if isinstance(error, Halt) and (silent := self.observer.silent_finding()):
+                arrivals.finding = silent
+            elif isinstance(error, Halt) and arrivals.finding is None:
                 arrivals.finding = findings.spoiled_after_backward(self.before)
             elif isinstance(error, Exception | SystemExit):
                 session.failure_of(error)  # while the evidence is there
@@ -123,7 +130,7 @@ class Attempt:
         elif not was_recorded:
             found = failed.diagnose_stop(error)
             return None if found is None else explain(found)
-        if isinstance(error, NonFiniteGradientError):
+        if isinstance(error, GradientError):
             failed.look_at_weights()
         return session.failure_of(error)
 

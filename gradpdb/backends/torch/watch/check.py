@@ -9,10 +9,12 @@ import torch
 import torch.distributed
 from torch import Tensor
 
+from ....model import Finding
 from ....runtime.options import Options
 from ..compat import devices, memory, training
 from ..detect import scaler
 from ..tensors import INF, NAN, all_kinds_of, bad_mask, floats, quiet, widened
+from .silent_checks import Spike
 
 _FUSABLE = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 #: Left by the last healthy check, to be used again.
@@ -25,6 +27,8 @@ class Alarm(NamedTuple):
     loss: int
     #: Each parameter or input, with the sorts of bad value in its gradient.
     gradients: list[tuple[Any, int]]
+    #: All was finite, and another check has failed.
+    silent: Spike | Finding | None = None
 
 
 def check(

@@ -15,6 +15,7 @@ from ....model.findings import doubts, remarks
 from ....model.findings.finding import Doubt, Remark
 from ....runtime.escapes import stops
 from ....runtime.faults import contained
+from ..compat.training import parameters_of
 from ..replay.changes import Change, holds_arrays, parts_of_batch
 from ..replay.random_state import RandomStates
 from ..tensors import NEGATIVE
@@ -24,7 +25,7 @@ from .habits import Habits
 from .observer import Observer
 from .proof import Outcome, mismatch
 from .replay import Replay, rewind
-from .step import TrainingStep, parameters_of
+from .step import TrainingStep
 from .step_state import StepState, Zone
 
 

@@ -20,6 +20,7 @@ from ..record.recording import recording
 from ..record.taints import BadTensor, Part
 from ..tensors import NEGATIVE, bad_mask, bad_number, first_index, floats, quiet
 from .check import Alarm, kinds_in
+from .silent_checks import Spike
 from .step_state import StepParts
 
 
@@ -96,6 +97,10 @@ def unexplained(state: StepParts, alarm: Alarm | None, doubt: Doubt, stack: Stac
     """All that the first run showed. With no alarm, it raised in a backward call."""
     if alarm is None:
         return _stopped("backward-error", BackwardRaised(), doubt, stack)
+    if isinstance(alarm.silent, Spike):
+        return _stopped("spike", alarm.silent.symptom, doubt, stack)
+    if alarm.silent is not None:
+        return alarm.silent
     if not (alarm.loss or alarm.gradients):
         return _stopped("backward-nonfinite", BadOnAnotherRank(), doubt, stack)
     arrival = v.Arrival(

@@ -20,6 +20,7 @@ from ..replay.reach import Limits, Reach
 from ..replay.sorts import is_source
 from ..tensors import quiet
 from .layout import Layouts
+from .silent_checks import SilentChecks
 from .spares import Spares
 from .step import TrainingStep
 
@@ -33,9 +34,11 @@ _MOST_PLACES = 256
 class Habits:
     """Those of one watched step."""
 
-    def __init__(self, undoes: bool = False) -> None:
+    def __init__(self, undoes: bool = False, silent: SilentChecks | None = None) -> None:
         #: Whether a failed step may be undone, which is worth more copies.
         self.undoes = undoes
+        #: If other checks than the default were asked for.
+        self.silent = silent
         self.steps = 0
         self.layouts, self.spares = Layouts(), Spares()
         #: The names of large tensors, new at each step, that steps write to.

@@ -12,9 +12,9 @@ from ....runtime import session
 from ..backward import engine
 from ..compat import autodiff, dispatch, dynamo, training
 from ..compat.autodiff import BackwardCall
+from ..compat.training import Arguments
 
 _KEY = "gradpdb"
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Listener(Protocol):
@@ -92,11 +92,6 @@ class listening:
             _hooks.listeners -= 1
             if not _hooks.listeners:
                 _hooks.uninstall()
-
-
-def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:
-    closure = kwargs.get("closure", args[0] if args else None)
-    return closure if callable(closure) and not isinstance(closure, torch.nn.Module) else None
 
 
 @functools.lru_cache(maxsize=2)

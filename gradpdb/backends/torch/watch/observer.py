@@ -10,17 +10,18 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from .... import frames
-from ....model import Stack
+from ....model import Finding, Stack
 from ....runtime import session
 from ....runtime.faults import contained
 from ....runtime.options import Options
 from ..compat import dispatch, training
 from ..compat.autodiff import BackwardCall
+from ..compat.training import Arguments, closure_in, parameters_of, with_closure
 from ..tensors import floats, quiet
 from .arrivals import Arrivals
 from .check import Alarm, check
-from .hooks import Arguments, closure_in
-from .step import TrainingStep, parameters_of
+from .silent_checks import Reading, SilentChecks, Spike
+from .step import TrainingStep
 from .undo import Undo
 
 
@@ -81,6 +82,7 @@ class Observer:
     on_first_check: Callable[[], None] | None = None
     #: If this run is recorded.
     arrivals: Arrivals | None = None
+    silent: SilentChecks | None = None
 
     passes: int = 0
     #: The number of passes made when all was last found to be finite.
@@ -108,6 +110,9 @@ class Observer:
             with contained("keeping the gradients"):
                 self.undo.before_backward(self.updates, call.accumulates)
         self.passes += 1
+        if self.silent is not None:
+            with contained("noting a loss"):
+                self.silent.before_backward(call)
         if self.arrivals is not None:
             self.arrivals.is_final = call.accumulates or self.at_once
         try:
@@ -137,6 +142,8 @@ class Observer:
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Arguments | None:
         closure = closure_in(args[1:], kwargs)
+        if closure is None:
+            self.look_for_silent(optimizer)
         if closure is None or self._unchecked:
             self.gate(optimizer)
         update = Update(optimizer)
@@ -149,13 +156,13 @@ class Observer:
 
         def checked_closure(*given: Any, **named: Any) -> Any:
             loss = closure(*given, **named)
+            if not update.wrote:  # a line search tries steps that are far too long on purpose
+                self.look_for_silent(optimizer)
             self.gate(optimizer)
             update.wrote = True
             return loss
 
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": checked_closure}
-        return (args[0], checked_closure, *args[2:]), kwargs
+        return with_closure(checked_closure, args, kwargs)
 
     def after_update(self, optimizer: Any) -> None:
         for update in self.updates:
@@ -173,6 +180,47 @@ class Observer:
     def before_scaled_update(self, optimizer: Any) -> None:
         self.gate(optimizer)
 
+    def look_for_silent(self, optimizer: Any, is_update: bool = True) -> None:
+        """Before an update; or, where steps make none, after the step."""
+        if self.silent is None or self.alarm is not None or session.ignoring():
+            return
+        self.silent.sees_updates |= is_update
+        reading = Reading()
+        with contained("checking a step"):
+            # A fused optimizer is handed the scale. Any other gets its gradients unscaled.
+            scale = getattr(optimizer, "grad_scale", None)
+            if not is_update and self.scalers:
+                scale = self.scalers[-1].scale
+            self._before_check()
+            reading = self.silent.at_update(optimizer, self.losses.get(self.passes, ()), scale)
+        if reading.failure is not None:
+            self.alarm = Alarm(0, [], reading.failure)
+            return
+        is_whole = reading.finite >= len(self.parameters) and self._is_covered(optimizer)
+        has_more = self._results or self.together or self.arrivals or len(self._losses) != 1
+        if is_whole and not has_more:  # finite norms have shown what `look` would find out
+            self._losses, self._unchecked, self._excused = [], False, False
+            self.cleared = self.passes
+
+    def end(self) -> Alarm | None:
+        """The step has returned."""
+        if self.silent is not None and self.passes and not self.silent.sees_updates:
+            for optimizer in self.optimizers:
+                self.look_for_silent(optimizer, is_update=False)
+        return self.alarm or self.look()
+
+    def silent_finding(self) -> Finding | None:
+        """The failure of another check than that for NaN and inf, if this run was recorded."""
+        silent = None if self.alarm is None else self.alarm.silent
+        if isinstance(silent, Spike):
+            return silent.finding(self.stack) if self.arrivals is not None else None
+        return silent
+
+    def _before_check(self) -> None:
+        if (first := self.on_first_check) is not None:
+            self.on_first_check = None
+            first()
+
     def gate(self, optimizer: Any = None) -> None:
         """Let the step go on only if all is finite."""
         if (self.alarm or self.look(optimizer)) is not None and not self.stack:
@@ -186,9 +234,7 @@ class Observer:
         if optimizer is None and not (self._unchecked or self._losses or self._results):
             return self.alarm
         with contained("checking a step"), dispatch.no_torch_function():
-            if (first := self.on_first_check) is not None:
-                self.on_first_check = None
-                first()
+            self._before_check()
             owners = self.parameters if self._unchecked else []
             if optimizer is not None and not self._is_covered(optimizer):
                 owners = list({id(p): p for p in (*owners, *parameters_of(optimizer))}.values())
@@ -199,7 +245,10 @@ class Observer:
                 self.alarm = check(losses, owners, results, scale, self.options, self.together)
                 self.cleared = self.passes if self.alarm is None else self.cleared
             if self.arrivals is not None and self.alarm is None:
-                self.arrivals.forget()
+                if (finding := self.arrivals.undeniable()) is not None:
+                    self.alarm = Alarm(0, [], finding)
+                else:
+                    self.arrivals.forget()
         return self.alarm
 
     def _is_covered(self, optimizer: Any) -> bool:

@@ -17,6 +17,7 @@ from ....runtime import session
 from ....runtime.patching import patch
 from ..compat import dispatch, messages
 from ..compat.autodiff import BackwardCall
+from ..compat.training import closure_in, parameters_of
 from ..forward import optimizers, writes
 from ..record import node_stacks
 from ..replay.changes import Change
@@ -31,7 +32,8 @@ from . import findings, hooks
 from .arrivals import Arrivals
 from .observer import Halt, Observer, ScalerState, Update, losses_of
 from .proof import Outcome
-from .step import TrainingStep, parameters_of
+from .silent_checks import Spike
+from .step import TrainingStep
 from .step_state import StepState
 
 
@@ -97,6 +99,8 @@ class Replay:
         if not self._step.is_fed() and not self._before.intake.takes:
             undo.enter_context(register_module_forward_pre_hook(self._module_called))
         self._arrivals = arrivals = Arrivals(self._first.options)
+        if self._first.alarm is not None and isinstance(self._first.alarm.silent, Spike):
+            patch(undo, self._first.alarm.silent.course, "has_spiked", True)
         try:
             findings.mark_bad_weights(self._before)
             if self._step.mark_batch is not None:
@@ -138,7 +142,10 @@ class Replay:
     def _gate(self, stack: Stack | None = None) -> None:
         if self._passes < self._first.passes:
             return
-        if self._arrivals.finding is None and self._first.alarm is not None:
+        alarm = self._first.alarm
+        if alarm is not None and isinstance(alarm.silent, Spike):
+            self._arrivals.finding = alarm.silent.finding(self._first.stack)
+        elif self._arrivals.finding is None and alarm is not None:
             self._arrivals.finding = findings.spoiled_after_backward(self._before)
         self._note_outcome(frames.stack_of_frame(sys._getframe()) if stack is None else stack)
         raise Halt
@@ -147,7 +154,7 @@ class Replay:
         known = (each for each in self._updates if each.optimizer is optimizer)
         update = next(known, None)
         self._updates = [each for each in self._updates if each is not update]
-        closure, loss = hooks.closure_in(args, kwargs), None
+        closure, loss = closure_in(args, kwargs), None
         if update is None or not update.wrote:
             self._gate()
         update = update or Update(optimizer)

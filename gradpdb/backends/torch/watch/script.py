@@ -22,14 +22,16 @@ from ....model import Finding
 from ....model.findings.doubts import SpoiledOutsideStep, UnforeseenBackward
 from ....runtime import backends, reloading, session
 from ....runtime.faults import contained, say_once
-from ....runtime.options import Options
+from ....runtime.options import SILENT, Options
 from ....runtime.patching import patch
 from ....runtime.tripwire import Tripwire
 from ....source import StepStatements
 from .. import FRAMEWORK
 from ..compat import dynamo, memory
 from ..compat.autodiff import BackwardCall
+from ..compat.training import closure_in, parameters_of
 from ..replay.named import resized_by
+from ..training.state import current, using
 from . import findings, hooks
 from .batches import Batches
 from .failed_step import FailedStep, deserves_replay
@@ -38,7 +40,8 @@ from .loops import Loops
 from .observer import Halt, Observer, Update
 from .script_failures import ScriptFailures, Stop
 from .script_step import ScriptStep, in_script
-from .step import TrainingStep, parameters_of
+from .silent_checks import SilentChecks
+from .step import TrainingStep
 from .step_state import StepParts, StepState
 from .undo import Undo
 
@@ -71,7 +74,11 @@ class ScriptWatcher:
         self._until_next_step = ExitStack()
         self._tripwire = Tripwire(self._start, dynamo.hide)
         self._loops, self._batches = Loops(self._tripwire, RECORDED_CALLS), Batches()
-        self._habits = Habits(undoes=self._stop is not None)
+        self._silent = None
+        if not options.checks.isdisjoint(SILENT):
+            self._silent = SilentChecks(options, judges_recorded=False)
+            undo.enter_context(using(self._silent.training))
+        self._habits = Habits(self._stop is not None, self._silent)
         self._failures = ScriptFailures(
             stop=self._stop,
             tripwire=self._tripwire,
@@ -147,7 +154,7 @@ class ScriptWatcher:
         del running
         self._end_step(went_well=True)
         self._until_next_step.close()
-        if self._records and self._known >= RECORDED_CALLS:
+        if self._records and self._known >= RECORDED_CALLS and not current().is_undecided():
             self._record(False)
             loops.drop_abandoned(self._optimizers)
         step = ScriptStep.at(
@@ -164,7 +171,7 @@ class ScriptWatcher:
         # A recording makes its own checks.
         observer = Observer(before.parameters, self._options, at_once=not self._records)
         if not self._records:
-            observer.on_first_check = before.before_first_update
+            observer.on_first_check, observer.silent = before.before_first_update, self._silent
         if self._stop is not None:
             observer.undo = Undo(before.parameters, habits.midway, always=self._records)
         self._running = _Running(step, before, observer, ExitStack())
@@ -297,11 +304,13 @@ class ScriptWatcher:
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         with suppress(TypeError):  # one that cannot be hashed
             self._optimizers.add(optimizer)
-        if hooks.closure_in(args[1:], kwargs) is None:  # or a step is about to begin in here
+        if closure_in(args[1:], kwargs) is None:  # or a step is about to begin in here
             self._tripwire.disarm()
             # A scaler deals with overflows itself, and backward's check has seen its scale.
             if not self._scaler_updates:
                 self._check_update(optimizer)
+            if self._silent is not None and not self._records:
+                self._check_update(optimizer, for_spike=True)
         if self._running is not None:
             observer = self._running.observer
             observer.updates.append(Update(optimizer))
@@ -309,19 +318,23 @@ class ScriptWatcher:
                 with contained("keeping the weights"):
                     observer.undo.before_update(optimizer)
 
-    def _check_update(self, optimizer: Any) -> None:
+    def _check_update(self, optimizer: Any, for_spike: bool = False) -> None:
         """A line since the backward call may have spoiled the gradients."""
         if self._records:
             with contained("finding the training step"):
                 self._loops.learn_update()
             return
         running = self._current()
-        if self._checked is None or _stamps(parameters_of(optimizer)) <= self._checked:
+        is_checked = self._checked is None or _stamps(parameters_of(optimizer)) <= self._checked
+        if is_checked and not for_spike:
             return
         is_inside = running is not None and running.observer.passes > 0
         observer = running.observer if running and is_inside else Observer([], self._options)
         with suppress(Halt):
-            observer.gate(optimizer)
+            if for_spike:
+                observer.silent = self._silent
+                observer.look_for_silent(optimizer)
+            observer.gate(None if for_spike else optimizer)
         if running is not None and is_inside and observer.alarm is not None:
             self._failed(running)
         elif observer.alarm is not None:

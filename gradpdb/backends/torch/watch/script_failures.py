@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ....model import Failure, Finding, NonFiniteGradientError
+from ....model import Failure, Finding, GradientError
 from ....model.findings.remarks import RecordsNextSteps
 from ....runtime import session
 from ....runtime.detours import Detour
@@ -45,7 +45,7 @@ class ScriptFailures:
         with contained("explaining a failed step"):
             if not session.recording() and (error is None or deserves_replay(error)):
                 finding = self._explained(failed)
-            elif isinstance(error, NonFiniteGradientError):
+            elif isinstance(error, GradientError):
                 failed.look_at_weights()
         try:
             if error is None and finding is not None:
@@ -113,6 +113,6 @@ def _raised_for(finding: Finding) -> BaseException | None:
     """None under --keep-going, which reports the failure instead."""
     try:
         session.arrived(finding)
-    except NonFiniteGradientError as error:
+    except GradientError as error:
         return error.with_traceback(None)
     return None

@@ -81,7 +81,3 @@ _RUN = TrainingStep.run.__code__
 @functools.lru_cache(maxsize=256)
 def _is_framework(file: str) -> bool:
     return frames.owner_of(file) == "framework"
-
-
-def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]

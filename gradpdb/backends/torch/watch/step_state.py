@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import dispatch, memory
+from ..compat.training import parameters_of
 from ..replay.calls import Modes
 from ..replay.changes import Change
 from ..replay.holders import key_of, read_variable
@@ -19,7 +20,7 @@ from ..replay.sorts import is_copyable
 from ..replay.sources import Intake
 from ..tensors import quiet
 from .habits import Habits, Survey
-from .step import TrainingStep, parameters_of
+from .step import TrainingStep
 
 _MODEL = Limits(nbytes=2**18, depth=1, items=16)
 _INPUTS = Limits(nbytes=2**26, depth=5, items=256)

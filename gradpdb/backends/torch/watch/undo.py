@@ -11,8 +11,8 @@ from torch.amp import GradScaler
 
 from ....runtime.patching import patch
 from ..compat import training
+from ..compat.training import parameters_of
 from ..tensors import floats, quiet
-from .step import parameters_of
 
 
 class Undo:

@@ -20,11 +20,11 @@ from ....source import StepStatements, edits, step_between
 from ....source.blocks import bound_by, lines_of
 from ....source.edits import Version
 from ..compat.autodiff import BackwardCall
+from ..compat.training import Arguments, closure_in
 from ..replay.changes import holds_arrays
 from .attempt import Attempt
 from .corrections import Correction, apply_to_containers
 from .failed_step import FailedStep
-from .hooks import Arguments, closure_in
 from .observer import Observer
 from .script_step import Arrived, ScriptStep, in_script
 from .waiting import WaitingStep

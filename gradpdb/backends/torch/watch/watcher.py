@@ -6,17 +6,21 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from ....explain import amend
-from ....model import Failure, NonFiniteGradientError
+from ....model import Failure, GradientError
 from ....model.findings import remarks
+from ....model.findings.training import Spiked
 from ....model.findings.values import Arrival
 from ....runtime import reloading, session
 from ....runtime.faults import contained, say, say_once
+from ....runtime.options import Options
+from ..training.state import using
 from . import hooks, saved
 from .attempt import Attempt, has_ranks
 from .failed_step import FailedStep
 from .habits import Habits
 from .observer import Halt, Observer
 from .replay import Replay, rewind
+from .silent_checks import SilentChecks
 from .skips import Skips
 from .step import TrainingStep
 from .step_state import StepState
@@ -38,9 +42,12 @@ class Reactions(NamedTuple):
 class Watcher:
     """Runs the steps of one watched function or trainer."""
 
-    def __init__(self, on_failure: str, save: str | None, reactions: Reactions) -> None:
+    def __init__(
+        self, on_failure: str, save: str | None, reactions: Reactions, checks: Options | None = None
+    ) -> None:
         self._on_failure, self._save, self._reactions = on_failure, save, reactions
-        self._habits = Habits(undoes=on_failure != "raise")
+        silent = None if checks is None else SilentChecks(checks, judges_recorded=True)
+        self._habits = Habits(on_failure != "raise", silent)
         self._skips = Skips()
         self._recorded_until = 0
         self._has_seen_backward = False
@@ -51,6 +58,12 @@ class Watcher:
         """Run the step. Returns its result, or `skipped`."""
         if session.pauses or isinstance(hooks.current(), (Observer, Replay)):
             return step.run()
+        if (silent := self._habits.silent) is None:
+            return self._call(step, skipped, scale)
+        with using(silent.training):
+            return self._call(step, skipped, scale)
+
+    def _call(self, step: TrainingStep, skipped: Any, scale: float | None) -> Any:
         habits, attempt = self._habits, None
         habits.steps += 1
         self._until_next_step.close()
@@ -98,7 +111,9 @@ class Watcher:
         try:
             if failure is not None:
                 # The framework's own exceptions are never skipped.
-                is_ours = error is None or isinstance(error, NonFiniteGradientError)
+                is_ours = error is None or isinstance(error, GradientError)
+                # No other batch mends the code.
+                is_ours &= failure.diagnosis.kind not in ("no-gradient", "wrong-gradient")
                 skips = is_ours and self._on_failure == "skip" and not failed.hopeless
                 self._add_context(failure, failed, is_ours, skips)
                 if skips:
@@ -107,7 +122,7 @@ class Watcher:
                         failed.undo(batch=True)
                     self._move_on(failed)
                     return skipped
-                error = error or NonFiniteGradientError(failure.diagnosis.summary)
+                error = error or session.error_for(failure)
                 session.attach_failure(error, failure)
                 if self._on_failure == "prompt":
                     if (waiting := self._prompt(failed, failure, error)) is not None:
@@ -148,6 +163,8 @@ class Watcher:
     ) -> None:
         """The failure may be on an exception already, if recording was on."""
         self._write(failed)
+        if (silent := self._habits.silent) is not None:
+            silent.training.names = {id(each): name for name, each in failed.before.named().items()}
         if failed.is_unproven and not session.recording():
             self._recorded_until = self._habits.steps + RECORDED_STEPS
             self._habits.survey_again()
@@ -162,7 +179,9 @@ class Watcher:
                 failure,
                 step=self._habits.steps,
                 remarks=(*finding.remarks, *failed.remarks),
-                way_on="skip" if suggests_skip and isinstance(finding.symptom, Arrival) else None,
+                way_on="skip"
+                if suggests_skip and isinstance(finding.symptom, Arrival | Spiked)
+                else None,
             )
 
     def _write(self, failed: FailedStep) -> None:
@@ -185,6 +204,7 @@ class Watcher:
         if line not in self._reported:
             self._reported.add(line)
             with contained("reporting a failure"), session.paused():
+                failure.history = session.history()
                 self._reactions.show(failure)
             say(f"gradpdb: skipped step {self._habits.steps}")
         else:

@@ -1,0 +1,57 @@
+"""What the checks for silent failures add: `check="all"` over `record()`, and a spike to `watch()`.
+
+One thread, CPU time, the modes taking turns. Each block of recorded steps is a run of its own, and
+so includes the first updates, in which the checks do the most.
+"""
+
+import argparse
+import contextlib
+import statistics
+import warnings
+from functools import partial
+
+import torch
+from steps import seconds_per_step
+from workloads import WORKLOADS
+
+import gradpdb
+
+STEPS = 25
+
+
+def ratio(base, other, rounds, count):
+    """Of two modes, each a scope and a step."""
+    ratios = []
+    for number in range(rounds):
+        order = (base, other) if number % 2 else (other, base)
+        taken = {mode: seconds_per_step(*mode, count, 0) for mode in order}
+        ratios.append(taken[other] / taken[base])
+    return statistics.median(ratios)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("workloads", nargs="*", default=[n for n in WORKLOADS if n != "checkpointed"])
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    print('| time | `record(check="all")` over `record()` | `watch()` with `spike`, over `watch()` |')
+    print("|---|---|---|")
+    for name in args.workloads:
+        title, build = WORKLOADS[name]
+        torch.manual_seed(0)
+        model, optimizer, step = build()
+        recorded = (gradpdb.record, step), (partial(gradpdb.record, check="all"), step)
+        watched = [
+            (contextlib.nullcontext, gradpdb.watch(model, optimizer, check=check)(step))
+            for check in (None, "nonfinite,spike")
+        ]
+        seconds = min(seconds_per_step(*mode, 1, 20) for mode in watched)
+        count = max(1, round(0.05 / seconds))
+        cells = ratio(*recorded, args.rounds, STEPS), ratio(*watched, 12 * args.rounds, count)
+        print(f"| {title} | {cells[0]:.2f} | {cells[1]:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""The checks for silent failures, in steps that are not all recorded.
+
+A spike shows in the gradients alone, so every step is checked for one. The other checks need a
+recording, and so does learning what is usual at each line: for those, a few steps are recorded.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ....model import Finding, Stack
+from ....model.findings.training import Spiked
+from ....runtime import session
+from ....runtime.options import Options
+from ..compat.autodiff import BackwardCall
+from ..compat.training import parameters_of
+from ..detect.spike import terms_of
+from ..record.gauges import norms_of, read
+from ..tensors import floats, quiet
+from ..training import starvation, updates
+from ..training.passes import SAMPLED_CALLS
+from ..training.state import Course, Training
+
+#: After the first ones, one step in this many is recorded to learn what is usual.
+_SAMPLE_EVERY = 2048
+#: Weights are measured at one update in this many.
+_WEIGH_EVERY = 32
+#: A step that makes no update in this many calls is not expected to make one.
+_MOST_CALLS_PER_UPDATE = 64
+
+
+class Spike(NamedTuple):
+    """One that has yet to be explained."""
+
+    course: Course
+    symptom: Spiked
+
+    def finding(self, stack: Stack) -> Finding:
+        """It has a line if the step's backward call has been recorded."""
+        return updates.spike_finding(self.course, self.symptom, stack)
+
+
+class Reading(NamedTuple):
+    """What one look at an optimizer's gradients showed."""
+
+    #: How many parameters it covered. 0 if a loss or a gradient may not be finite.
+    finite: int = 0
+    failure: Spike | Finding | None = None
+
+
+class SilentChecks:
+    """Those of one watched step. With `judges_recorded`, recording leaves the updates to them."""
+
+    def __init__(self, options: Options, judges_recorded: bool) -> None:
+        self.options, self._checks = options, options.checks
+        self.training = Training(is_sampled=judges_recorded)
+        #: Whether the updates are made inside the step. A trainer makes them between its steps.
+        self.sees_updates = False
+
+    def wants_recording(self, step: int) -> bool:
+        checks, training = self._checks, self.training
+        if "no-gradient" in checks:
+            is_early = step <= _MOST_CALLS_PER_UPDATE and not training.courses
+            if is_early or training.is_undecided():
+                return True
+        if "wrong-gradient" in checks and (step <= 4 or step.bit_count() == 1):
+            return True
+        is_sample = step in SAMPLED_CALLS or step % _SAMPLE_EVERY == 0
+        return ("spike" in checks and is_sample) or self.options.predicate is not None
+
+    def before_backward(self, call: BackwardCall) -> None:
+        if "spike" in self._checks and call.accumulates:
+            with quiet():
+                self.training.terms = terms_of(call.roots)
+
+    def at_update(self, optimizer: Any, losses: Sequence[Tensor], scale: Tensor | None) -> Reading:
+        """`scale` is the one that the gradients still have."""
+        training, parameters = self.training, parameters_of(optimizer)
+        course = training.course_of(optimizer)
+        course.parameters, training.has_updated = frozenset(map(id, parameters)), True
+        with quiet():
+            if "no-gradient" in self._checks and session.recording():
+                starved = starvation.at_update(training, course.hunger, parameters)
+                if starved is not None:
+                    return Reading(failure=starved)
+            if "spike" not in self._checks:
+                return Reading()
+            gradients = {id(p): g for p in parameters if (g := floats(p.grad)) is not None}
+            weighs = course.norms.updates % _WEIGH_EVERY == 0
+            weights = [each for each in parameters if floats(each) is each] if weighs else []
+            scalars = [each.reshape(()) for each in (*losses, scale) if each is not None]
+            numbers = read([*norms_of([*gradients.values(), *weights]), *scalars])
+        divisor = 1.0 if scale is None else numbers.pop()
+        norms = [each / divisor for each in numbers[: len(gradients)]]
+        symptom = updates.judge(training, optimizer, math.hypot(*norms))
+        if symptom is not None:
+            return Reading(failure=Spike(course, symptom))
+        if not math.isfinite(sum(numbers)):
+            return Reading()
+        if not session.recording():  # else the backward call has logged itself
+            by_weight = dict(zip(map(id, weights), numbers[len(gradients) :], strict=False))
+            loss = numbers[-1] if losses else None
+            training.ledger.add(loss, dict(zip(gradients, norms, strict=True)), by_weight)
+        return Reading(len(parameters))

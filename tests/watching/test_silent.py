@@ -1,0 +1,136 @@
+"""The checks for silent failures in watch mode, where most steps are not recorded."""
+
+import pytest
+import torch
+from support import assert_blames, report_of, write
+from torch import nn
+
+import gradpdb
+from gradpdb.runtime import session
+
+BAD = 30
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 1.5
+
+
+def trainer(between=lambda h: h, accumulates=False, **settings):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4))
+    optimizer, recorded = torch.optim.Adam(model.parameters()), []
+
+    def step(x, spread):
+        recorded.append(session.recording())
+        optimizer.zero_grad()
+        h = between(model[0](x))
+        h = h / spread  # culprit
+        (loss := model[1](h).square().mean()).backward()
+        if not accumulates:
+            optimizer.step()
+        return loss.item()
+
+    watched = gradpdb.watch(model, optimizer, **settings)(step) if settings else step
+    return model, watched, recorded
+
+
+def batches(count=BAD + 3):
+    generator = torch.Generator("cpu").manual_seed(1)
+    for number in range(count):
+        spread = torch.ones(16, 1)
+        spread[5] = 1e-3 if number == BAD else 1
+        yield torch.randn(16, 4, generator=generator, device="cpu").to(spread.device), spread
+
+
+def failure_in(step, count=BAD + 3):
+    with pytest.raises(gradpdb.GradientError) as caught:
+        for batch in batches(count):
+            step(*batch)
+    return session.failure_of(caught.value)
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_a_spike_is_found_unrecorded_and_its_line_by_a_replay(accumulates):
+    _, step, recorded = trainer(accumulates=accumulates, check="spike")
+    failure = failure_in(step)
+    assert_blames(failure.diagnosis, "spike")
+    assert failure.diagnosis.summary.startswith(f"in step {BAD + 1}, ")
+    assert "Only row 5 stands out" in failure.diagnosis.trail[0].what
+    assert sum(recorded[: BAD + 1]) == 3
+    assert [each.number for each in failure.history] == list(range(1, BAD + 2))
+    assert set(failure.history[-1].gradients) == {"0", "1"}
+
+
+@pytest.mark.parametrize("check", ["spike", "all"])
+def test_a_skipped_spike_leaves_the_weights_of_a_run_without_that_batch(check, capsys):
+    model, step, _ = trainer(check=check, on_failure="skip")
+    losses = [step(*batch) for batch in batches()]
+    plain_model, plain, _ = trainer()
+    expected = [None if n == BAD else plain(*batch) for n, batch in enumerate(batches())]
+    assert losses == expected
+    assert all(map(torch.equal, model.parameters(), plain_model.parameters()))
+    assert f"skipped step {BAD + 1}" in capsys.readouterr().err
+
+
+def test_a_nan_is_still_found_beside_them_and_only_if_it_is_named():
+    for check, kind in (("all", "forward-nonfinite"), ("spike", None)):
+        _, step, _ = trainer(check=check, on_failure="raise")
+        for batch in batches(25):
+            step(*batch)
+        try:
+            step(batch[0], torch.zeros(16, 1))
+            found = None
+        except gradpdb.NonFiniteGradientError as error:
+            found = gradpdb.diagnose(error).kind
+        assert found == kind
+
+
+@pytest.mark.parametrize(
+    ("between", "kind"),
+    [
+        (lambda h: h.round(), "no-gradient"),  # culprit
+        (lambda h: Halved.apply(h), "wrong-gradient"),  # culprit
+    ],
+)
+def test_a_fault_of_the_code_is_raised_since_no_skip_mends_it(between, kind):
+    _, step, _ = trainer(between, check="all", on_failure="skip")
+    assert_blames(failure_in(step).diagnosis, kind)
+
+
+def test_recording_ends_once_every_parameter_has_had_a_gradient():
+    _, step, recorded = trainer(check="no-gradient")
+    for batch in batches(6):
+        step(*batch)
+    assert recorded == [True] + [False] * 5
+
+
+def test_a_bad_check_is_refused_at_once():
+    with pytest.raises(ValueError, match="not 'spikes'"):
+        trainer(check="spikes")
+
+
+def test_a_script_under_watch(tmp_path):
+    source = """
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(60):
+            x = torch.randn(16, 4)
+            rate = model(x).sigmoid() * (1e-3 if step == 50 else 1)
+            loss = (1 / rate).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """
+    options = "--watch", "--check", "all"
+    run, report = report_of(write(tmp_path, source), tmp_path, *options)
+    culprit = report["culprit"]
+    assert (report["kind"], culprit["line"], culprit["locals"]["step"]) == ("spike", 8, "50")
+    assert "--watch ran lines" in run.stderr
