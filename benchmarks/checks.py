@@ -31,12 +31,16 @@ def ratio(base, other, rounds, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", default=[n for n in WORKLOADS if n != "checkpointed"])
+    parser.add_argument(
+        "workloads", nargs="*", default=[n for n in WORKLOADS if n != "checkpointed"]
+    )
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    print('| time | `record(check="all")` over `record()` | `watch()` with `spike`, over `watch()` |')
+    print(
+        '| time | `record(check="all")` over `record()` | `watch()` with `spike`, over `watch()` |'
+    )
     print("|---|---|---|")
     for name in args.workloads:
         title, build = WORKLOADS[name]

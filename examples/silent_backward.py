@@ -1,6 +1,6 @@
 """A hand-written backward is right while the temperature is 1, and wrong once that is learned.
 
-    python -m gradpdb --check all examples/silent_backward.py
+python -m gradpdb --check all examples/silent_backward.py
 """
 
 import torch

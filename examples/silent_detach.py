@@ -1,6 +1,6 @@
 """The model trains without an error, and its encoder never learns.
 
-    python -m gradpdb --check all examples/silent_detach.py
+python -m gradpdb --check all examples/silent_detach.py
 """
 
 import torch

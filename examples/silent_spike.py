@@ -1,6 +1,6 @@
 """One sensor is stuck in one recording. Nothing is NaN, and one update ruins the weights.
 
-    python -m gradpdb --check all examples/silent_spike.py
+python -m gradpdb --check all examples/silent_spike.py
 """
 
 import torch

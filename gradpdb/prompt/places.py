@@ -78,7 +78,7 @@ class Tour:
     def __init__(self, home: Place, failure: Failure | None = None) -> None:
         self.failure = failure
         #: Where the prompt opened, and where `origin` leads.
-        self.home = self.place = home
+        self.home = self.place = self._opened_at = home
         #: The stack of the backward call, or the running one.
         self.call: Place | None = None
         #: What to say before the first prompt.
@@ -161,8 +161,8 @@ class Tour:
         if self.call is None and self.home.ordinary:
             self.call = self.home  # so that `levels` still leads back to the running program
         self.failure, self.main_graph, self._main_node = failure, failure.graph, failure.node
-        if failure.culprit is not None:
-            self.home = place_of(failure.culprit, failure.graph)
+        culprit = failure.culprit
+        self.home = self._opened_at if culprit is None else place_of(culprit, failure.graph)
 
     def at(self, target: Site | Place, graph: Graph | None) -> Place:
         """The place for a site. One with a node and no stack stands for where that was made."""

@@ -33,7 +33,9 @@ def test_every_kind_of_failure():
 
 
 def test_the_silent_failures():
-    files = [f"tests/pytorch/test_{name}.py" for name in ("no_gradient", "wrong_gradient", "spikes")]
+    files = [
+        f"tests/pytorch/test_{name}.py" for name in ("no_gradient", "wrong_gradient", "spikes")
+    ]
     passes("-p", "accelerator", "-k", "not 24", *files)
 
 

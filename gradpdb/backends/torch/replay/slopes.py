@@ -19,8 +19,8 @@ _DIRECTIONS = 4
 _STEPS = {torch.float64: 1e-5, torch.float32: 1e-2}
 #: The second step is this many times smaller.
 _FINER = 3
-#: Seen from this far, a quantiser has the slope that it lacks up close.
-_COARSE_STEP = 0.1
+#: One for each direction. Seen from this far, a quantiser has the slope that it lacks up close.
+_COARSE_STEPS = (0.1, 0.1, 0.5, 0.5)
 #: A solver may be handed all of a model's weights, and read them from the model instead.
 _MOST_FLAT = 2
 #: The check holds about 25 copies of the inputs and the results.
@@ -128,7 +128,7 @@ class _Meter:
             directions = [_direction(value, seed) for seed in range(_DIRECTIONS)]
             is_returned = [_is_same(each, value) for each in self._centre]
         slopes = []
-        for direction in directions:
+        for direction, coarse in zip(directions, _COARSE_STEPS, strict=True):
             slopes.append(slope := self._slope(position, value, direction))
             with quiet():
                 pairs = zip(is_returned, slope.change, strict=True)
@@ -136,7 +136,7 @@ class _Meter:
                     return Unfaulted.IDENTITY
                 if not (_size(slope.change) or _size(slope.error) or _size(slope.kink)):
                     return Unfaulted.STEPS
-            if len(slopes) <= 2 and self._is_staircase(position, value, slope):
+            if self._is_staircase(position, value, slope, coarse):
                 return Unfaulted.STEPS
         with quiet():
             change, error = (_size([t for s in slopes for t in s[part]]) for part in (1, 2))
@@ -155,10 +155,10 @@ class _Meter:
             kink = _each(lambda a, b: (_FINER * a - b).abs() / (_FINER - 1), bend, wide_bend)
             return Slope(direction, fine, _each(torch.sub, wide, fine), kink)
 
-    def _is_staircase(self, position: int, value: Tensor, slope: Slope) -> bool:
+    def _is_staircase(self, position: int, value: Tensor, slope: Slope, step: float) -> bool:
         """A quantiser whose scale depends on its input is not quite flat between its steps."""
         try:
-            coarse = self._differences(position, value, slope.direction, _COARSE_STEP)[0]
+            coarse = self._differences(position, value, slope.direction, step)[0]
         except _UnmeasurableError:
             return False
         with quiet():

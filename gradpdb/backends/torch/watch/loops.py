@@ -15,11 +15,11 @@ from ....runtime.tripwire import Tripwire
 from ....source import StepStatements, is_in_inner_loop, step_between
 from ..backward import deep_graphs
 from ..compat import autodiff
+from ..compat.training import parameters_of
 from ..record import node_stacks
 from ..replay.reach import Limits, Reach
 from ..replay.sorts import is_from_library
 from .check import kinds_in
-from .step import parameters_of
 
 _NAMED = Limits(nbytes=-1, depth=sys.maxsize, items=64, thorough=True)
 
