@@ -47,6 +47,8 @@ def test_diffrax_blames_the_vector_field_at_its_forward_step(adjoint, position, 
         return solve(valve, (rate, closes_at), adjoint=adjoint(), saveat=saved).ys.sum()
 
     gradient = jax.grad(loss)
+    if adjoint is dx.RecursiveCheckpointAdjoint:  # the default, as it is mostly used
+        gradient = jax.jit(gradient)
     with gradpdb.record():
         assert np.isfinite(gradient(1.0, jnp.array(2.2)))
     failure = failure_of(lambda: gradient(1.0, jnp.array(2.0)))  # the call
