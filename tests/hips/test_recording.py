@@ -144,9 +144,11 @@ def test_memory_does_not_grow():
         for _ in range(3):
             for _ in range(60):
                 grad(network)(params, data)
+            gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert sizes[2] - sizes[0] < 150_000  # one step's arrays take more
+    # A leak shows in both rounds. One of the interpreter's tables may double in either.
+    assert min(sizes[2] - sizes[1], sizes[1] - sizes[0]) < 75_000  # one step's arrays take more
 
 
 @pytest.mark.parametrize(
