@@ -121,6 +121,10 @@ def _configure() -> None:
             backend.configure()
 
 
+#: Watch mode asks for these at every backward call, so they are made once.
+_UNRECORDED = Options(check="none")
+
+
 def _scope() -> Scope | None:
     scopes = _scopes[::-1]
     thread = threading.get_ident()
@@ -133,8 +137,8 @@ def recording() -> bool:
 
 def options() -> Options:
     """Those of this thread's innermost scope, or else of the newest scope of any thread."""
-    scope = _scope()
-    return scope.options if scope else Options(check="none")
+    scope = _scope() if _scopes else None
+    return scope.options if scope else _UNRECORDED
 
 
 def ignoring() -> bool:

@@ -120,12 +120,13 @@ class Observer:
         except Exception as error:
             self.error = error
             raise
+        if call.makes_graph and not call.accumulates and not self.checks_inner:
+            # Part of a forward pass: its results can wait for the end of that.
+            if self.at_once and not session.ignoring():
+                self._results += zip(call.inputs, results, strict=True)
+            return results
         if session.ignoring():
             self._excused |= call.accumulates
-            return results
-        if call.makes_graph and not call.accumulates and not self.checks_inner:
-            if self.at_once:  # part of a forward pass: its results can wait for the end of that
-                self._results += zip(call.inputs, results, strict=True)
             return results
         self._unchecked |= call.accumulates or not self.at_once
         with contained("noting a backward call"):
