@@ -109,7 +109,7 @@ def test_optimistix_counts_its_steps_and_may_keep_a_rejected_nan():
         return jnp.log(x) - target  # culprit
 
     def surface(p, _):
-        return p[0] ** 2 + 9 * p[1] - jnp.log(p[1])
+        return p[0] ** 2 - jnp.log(1.0001 - p[1])  # one corner of the first simplex lies beyond
 
     with pytest.raises(eqx.EquinoxRuntimeError) as caught, gradpdb.record():
         optx.fixed_point(cost, optx.FixedPointIteration(1e-3, 1e-3), jnp.array(9.0), 0.0)
@@ -118,7 +118,7 @@ def test_optimistix_counts_its_steps_and_may_keep_a_rejected_nan():
     assert diagnosis.culprit.position == [3]  # 9, 2.2, 0.79, -0.24
     with gradpdb.record():
         solver, start = optx.NelderMead(1e-2, 1e-2), jnp.array([0.0, 1])
-        found = optx.minimise(surface, solver, start, max_steps=16, throw=False)
+        found = optx.minimise(surface, solver, start, max_steps=1, throw=False)
     assert np.isfinite(found.value).all() and np.isnan(found.state.f_simplex).any()
 
 
