@@ -362,8 +362,10 @@ PREFETCHING = {
 @pytest.mark.parametrize("name", PREFETCHING)
 def test_a_skip_keeps_a_batch_that_was_fetched_ahead(run, mend, name):
     source = PREFETCHING[name]
-    mend(source, [6], "skip", "c", script="gradpdb.watch" not in source)
+    mended = mend(source, [6], "skip", "c", script="gradpdb.watch" not in source)
     assert run.log == list(range(1, 9))
+    without = "data = (each for each in data if each[0] != 6)\n" + source.replace("(8)", "(7)")
+    assert_same(mended, run(without, watched=False))
 
 
 def test_a_skip_forgets_a_batch_that_was_kept_for_the_next_step(run, mend):

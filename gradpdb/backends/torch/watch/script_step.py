@@ -129,6 +129,9 @@ class ScriptStep(TrainingStep):
         variables = self.function.namespace | (self.function.variables or {})
         return self.learned.prefetches(lambda name: holds_arrays(variables.get(name), 1))
 
+    def fetches_ahead(self) -> bool:
+        return bool(self.prefetches())
+
     def holds_next_batch(self, holder: object, name: object) -> bool:
         is_own = holder is self.function.namespace or holder is self.function.variables
         return is_own and name in bound_by(self.prefetches())

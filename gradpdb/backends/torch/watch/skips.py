@@ -65,6 +65,8 @@ def _keep_draws_of_batch(failed: FailedStep, has_prefetched: bool) -> None:
         states = intake.takes[-1].random_after if intake.has_drawn() else None
     elif failed.step.is_fed() or "source" in sorts:
         states = None
+    elif failed.step.fetches_ahead() and not has_prefetched:
+        states = None  # the fetch is yet to come
     else:
         states = None if has_prefetched or failed.is_unproven else failed.random_at_model
         # With no draw before the model's call and no count, only a draw inside it can differ.

@@ -44,6 +44,10 @@ class TrainingStep:
         """Whether it is handed its batch, and does not draw one."""
         return bool(self.args or self.kwargs)
 
+    def fetches_ahead(self) -> bool:
+        """Whether its code shows that it fetches the following step's batch."""
+        return False
+
     def holds_next_batch(self, holder: object, name: object) -> bool:
         """Whether its code shows that it fetches the following step's batch into this variable."""
         return False
