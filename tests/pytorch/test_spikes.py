@@ -209,6 +209,15 @@ def test_noise_and_a_weight_that_is_switched_on_are_healthy(loss_of):
     assert_healthy(lambda: train(loss_of, 45, model, optimizer=optimizer))
 
 
+@pytest.mark.cpu_only("weights on a device are not read")
+def test_a_vector_of_weights_for_stacked_terms():
+    def loss_of(model, x, step):
+        terms = torch.stack([plain(model, x, step), model(x).abs().mean()])
+        return (torch.tensor([1.0, 1e4 * (step >= BAD)]) * terms).sum()
+
+    assert_healthy(lambda: train(loss_of, BAD + 1))
+
+
 def test_a_factor_on_the_whole_loss_is_no_such_weight():
     def loss_of(model, x, step):
         return plain(model, x, step) * (1e5 if step == BAD else 1.0)  # culprit

@@ -144,6 +144,7 @@ HEALTHY = {
         lambda g, x, y: (g, g * ((x / y).round() - x / y)),
     ),
     "clamp passed through": (lambda x, y: x.clamp(-0.5, 0.5), passed_on),
+    "added noise": (lambda x, y: x + 0.1 * x.std() * torch.randn(x.shape).to(x), passed_on),
     "pruning": (lambda x, y: x * (x.abs() > 0.7), passed_on),
     "relu": (lambda x, y: x.relu() * y, lambda g, x, y: (g * y * (x > 0), g * x.relu())),
     "a tie": (lambda x, y: (x - x.detach()).abs() + x * y, lambda g, x, y: (g * y, g * x)),

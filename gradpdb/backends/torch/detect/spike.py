@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compat import memory
 from ..compat.saved import SavedValues
 
 FIRST_UPDATES, FACTOR = 20, 100
@@ -80,18 +81,24 @@ def terms_of(roots: Sequence[Any]) -> Terms:
             break
         node, weight = waiting.pop()
         name = type(node).__name__
-        factor = 1.0 if name in _JOINING else _factor_of(node) if name == "MulBackward0" else None
-        if factor is None:
-            terms.append(weight)
+        factors = [1.0] if name in _JOINING else _factors_of(node) if name == "MulBackward0" else []
+        earlier = [each for each, _ in node.next_functions if each is not None] if factors else []
+        if len(factors) > 1:  # a vector of weights, for terms that were stacked
+            is_stack = type(earlier[0]).__name__ == "StackBackward0"
+            earlier = [each for each, _ in earlier[0].next_functions] if is_stack else []
+        elif factors:
+            factors *= len(earlier)
+        if earlier and len(earlier) == len(factors):
+            waiting += [(each, weight * x) for each, x in zip(earlier, factors, strict=True)][::-1]
         else:
-            earlier = [each for each, _ in node.next_functions if each is not None]
-            waiting += [(each, weight * factor) for each in reversed(earlier)]
+            terms.append(weight)
     return tuple(terms)
 
 
-def _factor_of(product: Any) -> float | None:
-    """The one number that it multiplies by. One on a device is not read, which would wait."""
+def _factors_of(product: Any) -> list[float]:
+    """The few constants that it multiplies by. Those on a device are not read, which would wait."""
     saved = [each for each in SavedValues(product).tensors().values() if each is not None]
-    if len(saved) != 1 or saved[0].numel() != 1:
-        return None
-    return abs(saved[0].item()) if saved[0].is_cpu else 1.0
+    if len(saved) != 1 or saved[0].numel() > _MOST_NODES or not memory.is_dense(saved[0]):
+        return []
+    values = saved[0].flatten().tolist() if saved[0].is_cpu else [1.0] * saved[0].numel()
+    return [float(abs(each)) for each in values]

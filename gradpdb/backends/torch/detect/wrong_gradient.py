@@ -16,6 +16,8 @@ from ..replay.slopes import Probe, Results, Slope
 
 #: Fast approximations, and activations that were saved with fewer bits, are off by less.
 _TOLERANCE, _TOLERANCE_IN_HALF = 0.05, 0.15
+#: A backward that hands its gradient on unchanged, as past added noise, may be off by this much.
+_NEARLY_IDENTITY = 0.3
 
 
 class Mistake(NamedTuple):
@@ -101,7 +103,14 @@ class _Truth:
             factor /= math.hypot(*measured) ** 2
             if factor and self._fits([each / factor for each in claimed], share=self._share / 5):
                 return found._replace(how="factor", amount=factor)
-        return found
+        is_passed_on = any(map(given.equal, self._alike(given)))
+        return None if is_passed_on and found.amount < _NEARLY_IDENTITY else found
+
+    def _alike(self, given: Tensor) -> list[Tensor]:
+        incoming = self._claim.incoming
+        return [
+            each.to(given) for each in incoming if each is not None and each.shape == given.shape
+        ]
 
     def _along(self, gradient: Tensor | None) -> list[float]:
         return [_dot([gradient], [each.direction]) for each in self._slopes]
