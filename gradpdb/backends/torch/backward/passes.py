@@ -200,10 +200,10 @@ class Pass:
         if self._predicate or session.node_listener:
             self.wake(leaves=True)
         elif self.follows and self._may_rest():
-            if (slots := self.flow.slots) is None:
-                checked, self._sleeping = hook_sampling.split(self.nodes, self._tokens)
-            else:
-                checked, self._sleeping = slots.split(self.nodes)
+            checked, self._sleeping = hook_sampling.split(self.nodes, self._tokens)
+            if self.flow.slots is not None:
+                needed, hook = self.flow.slots.needs(self._sleeping), self._measuring_hook
+                self._handles += [node.register_hook(hook) for node in needed]
             self._handles += [node.register_hook(self._hook) for node in checked]
             self.flow.sees_all = False
         elif self.follows:
@@ -221,7 +221,7 @@ class Pass:
         # Under a deferred check nothing is known of any gradient until the pass has ended.
         busy = self.is_nested or self.flow.window or self.flow.is_alert or self._unrecorded
         return (
-            not busy
+            not (busy or (self.flow.slots and self.flow.slots.every_node))
             and hook_sampling.all_is_ordinary()
             and hook_sampling.are_recorded(self._tokens)
         )
@@ -299,6 +299,11 @@ class Pass:
         if session.node_listener is not None and not session.pauses:
             self._tell(node, grad_in, grad_out)
 
+    def _measuring_hook(self, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        """For a node that only the spike check looks at. Once all are awake, `_hook` has it."""
+        if self._sleeping and not (self.flow.slots and self.flow.slots.put_aside(grad_in)):
+            self._hook(grad_in, grad_out)
+
     def _keep(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
         with quiet():
             held = Gradients(tuple(map(evidence, grad_in)), tuple(map(evidence, grad_out)))
@@ -332,6 +337,8 @@ class Pass:
     def forget_unread(self) -> None:
         for each in (self, *self.all_nested()):
             each.flow.unread = []
+            if each.flow.slots is not None:
+                each.flow.slots.forget()
             if each.flow.window is not None:
                 each.flow.window.close()
 
@@ -375,3 +382,4 @@ class Pass:
 dynamo.hide(Pass._before_python)
 dynamo.hide(Pass._after_python)
 dynamo.hide(Pass._hook)
+dynamo.hide(Pass._measuring_hook)

@@ -4,16 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from .... import frames
 from ..compat import autodiff
 from ..compat.saved import SavedValues
 from ..record import ops
+from ..record.gauges import norms_of, read
 from ..record.sightings import Sighting
 from ..record.sizes import Standout, standout_in
 from ..tensors import element, floats, quiet
 
 _MOST_STEEP = 64
+_SMALL, _STRIDED = 32 << 10, torch.strided
 #: Their derivatives hand the whole gradient on, so they need no measuring.
 _HAND_ON = ops.RESHAPES | {"add", "sub", "neg", "sum", "select", "slice", "split", "unbind"}
 _hands_on: dict[type, bool] = {}
@@ -39,17 +43,45 @@ class SlotSizes:
         #: The nodes that gave only zeros, and had been given only zeros.
         self.unfed: set[Any] = set()
         self.steep: dict[tuple[Any, int], Steep] = {}
+        self._aside: list[tuple[Any, tuple[Any, ...]]] = []
+        self._room = frames.store.budget.limit // 2
 
-    def split(self, nodes: list[Any]) -> tuple[list[Any], list[Any]]:
-        """The nodes to measure, and those to leave alone."""
-        measured: list[Any] = []
-        resting: list[Any] = []
+    def needs(self, nodes: list[Any]) -> list[Any]:
+        """Those that must be measured, if nothing else is looking at them."""
+        needed = []
         for node in nodes:
             if (rests := _hands_on.get(type(node))) is None:
-                rests = _hands_on[type(node)] = ops.built_in_name(node) in _HAND_ON
-            is_leaf = type(node) is autodiff.AccumulateGrad
-            (resting if is_leaf or (rests and not self.every_node) else measured).append(node)
-        return measured, resting
+                is_leaf = type(node) is autodiff.AccumulateGrad
+                rests = _hands_on[type(node)] = is_leaf or ops.built_in_name(node) in _HAND_ON
+            if not rests:
+                needed.append(node)
+        return needed
+
+    def put_aside(self, grad_in: tuple[Any, ...]) -> bool:
+        """Keep the running node's gradients unmeasured, if they are small. Few are ever needed."""
+        size = 0
+        for each in grad_in:
+            if each is not None:
+                if type(each) is not Tensor or each.layout is not _STRIDED:
+                    return False
+                size += each.nbytes
+        if size > _SMALL or size > self._room:
+            return False
+        self._room -= size
+        self._aside.append((autodiff.current_node(), grad_in))
+        return True
+
+    def catch_up(self) -> None:
+        """Measure what was put aside. Call it under `quiet`."""
+        aside, self._aside = self._aside, []
+        tensors = [each for _, grad_in in aside for each in grad_in if each is not None]
+        norms = iter(read(norms_of(tensors)))
+        for node, grad_in in aside:
+            sizes = [None if each is None else next(norms) for each in grad_in]
+            self.note(node, sizes, grad_in, (), saved={})
+
+    def forget(self) -> None:
+        self._aside = []
 
     def note(
         self,

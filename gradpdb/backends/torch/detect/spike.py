@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compat import memory
+from ..compat import dispatch, memory
 from ..compat.saved import SavedValues
+from ..tensors import quiet
 
 FIRST_UPDATES, FACTOR = 20, 100
 _RECENT, _FEWEST = 50, 10
@@ -71,11 +72,11 @@ class Norms:
 
 
 def terms_of(roots: Sequence[Any]) -> Terms:
-    """Before the backward pass, which frees the weights. Call it under `quiet`."""
+    """Before the backward pass, which frees the weights."""
     terms = []
-    waiting: list[tuple[Any, float]] = [
-        (each.grad_fn, 1.0) for each in roots if isinstance(each, Tensor)
-    ]
+    with dispatch.no_torch_function():
+        nodes: list[Any] = [each.grad_fn for each in roots if isinstance(each, Tensor)]
+    waiting = [(node, 1.0) for node in nodes]
     for _ in range(_MOST_NODES):
         if not waiting:
             break
@@ -97,8 +98,9 @@ def terms_of(roots: Sequence[Any]) -> Terms:
 
 def _factors_of(product: Any) -> list[float]:
     """The few constants that it multiplies by. Those on a device are not read, which would wait."""
-    saved = [each for each in SavedValues(product).tensors().values() if each is not None]
-    if len(saved) != 1 or saved[0].numel() > _MOST_NODES or not memory.is_dense(saved[0]):
-        return []
-    values = saved[0].flatten().tolist() if saved[0].is_cpu else [1.0] * saved[0].numel()
-    return [float(abs(each)) for each in values]
+    with quiet():
+        saved = [each for each in SavedValues(product).tensors().values() if each is not None]
+        if len(saved) != 1 or saved[0].numel() > _MOST_NODES or not memory.is_dense(saved[0]):
+            return []
+        values = saved[0].flatten().tolist() if saved[0].is_cpu else [1.0] * saved[0].numel()
+        return [float(abs(each)) for each in values]

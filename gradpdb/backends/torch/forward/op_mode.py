@@ -4,6 +4,7 @@ The mode is off during backward passes, where it would change which formulas tor
 """
 
 import sys
+from threading import get_ident
 from types import FrameType
 from typing import Any, Literal
 
@@ -197,7 +198,8 @@ def _note_size(
     snapshot = None
     is_measured = op.is_checked or (op.selects and not has_made_node)
     if is_measured and not op.is_uninitialised and not (before and before.part):
-        snapshot = before.snapshot if before else node_stacks.capture(3, has_made_node)
+        snapshot = before.snapshot if before else _nodes.shared_snapshots.get(get_ident())
+        snapshot = snapshot or node_stacks.capture(3, has_made_node)
     return _sizes.note(op, entry, args, result, snapshot)
 
 

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -126,6 +127,9 @@ def norms_of(tensors: list[Tensor]) -> list[Tensor]:
 
 def read(numbers: Sequence[Tensor]) -> list[float]:
     """The values of one-element tensors, with one host read for each device."""
+    if numbers and numbers[0].is_cpu:
+        with suppress(RuntimeError):  # some are on another device
+            return torch.stack(tuple(numbers)).tolist()
     groups: dict[tuple[int, torch.dtype], list[int]] = {}
     for position, number in enumerate(numbers):
         groups.setdefault((number.get_device(), number.dtype), []).append(position)

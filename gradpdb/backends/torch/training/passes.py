@@ -46,7 +46,11 @@ def before(run: Pass) -> None:
     training.calls_in_step += 1
     if "spike" in checks:
         training.terms = terms_of(run.roots)
-    seeks_zeros = _seeks_zeros(training)
+    # On a device that takes host reads, which a healthy step makes only if a check asks for it.
+    is_affordable = "no-gradient" in checks or not (
+        recording.checks.waiting or recording.checks.forced
+    )
+    seeks_zeros = is_affordable and _seeks_zeros(training)
     if seeks_zeros or "spike" in checks:
         run.flow.slots = SlotSizes(seeks_zeros, training.usual.notable_gradients)
     if run.scale is not None:
@@ -139,7 +143,7 @@ def _look_for_growth(training: Training, run: Pass, norms: Mapping[int, float]) 
     is_sample = count in SAMPLED_CALLS or count % _SAMPLE_EVERY == 0
     is_sample |= training.is_sampled and training.ledger.calls >= min(SAMPLED_CALLS)
     for course in training.courses.values():
-        own = {key: norm for key, norm in norms.items() if key in course.parameters}
+        own = {key: norms[key] for key in course.parameters if key in norms}
         if not (norm := math.hypot(*own.values())):
             continue
         usual = median(course.unclipped) if course.unclipped else course.norms.usual()
@@ -163,6 +167,7 @@ def _evidence(training: Training, run: Pass) -> spike.Evidence:
     run.catch_up()
     graph, slots, sizes = run.graph(), run.flow.slots, recording.sizes
     assert slots is not None
+    slots.catch_up()
     values = Values(sizes.earlier, sizes.ops, _weight_sizes(run))
     gradients = Gradients(slots, 1.0 if run.scale is None else float(run.scale))
     return spike.Evidence(graph, shares_into(run.nodes), slots, gradients, values, training.usual)

@@ -41,7 +41,8 @@ class Course:
 
     hunger: Hunger
     norms: Norms = field(default_factory=Norms)
-    parameters: frozenset[int] = frozenset()
+    #: The ids of its parameters.
+    parameters: list[int] = field(default_factory=list)
     #: The norms over those as the last backward calls left them, before any clipping.
     unclipped: deque[float] = field(default_factory=lambda: deque(maxlen=15))
     #: Such a norm that is far out, and its cause, until the update shows whether it is a spike.

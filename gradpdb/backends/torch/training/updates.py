@@ -102,7 +102,7 @@ def _finding_at(optimizer: Any) -> Finding | None:
     if session.ignoring() or autodiff.current_task() != -1:
         return None
     course, parameters = training.course_of(optimizer), optimizers.parameters_of(optimizer)
-    course.parameters = frozenset(map(id, parameters))
+    course.parameters = list(map(id, parameters))
     starved = None
     if "no-gradient" in checks:
         starved = starvation.at_update(training, course.hunger, parameters)

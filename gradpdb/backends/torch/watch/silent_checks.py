@@ -6,8 +6,10 @@ recording, and so does learning what is usual at each line: for those, a few ste
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ....model import Finding, Stack
@@ -29,6 +31,7 @@ _SAMPLE_EVERY = 2048
 _WEIGH_EVERY = 32
 #: A step that makes no update in this many calls is not expected to make one.
 _MOST_CALLS_PER_UPDATE = 64
+_PLAIN, _STRIDED, _layout = {Tensor}, {torch.strided}, attrgetter("layout")
 
 
 class Spike(NamedTuple):
@@ -72,35 +75,47 @@ class SilentChecks:
 
     def before_backward(self, call: BackwardCall) -> None:
         if "spike" in self._checks and call.accumulates:
-            with quiet():
-                self.training.terms = terms_of(call.roots)
+            self.training.terms = terms_of(call.roots)
 
     def at_update(self, optimizer: Any, losses: Sequence[Tensor], scale: Tensor | None) -> Reading:
-        """`scale` is the one that the gradients still have."""
+        """`scale` is the one that the gradients still have. Every step comes through here."""
         training, parameters = self.training, parameters_of(optimizer)
-        course = training.course_of(optimizer)
-        course.parameters, training.has_updated = frozenset(map(id, parameters)), True
-        with quiet():
-            if "no-gradient" in self._checks and session.recording():
+        course, keys = training.course_of(optimizer), list(map(id, parameters))
+        course.parameters, training.has_updated = keys, True
+        is_recorded = session.recording()
+        if is_recorded and "no-gradient" in self._checks:
+            with quiet():
                 starved = starvation.at_update(training, course.hunger, parameters)
-                if starved is not None:
-                    return Reading(failure=starved)
-            if "spike" not in self._checks:
-                return Reading()
-            gradients = {id(p): g for p in parameters if (g := floats(p.grad)) is not None}
-            weighs = course.norms.updates % _WEIGH_EVERY == 0
-            weights = [each for each in parameters if floats(each) is each] if weighs else []
-            scalars = [each.reshape(()) for each in (*losses, scale) if each is not None]
-            numbers = read([*norms_of([*gradients.values(), *weights]), *scalars])
-        divisor = 1.0 if scale is None else numbers.pop()
-        norms = [each / divisor for each in numbers[: len(gradients)]]
-        symptom = updates.judge(training, optimizer, math.hypot(*norms))
-        if symptom is not None:
+            if starved is not None:
+                return Reading(failure=starved)
+        if "spike" not in self._checks:
+            return Reading()
+        weights = parameters if course.norms.updates % _WEIGH_EVERY == 0 else []
+        with quiet():
+            keys, gradients = _readable(keys, [each.grad for each in parameters])
+            weight_keys, weights = _readable(list(map(id, weights)), weights)
+            scalars = [x.sum() if x.ndim else x for x in (*losses, scale) if x is not None]
+            numbers = read(norms_of(gradients + weights) + scalars)
+        norms = numbers[: len(keys)]
+        if scale is not None:
+            divisor = numbers.pop()
+            norms = [each / divisor for each in norms]
+        if (symptom := updates.judge(training, optimizer, math.hypot(*norms))) is not None:
             return Reading(failure=Spike(course, symptom))
         if not math.isfinite(sum(numbers)):
             return Reading()
-        if not session.recording():  # else the backward call has logged itself
-            by_weight = dict(zip(map(id, weights), numbers[len(gradients) :], strict=False))
+        if not is_recorded:  # else the backward call has logged itself
+            by_weight = dict(zip(weight_keys, numbers[len(keys) :], strict=False))
             loss = numbers[-1] if losses else None
-            training.ledger.add(loss, dict(zip(gradients, norms, strict=True)), by_weight)
+            training.ledger.add(loss, dict(zip(keys, norms, strict=True)), by_weight)
         return Reading(len(parameters))
+
+
+def _readable(keys: list[int], values: list[Any]) -> tuple[list[int], list[Tensor]]:
+    """The values that are tensors of floats, in a form that a norm can read, and their keys."""
+    if set(map(type, values)) <= _PLAIN and set(map(_layout, values)) <= _STRIDED:
+        return keys, values
+    pairs = [
+        (key, each) for key, each in zip(keys, map(floats, values), strict=True) if each is not None
+    ]
+    return [key for key, _ in pairs], [each for _, each in pairs]
