@@ -317,6 +317,7 @@ def test_an_optimizer_that_takes_a_closure():
         program(lambda net, x: net.encoder(x))
 
 
+@pytest.mark.cpu_only("sparse tensors")
 def test_a_tiny_or_sparse_gradient_is_one():
     def program():
         table, weight = nn.Embedding(9, 2, sparse=True), nn.Parameter(torch.ones(2))
@@ -335,6 +336,7 @@ def test_keep_going_reports_and_trains_on(capsys):
     assert capsys.readouterr().err.count("had no gradient at any") == 2  # the summary and the trail
 
 
+@pytest.mark.cpu_only("on a device, the check of the last update waits with the weights")
 def test_nothing_is_left_behind():
     from torch.nn.modules import module
     from torch.optim import optimizer

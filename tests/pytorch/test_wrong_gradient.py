@@ -95,7 +95,10 @@ def test_a_forward_that_has_only_float32(factor):
         assert "2 times the true gradient" in found_in(lambda: run(custom)).summary
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.complex64])
+COMPLEX = pytest.param(torch.complex64, marks=pytest.mark.cpu_only("lazy conjugation"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, COMPLEX])
 def test_other_precisions(dtype):
     def product(sign):
         return function(torch.mul, lambda g, x, y: (g * y.conj(), sign * g * x.conj()))

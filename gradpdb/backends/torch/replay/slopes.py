@@ -221,8 +221,8 @@ def _direction(value: Tensor, seed: int) -> Tensor:
     noise = torch.randn(value.shape, dtype=value.dtype, device="cpu", generator=generator)
     noise, finite = noise.to(value.device), _finite(value)
     is_square = value.ndim > 1 and value.shape[-1] == value.shape[-2]
-    if is_square and _size([finite - finite.mH]) <= 1e-3 * _size([finite]):
-        noise = (noise + noise.mH) / 2
+    if is_square and _size([finite - finite.conj_physical().mT]) <= 1e-3 * _size([finite]):
+        noise = (noise + noise.conj_physical().mT) / 2
     # Masks are often the dtype's least number, and say nothing about the size of the rest.
     moves = (finite != 0) & (finite.abs() < 1e8)
     if not moves.any():
