@@ -3,6 +3,7 @@
 from . import texts  # noqa: F401 - importing it registers its holders
 from .budget import SMALL, Budget, Kept
 from .code import (
+    CodeInfo,
     add_framework,
     info_of,
     is_own_code,
@@ -23,6 +24,7 @@ from .store import Store, store
 __all__ = [
     "SMALL",
     "Budget",
+    "CodeInfo",
     "Held",
     "Kept",
     "Snapshot",

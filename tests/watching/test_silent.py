@@ -123,8 +123,8 @@ def test_a_script_under_watch(tmp_path):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for step in range(60):
             x = torch.randn(16, 4)
-            rate = model(x).sigmoid() * (1e-3 if step == 50 else 1)
-            loss = (1 / rate).mean()
+            x = x / (1e-3 if step == 50 else 1)
+            loss = model(x).square().mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -132,5 +132,5 @@ def test_a_script_under_watch(tmp_path):
     options = "--watch", "--check", "all"
     run, report = report_of(write(tmp_path, source), tmp_path, *options)
     culprit = report["culprit"]
-    assert (report["kind"], culprit["line"], culprit["locals"]["step"]) == ("spike", 8, "50")
-    assert "--watch ran lines" in run.stderr
+    assert (report["kind"], culprit["line"], culprit["locals"]["step"]) == ("spike", 7, "50")
+    assert "as large as in earlier steps" in run.stderr and "--watch ran lines" in run.stderr

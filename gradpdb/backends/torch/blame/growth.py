@@ -3,11 +3,13 @@
 import bisect
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
 from statistics import median
 from typing import Any, NamedTuple
 
-from ....frames import Snapshot
+from ....frames import CodeInfo, Snapshot
 from ..backward.slot_sizes import SlotSizes
+from ..compat.training import module_tables
 from ..record import node_stacks
 from ..record.history import ATTACHED, PARAMETER
 from ..record.sizes import FAR, GIVEN, LOADED, Sized
@@ -15,32 +17,37 @@ from ..record.sizes import FAR, GIVEN, LOADED, Sized
 _SAMPLES = 5
 _MOST_PLACES = 200_000
 
-#: A stack and an op, how many times that has run before in the step, and which number of it.
+#: An expression, an op, and how many times that has run so far in the step.
 Place = tuple[Any, ...]
 
 
+def expression_of(snapshot: Snapshot | None) -> int:
+    """Stands for the blamed expression and the layer that it is running, in any step.
+
+    It leaves out the callers and the bytecode, since a replay has others.
+    """
+    blamed = None if snapshot is None else snapshot.blamed()
+    if snapshot is None or blamed is None:
+        return 0
+    # A module with no weights may be made anew at each step, so its id would say nothing.
+    layers = [each for each in snapshot.modules() if any(module_tables(vars(each))[:2])]
+    return hash((_place_of(blamed.info, blamed.lasti), id(layers[-1]) if layers else 0))
+
+
+@lru_cache(maxsize=4096)
+def _place_of(info: CodeInfo, lasti: int) -> object:
+    return info.code.co_filename, info.span(lasti) or info.line(lasti)
+
+
 class Places:
-    """Names each op by its stack, which is the same from step to step."""
+    """Numbers the runs of each op within one step."""
 
     def __init__(self) -> None:
-        self._stacks: dict[Snapshot | None, int] = {None: 0}
         self._counts: Counter[tuple[int, str]] = Counter()
-
-    def stack(self, snapshot: Snapshot | None) -> int:
-        unknown = []
-        while snapshot is not None and snapshot not in self._stacks:
-            unknown.append(snapshot)
-            snapshot = snapshot.caller
-        key = self._stacks[snapshot]
-        for each in reversed(unknown):
-            # Not the code's id: `retry` loads new code, and a replay has its own frames around it.
-            if each.info.owner != "framework":
-                key = hash((key, each.info.code.co_qualname, each.lasti))
-            self._stacks[each] = key
-        return key
+        self._expression_of = cache(expression_of)  # the nodes of one call share a snapshot
 
     def next(self, snapshot: Snapshot | None, op: str) -> Place:
-        key = self.stack(snapshot), op
+        key = self._expression_of(snapshot), op
         self._counts[key] += 1
         return (*key, self._counts[key])
 
@@ -53,9 +60,6 @@ class Usual:
         #: By the name of an op, and by the class of a node: the sizes that are far out.
         self.notable_values: dict[str, float] = {}
         self.notable_gradients: dict[type, float] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._sizes)
 
     def learn(self, values: "Values", gradients: "Gradients") -> None:
         if len(self._sizes) > _MOST_PLACES:
@@ -119,7 +123,8 @@ class Values:
                 operands = (makers.get(entry.outputs[0]),)
                 operands = operands if _is_batch(operands[0]) else ()
             elif sized.snapshot is not None:
-                place = places.next(sized.snapshot, entry.op)
+                # An evaluation between two steps must not shift the count.
+                place = places.next(sized.snapshot, entry.op + " no grad" * entry.grad_off)
             if (peak is None and sized.size is not None) or (place is None and entry.op != GIVEN):
                 peak = max((each.peak for each in operands if each and each.peak), default=None)
             joined.append(op := Op(sized, place, peak, operands))

@@ -21,7 +21,7 @@ from .growth import Gradients, Op, Usual, Values
 from .places import at_node, finding_in, spoken
 from .zeroed import Shares
 
-#: An operand's growth accounts for a derivative's if it does so at this power or a lower one.
+#: One growth accounts for a greater one if it does so at this power, or at a lower one.
 _HIGHEST_POWER = 4
 WEIGHT = "weight"
 
@@ -51,11 +51,13 @@ def finding_of(evidence: Evidence, leaf: Any) -> Finding:
     """`leaf` is the node of the largest gradient. The caller fills the symptom in."""
     graph = evidence.graph
     found = finding_in(graph, "spike", t.Spiked(parameter=graph.node(leaf).leaf), order=1)
-    if not evidence.usual:
+    path = _path(evidence, leaf)
+    growths = [each.growth for each in path if each.growth is not None]
+    if not growths:  # no earlier step was measured, or none had these lines
         return replace(found, doubt=t.NoneStandsOut("unmeasured"))
-    edge, jump = _steepest(_path(evidence, leaf))
+    edge, jump = _steepest(path)
     token = None if edge is None else node_stacks.token_of(edge.node)
-    if edge is None or token is None or jump < FAR:
+    if edge is None or token is None or jump < max(FAR, growths[-1] ** (1 / _HIGHEST_POWER)):
         return replace(found, doubt=t.NoneStandsOut("spread"))
     if token.region is not None:
         return replace(found, doubt=t.NoneStandsOut("compiled"))

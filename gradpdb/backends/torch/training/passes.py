@@ -12,7 +12,7 @@ from ....model import Finding
 from ..backward.passes import Pass
 from ..backward.slot_sizes import SlotSizes, shares_into
 from ..blame import spike, wrong_gradient
-from ..blame.growth import Gradients, Places, Values
+from ..blame.growth import Gradients, Values, expression_of
 from ..blame.zeroed import Zeros
 from ..detect import no_gradient
 from ..detect.spike import FIRST_UPDATES, terms_of
@@ -137,7 +137,7 @@ def _explain_zeros(training: Training, run: Pass) -> None:
 
 def _look_for_growth(training: Training, run: Pass, norms: Mapping[int, float]) -> None:
     """The graph and its sizes will be gone by the update, so any spike is explained now."""
-    line = Places().stack(run.call)
+    line = expression_of(run.call)
     training.calls_from[line] += 1
     count = training.calls_from[line]
     is_sample = count in SAMPLED_CALLS or count % _SAMPLE_EVERY == 0
