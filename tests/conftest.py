@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import threading
@@ -14,6 +15,13 @@ for name in ("COLUMNS", "LINES"):
 in_main_thread = threading.current_thread() is threading.main_thread()
 if in_main_thread and signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def collections_stay_short():
+    """A worker ends up with every library imported, and each collection would walk them all."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 from . import texts  # noqa: F401 - importing it registers its holders
 from .budget import SMALL, Budget, Kept
 from .code import (
-    CodeInfo,
     add_framework,
     info_of,
     is_own_code,
@@ -24,7 +23,6 @@ from .store import Store, store
 __all__ = [
     "SMALL",
     "Budget",
-    "CodeInfo",
     "Held",
     "Kept",
     "Snapshot",

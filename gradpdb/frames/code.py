@@ -69,7 +69,9 @@ class CodeInfo:
     """What is known of one code object."""
 
     __slots__ = (
+        "_lines",
         "_source",
+        "_spans",
         "code",
         "hidden",
         "is_function",
@@ -99,6 +101,9 @@ class CodeInfo:
         self.volatile = False
         self.names = frozenset(code.co_varnames + code.co_cellvars + code.co_freevars)
         self._source: Sequence[str] | None = None
+        #: By instruction. Finding either means reading the code's table from its start.
+        self._lines: dict[int, int] = {}
+        self._spans: dict[int, Span | None] = {}
         if self.hidden:
             return
         if not self.is_function:
@@ -111,10 +116,14 @@ class CodeInfo:
         pin_source(code.co_filename, linecache.getlines(code.co_filename, module_globals))
 
     def span(self, lasti: int) -> Span | None:
-        return span_at(self.code, lasti)
+        if lasti not in self._spans:
+            self._spans[lasti] = span_at(self.code, lasti)
+        return self._spans[lasti]
 
     def line(self, lasti: int) -> int:
-        return line_at(self.code, lasti)
+        if lasti not in self._lines:
+            self._lines[lasti] = line_at(self.code, lasti)
+        return self._lines[lasti]
 
     def source(self) -> Sequence[str]:
         """Of the versions of the file that were seen, the one that this code came from."""

@@ -36,7 +36,9 @@ def test_the_silent_failures():
     files = [
         f"tests/pytorch/test_{name}.py" for name in ("no_gradient", "wrong_gradient", "spikes")
     ]
-    passes("-p", "accelerator", "-k", "not 24", *files)
+    passes(
+        "-p", "accelerator", "-k", "the_line or which_input or no_trace or element or gan", *files
+    )
 
 
 def test_watch_mode():

@@ -70,7 +70,11 @@ def verdict(report):
     }
 
 
-@pytest.mark.parametrize("name", RUNNER_EXAMPLES)
+#: Each takes long, and shows no sort of verdict that another does not.
+SLOW = ("watch_long_run", "gpt2_penalty", "jax_diffrax", "jax_flax")
+
+
+@pytest.mark.parametrize("name", [name for name in RUNNER_EXAMPLES if name not in SLOW])
 def test_the_verdict_survives_comments_strings_and_other_names(name, tmp_path):
     text, new_names = reworded((ROOT / "examples" / f"{name}.py").read_text(), random.Random(name))
     assert new_names

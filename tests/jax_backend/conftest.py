@@ -15,8 +15,6 @@ def no_progress_however_slow_the_machine(monkeypatch):
 def old_objects_out_of_the_collectors_sight():
     """Tracing sets off many collections, and the check for leaks searches the whole heap."""
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -55,7 +55,7 @@ total.backward()
     assert called.endswith("t = 17")
     assert called in header
     assert "x: float32[2]" in header
-    page.locator(".frame", has_text="<module>").click()
+    page.locator(".frame", has_text="script.py").filter(has_text="<module>").click()
     names = local_names(page)
     assert names[:3] == ["t", "total", "x"]
     assert "root" in names

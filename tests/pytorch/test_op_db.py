@@ -93,11 +93,12 @@ def outcome(op, sample, mode):
 
 def samples_of(op, dtype):
     torch.default_generator.manual_seed(0)
-    found = list(op.sample_inputs("cpu", dtype, requires_grad=False, set_seed=False))
+    # Not through `op.sample_inputs`, which takes longer to inspect the stack than to make them.
+    found = list(op.sample_inputs_func(op, "cpu", dtype, False))
     if op.supports_autograd:
-        found += op.sample_inputs("cpu", dtype, requires_grad=True, set_seed=False)
+        found += op.sample_inputs_func(op, "cpu", dtype, True)
     if dtype is torch.float32 and op.error_inputs_func is not None:
-        found += [each.sample_input for each in op.error_inputs("cpu", set_seed=False)]
+        found += [each.sample_input for each in op.error_inputs_func(op, "cpu")]
     return (
         found
         if EVERYTHING or op.name == "matmul"
@@ -111,8 +112,8 @@ def samples_of(op, dtype):
 def test_same_bits_and_errors(op_db, dtype, mode, part):
     ops = [op for op in op_db if op.supports_dtype(dtype, "cpu")][part::PARTS]
     if not EVERYTHING:
-        chosen = random.Random(f"{dtype} {mode.__name__}").sample(ops, 40)
-        ops = [op for op in ops if op in chosen or op.name in DELICATE]
+        chosen = set(map(id, random.Random(f"{dtype} {mode.__name__}").sample(ops, 40)))
+        ops = [op for op in ops if id(op) in chosen or op.name in DELICATE]
     differing, compared = [], 0
     for op in ops:
         samples = samples_of(op, dtype)

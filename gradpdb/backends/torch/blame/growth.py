@@ -3,11 +3,11 @@
 import bisect
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import cache
 from statistics import median
 from typing import Any, NamedTuple
 
-from ....frames import CodeInfo, Snapshot
+from ....frames import Snapshot
 from ..backward.slot_sizes import SlotSizes
 from ..compat.training import module_tables
 from ..record import node_stacks
@@ -31,12 +31,7 @@ def expression_of(snapshot: Snapshot | None) -> int:
         return 0
     # A module with no weights may be made anew at each step, so its id would say nothing.
     layers = [each for each in snapshot.modules() if any(module_tables(vars(each))[:2])]
-    return hash((_place_of(blamed.info, blamed.lasti), id(layers[-1]) if layers else 0))
-
-
-@lru_cache(maxsize=4096)
-def _place_of(info: CodeInfo, lasti: int) -> object:
-    return info.code.co_filename, info.span(lasti) or info.line(lasti)
+    return hash((blamed.origin(), blamed.info.span(blamed.lasti), id(layers[-1]) if layers else 0))
 
 
 class Places:

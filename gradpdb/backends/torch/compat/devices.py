@@ -73,7 +73,10 @@ def running_on(stream: Stream) -> Iterator[None]:
 
 def accelerator_type() -> str | None:
     """The sort of accelerator that this torch has, whether or not the machine has one."""
-    device = torch.device("cuda") if _accelerator is None else _accelerator()
+    try:
+        device = torch.device("cuda") if _accelerator is None else _accelerator()
+    except RuntimeError:  # where later versions give None, torch 2.6 raises
+        return None
     return None if device is None or device.type == "cpu" else device.type
 
 
