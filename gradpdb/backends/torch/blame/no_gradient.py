@@ -65,9 +65,7 @@ def outside_the_graph(
             if lost := flow.leaves_behind(candidate.last, seen) & waiting:
                 causes.update(dict.fromkeys(lost, _cut_by(candidate.step)))
                 waiting -= lost
-    # Initialising a weight, or updating it, is no use of it.
-    used = {each.identity for step in flow.steps if not step.grad_off for each in step.inputs}
-    used |= {each.identity for step in flow.steps if step.how == "no-grad" for each in step.inputs}
+    used = flow.used_among(waiting)
     for identity in waiting:
         causes[identity] = Cause("unreached" if identity in used else "unused")
     return causes

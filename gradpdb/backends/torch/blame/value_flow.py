@@ -124,6 +124,17 @@ class ValueFlow:
             seen.add(step)
         return found
 
+    def used_among(self, identities: set[int]) -> set[int]:
+        """Of these tensors, those that were computed with. Initialising or updating is no use."""
+        births = {identity: self._birth(identity) for identity in identities}
+        return {
+            each.identity
+            for step in self.steps
+            if not step.grad_off or step.how == "no-grad"
+            for each in step.inputs
+            if step.number > births.get(each.identity, math.inf)
+        }
+
     def _birth(self, identity: int) -> int:
         """Earlier uses of this id were another tensor's. A write in place is no birth."""
         makers = reversed(self._makers.get(identity, []))
