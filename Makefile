@@ -44,7 +44,7 @@ test-gpu:
 	GRADPDB_TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest -q tests/device/test_device.py
 	$(PYTHON) benchmarks/device.py --device $(DEVICE)
 
-# Another project's tests, plain and recorded: FOLDER=pytorch/test FILES="test_nn.py".
+# Another project's tests, plain and recorded: FOLDER=pytorch/test FILES="--noconftest test_nn.py".
 test-outside: $(VENV)/.dev
 	$(BIN)/python tools/compare_suite.py $(or $(FOLDER),$(error give FOLDER=)) $(FILES)
 

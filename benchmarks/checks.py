@@ -34,7 +34,7 @@ def main():
     parser.add_argument(
         "workloads", nargs="*", default=[n for n in WORKLOADS if n != "checkpointed"]
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -53,7 +53,8 @@ def main():
         ]
         seconds = min(seconds_per_step(*mode, 1, 20) for mode in watched)
         count = max(1, round(0.05 / seconds))
-        cells = ratio(*recorded, args.rounds, STEPS), ratio(*watched, 12 * args.rounds, count)
+        rounds = args.rounds if seconds < 0.1 else 2
+        cells = ratio(*recorded, rounds, STEPS), ratio(*watched, 12 * rounds, count)
         print(f"| {title} | {cells[0]:.2f} | {cells[1]:.3f} |", flush=True)
 
 

@@ -200,14 +200,15 @@ def test_checks_share_their_kernels():
     assert added < 0.3 * plain
 
 
-def test_a_step_that_a_scaler_skips_is_not_followed():
+@pytest.mark.parametrize("shift", [0, 100], ids=["the gradients overflow", "the loss does too"])
+def test_a_step_that_a_scaler_skips_is_not_followed(shift):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(8))).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     scaler = torch.amp.GradScaler("hostmem", init_scale=2.0**127, backoff_factor=0.99)
 
     def step():
         optimizer.zero_grad()
-        scaler.scale(model(torch.ones(64, 8, device=DEVICE)).sum().sin()).backward()
+        scaler.scale(model(torch.ones(64, 8, device=DEVICE)).sum().sin() + shift).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)

@@ -248,3 +248,17 @@ def test_views_on_a_functionalized_device(tmp_path):
     """
     run = python("-m", "gradpdb", write(tmp_path, source))
     assert run.stdout == "[[1.0, 1.0], [5.0, 1.0]]\n" * 2, run.stderr
+
+
+def test_a_subclass_finds_methods_in_a_table_that_it_made_before_recording():
+    table = {getattr(torch.Tensor, name): name for name in ("tolist", "numpy", "__repr__")}
+
+    class Strict(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return table.get(func, NotImplemented)
+
+    tensor = torch.ones(2).as_subclass(Strict)
+    with gradpdb.record():
+        assert [tensor.tolist(), tensor.numpy(), repr(tensor)] == list(table.values())
+        assert tensor.set_() is tensor

@@ -230,7 +230,7 @@ def _mark(scaled: Any, scaler: Any) -> Any:
             for each in scaled:
                 _mark(each, scaler)
         elif (token := node_stacks.token_of(getattr(scaled, "grad_fn", None))) is not None:
-            token.scale = training.scale_of(scaler)
+            token.scale, recording.nodes.scaled = training.scale_of(scaler), token.serial
     return scaled
 
 

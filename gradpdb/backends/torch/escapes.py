@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 import numpy as np
@@ -115,22 +115,40 @@ def install(undo: ExitStack) -> None:
     own = undo.enter_context(ExitStack())  # it may be imported much later
     when_imported(undo, "safetensors.torch", functools.partial(_watch_safetensors, own))
     for name, way in _METHODS.items():
-        patch_eager(undo, Tensor, name, _noting(getattr(Tensor, name), way))
+        patch_eager(undo, Tensor, name, _NotingMethod(getattr(Tensor, name), way))
 
 
-def _noting(method: Callable[..., Any], way: str) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def noting(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+class _NotingMethod:
+    """Stands in for a method of `Tensor`, and is equal to it.
+
+    A subclass's `__torch_function__` may look it up in a table that was made before recording.
+    """
+
+    def __init__(self, method: Callable[..., Any], way: str) -> None:
+        functools.update_wrapper(self, method)
+        self._method, self._way = method, way
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        return self if tensor is None else MethodType(self, tensor)
+
+    def __call__(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         try:
             if not (_is_internal(sys._getframe(1)) or session.pauses or dynamo.is_compiling()):
-                _leaves(tensor, way)
-            return method(tensor, *args, **kwargs)
+                _leaves(tensor, self._way)
+            return self._method(tensor, *args, **kwargs)
         except BaseException as error:
             hide_own_frames(error)
             raise
 
-    dynamo.hide(noting)
-    return noting
+    def __eq__(self, other: object) -> bool:
+        return self._method is (other._method if type(other) is _NotingMethod else other)
+
+    def __hash__(self) -> int:
+        return hash(self._method)
+
+
+dynamo.hide(_NotingMethod.__get__)
+dynamo.hide(_NotingMethod.__call__)
 
 
 def _is_internal(caller: FrameType) -> bool:

@@ -1,7 +1,7 @@
 """Compare each op and each node of a step with itself in earlier steps."""
 
 import bisect
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 from statistics import median
@@ -29,9 +29,16 @@ def expression_of(snapshot: Snapshot | None) -> int:
     blamed = None if snapshot is None else snapshot.blamed()
     if snapshot is None or blamed is None:
         return 0
-    # A module with no weights may be made anew at each step, so its id would say nothing.
-    layers = [each for each in snapshot.modules() if any(module_tables(vars(each))[:2])]
-    return hash((blamed.origin(), blamed.info.span(blamed.lasti), id(layers[-1]) if layers else 0))
+    layer = 0
+    for each in snapshot:
+        module = each.values[0]() if each.info.is_module_call and each.values else None
+        # A module with no weights may be made anew at each step, so its id would say nothing.
+        if module is not None and any(module_tables(vars(module))[:2]):
+            layer = id(module)
+            break
+    return hash(
+        (blamed.info.code.co_filename, blamed.info.span(blamed.lasti) or blamed.line, layer)
+    )
 
 
 class Places:
@@ -51,7 +58,7 @@ class Usual:
     """The sizes that each place had in a few earlier steps."""
 
     def __init__(self) -> None:
-        self._sizes: dict[Place, deque[float]] = {}
+        self._sizes: dict[Place, tuple[float, ...]] = {}
         #: By the name of an op, and by the class of a node: the sizes that are far out.
         self.notable_values: dict[str, float] = {}
         self.notable_gradients: dict[type, float] = {}
@@ -59,8 +66,9 @@ class Usual:
     def learn(self, values: "Values", gradients: "Gradients") -> None:
         if len(self._sizes) > _MOST_PLACES:
             self._sizes.clear()
+        known = self._sizes
         for place, size in (*values.sizes(), *gradients.sizes()):
-            self._sizes.setdefault(place, deque(maxlen=_SAMPLES)).append(size)
+            known[place] = (size, *known.get(place, ()))[:_SAMPLES]
         for notable, found in (
             (self.notable_values, values.by_op()),
             (self.notable_gradients, gradients.by_class()),
@@ -70,7 +78,7 @@ class Usual:
                 largest[sort] = max(largest.get(sort, 0.0), FAR * size / 2)
             notable.update(largest)
 
-    def _samples(self, place: Place, part: object) -> deque[float] | None:
+    def _samples(self, place: Place, part: object) -> tuple[float, ...] | None:
         """A loop may run longer than it has before: its first round then stands in."""
         return self._sizes.get((*place, part)) or self._sizes.get((*place[:2], 1, part))
 
@@ -151,7 +159,7 @@ class Gradients:
     """The nodes of a backward pass."""
 
     def __init__(self, sizes: SlotSizes, scale: float) -> None:
-        self._sizes, self._scale = sizes, scale
+        self._sizes, self._scale, self.steep = sizes, scale, sizes.steep
         tokens = [(token, node) for node in sizes.norms if (token := node_stacks.token_of(node))]
         places = Places()
         self.places: dict[Any, Place] = {

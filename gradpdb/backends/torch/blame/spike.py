@@ -12,7 +12,6 @@ from .... import frames
 from ....model import Finding, Site
 from ....model.findings import training as t
 from ..backward.graph import TorchGraph
-from ..backward.slot_sizes import SlotSizes
 from ..compat import autodiff
 from ..record import node_stacks
 from ..record.sightings import Sighting
@@ -31,7 +30,6 @@ class Evidence(NamedTuple):
 
     graph: TorchGraph
     shares: Shares
-    slots: SlotSizes
     gradients: Gradients
     values: Values
     usual: Usual
@@ -143,7 +141,7 @@ def _steepest(path: list[_Edge]) -> tuple[_Edge | None, float]:
 def _steep(evidence: Evidence, edge: _Edge, jump: float, leaf: Any, ops: list[Op]) -> t.Grew:
     at = at_node(evidence.graph, edge.node)
     event = t.Grew(**at, what="derivative", factor=jump, is_new=edge.growth is None)
-    if (steep := evidence.slots.steep.get((edge.node, edge.slot))) is not None:
+    if (steep := evidence.gradients.steep.get((edge.node, edge.slot))) is not None:
         is_of_weight = steep.standout.shape.numel() == leaf.variable.numel()
         _locate(event, steep.standout, None if is_of_weight or not ops else ops[0])
         event.operands = steep.operands

@@ -64,6 +64,9 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         if op.writes_self and not types and _is_counting_batches(sys._getframe().f_back):
             with own_frames_hidden:
                 return op.call(*args, **kwargs)
+        if op.is_entry and op.writes and torch.overrides.has_torch_function_unary(args[0]):
+            with own_frames_hidden, dispatch.no_torch_function():  # `set_` asks no subclass
+                return self.__torch_dispatch__(func, types, args, kwargs)
         # Under torch's fake mode, a FakeTensor would hand the op back.
         if types and op.known and not _mode_count():
             for cls in types:

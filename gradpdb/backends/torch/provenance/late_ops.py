@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ....frames import Snapshot
+from ....model.findings import values as v
 from ..compat import devices
 from ..record import ops
 from ..record.gauges import Extent
-from ..record.links import either
+from ..record.links import Link, either
 from ..record.pending import is_captured
 from ..record.recording import recording
 from ..record.sightings import Content, Sighting
 from ..record.taints import Part
 from ..record.touched import Touched
-from ..tensors import FLOATS, NAN, dense, kinds_of, quiet
+from ..tensors import FLOATS, INF, NAN, dense, kinds_of, quiet
 from . import taint
 from .births import OpCall, maker_of
 from .reading import Operand
@@ -141,12 +142,22 @@ class LateOp:
         is_bad = False
         for extent in self.extents:
             is_bad |= extent is not None and not (extent.low > -math.inf and extent.high < math.inf)
-        if is_bad or (self.op.writes and any(each.content.record.taint for each in self.results)):
+        if is_bad and self._is_scaled_too_far():
+            link = Link(v.Made, self.op.label, self.snapshot, INF, is_scaler_overflow=True)
+            result = Operand("result", self.results[0])
+            taint.stain(result.record, result.geometry, result.size, [Part(link)])
+        elif is_bad or (self.op.writes and any(each.content.record.taint for each in self.results)):
             self._look_into()
         elif not self.op.is_entry:
             for each in self.results:
                 if each.is_whole():
                     each.content.record.checked = True
+
+    def _is_scaled_too_far(self) -> bool:
+        """A scaler has made a finite loss overflow. It will skip the step, which needs no story."""
+        if recording.nodes.scaled not in self.serials or self.op.name != "mul":
+            return False
+        return all(type(each) is Sighting and not each.content.record.taint for each in self.args)
 
     def _at_hand(self, value: Any) -> Any:
         """An argument, with a sighting for each parameter in it."""

@@ -158,19 +158,22 @@ def _look_for_growth(training: Training, run: Pass, norms: Mapping[int, float]) 
         if leaf is not None and (course.suspect is None or norm > 2 * course.suspect[0]):
             course.suspect = norm, spike.finding_of(_evidence(training, run), leaf)
     if is_sample:
-        evidence = _evidence(training, run)
-        training.usual.learn(evidence.values, evidence.gradients)
+        training.usual.learn(*_sizes_of(run))
     recording.sizes.notable = training.usual.notable_values
 
 
 def _evidence(training: Training, run: Pass) -> spike.Evidence:
-    run.catch_up()
-    graph, slots, sizes = run.graph(), run.flow.slots, recording.sizes
+    values, gradients = _sizes_of(run)
+    return spike.Evidence(run.graph(), shares_into(run.nodes), gradients, values, training.usual)
+
+
+def _sizes_of(run: Pass) -> tuple[Values, Gradients]:
+    slots, sizes = run.flow.slots, recording.sizes
     assert slots is not None
+    run.catch_up()
     slots.catch_up()
-    values = Values(sizes.earlier, sizes.ops, _weight_sizes(run))
     gradients = Gradients(slots, 1.0 if run.scale is None else float(run.scale))
-    return spike.Evidence(graph, shares_into(run.nodes), slots, gradients, values, training.usual)
+    return Values(sizes.earlier, sizes.ops, _weight_sizes(run)), gradients
 
 
 def _weight_sizes(run: Pass) -> list[Sized]:
