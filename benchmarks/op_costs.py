@@ -85,15 +85,16 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     if args.only != "solve":
-        print("| a step | plain | `record()` | `record()` at ten times the table, over that |")
-        print("|---|---|---|---|")
+        print("| a step | plain | `record()` | ten times the table: plain | `record()` |")
+        print("|---|---|---|---|---|")
         for title, build in TABLES.items():
             small, large = build(1), build(10)
             modes = {"plain": (contextlib.nullcontext, small)}
             modes |= {"record": (gradpdb.record, small), "large": (gradpdb.record, large)}
-            plain, ratio = interleaved_ratios(modes, rounds=5, seconds=0.02)
-            growth = ratio["large"] / ratio["record"]
-            print(f"| {title} | {plain * 1e3:.2f} ms | {ratio['record']:.1f} | {growth:.2f} |")
+            modes["large, plain"] = (contextlib.nullcontext, large)
+            plain, ratio = interleaved_ratios(modes, rounds=5, seconds=0.06)
+            growths = f"{ratio['large, plain']:.2f} | {ratio['large'] / ratio['record']:.2f}"
+            print(f"| {title} | {plain * 1e3:.2f} ms | {ratio['record']:.1f} | {growths} |")
     if args.only != "tables":
         scopes = (contextlib.nullcontext, torch.autograd.detect_anomaly, gradpdb.record)
         step = heun_solve()

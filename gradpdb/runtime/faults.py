@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Iterator
 from types import TracebackType
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -46,13 +45,25 @@ def report_fault(doing: str, error: Exception) -> None:
         )
 
 
-@contextlib.contextmanager
-def contained(doing: str) -> Iterator[None]:
-    """Run a block of gradpdb's own work; an error in it ends the block and nothing else."""
-    try:
-        yield
-    except Exception as error:
-        report_fault(doing, error)
+class contained:
+    """Run a block of gradpdb's own work; an error in it ends the block and nothing else.
+
+    It is a class, since a generator would cost each watched step several times as much.
+    """
+
+    __slots__ = ("_doing",)
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        report_fault(self._doing, error)
+        return True
 
 
 def is_internal(error: BaseException) -> bool:

@@ -55,9 +55,6 @@ def before(run: Pass) -> None:
         run.flow.slots = SlotSizes(seeks_zeros, training.usual.notable_gradients)
     if run.scale is not None:
         reading.when_read([run.scale.tensor], run.scale.note, signed=True)
-    if not recording.history.weights and training.ledger.calls % _WEIGH_EVERY == 0:
-        weights = [each for each in _weights_of(run) if floats(each) is each]
-        reading.when_read(weights, partial(_note_weights, list(map(id, weights))))
 
 
 def _seeks_zeros(training: Training) -> bool:
@@ -72,6 +69,12 @@ def _seeks_zeros(training: Training) -> bool:
 def _weights_of(run: Pass) -> list[torch.Tensor]:
     leaves = (node.variable for node in run.leaves.values())
     return [each for each in leaves if type(each) is torch.nn.Parameter]
+
+
+def _dense_weights_of(run: Pass) -> list[torch.Tensor]:
+    """Not a table with a sparse gradient, of which the step touches only a few rows."""
+    weights = (each for each in _weights_of(run) if floats(each) is each)
+    return [each for each in weights if each.grad is not None and not each.grad.is_sparse]
 
 
 def _note_weights(identities: list[int], norms: list[float]) -> None:
@@ -103,6 +106,9 @@ def _log(training: Training, run: Pass) -> Mapping[int, float]:
     if run.scale is not None and (scale := float(run.scale)):
         norms = {key: norm / scale for key, norm in norms.items()}
         loss = None if loss is None else loss / scale
+    if not recording.history.weights and training.ledger.calls % _WEIGH_EVERY == 0:
+        dense = _dense_weights_of(run)
+        reading.when_read(dense, partial(_note_weights, list(map(id, dense))))
     weights, recording.history.weights = recording.history.weights, {}
     training.ledger.add(loss, norms, weights)
     middle = run.nodes[len(run.nodes) // 2 :][:1]
@@ -177,7 +183,7 @@ def _sizes_of(run: Pass) -> tuple[Values, Gradients]:
 
 
 def _weight_sizes(run: Pass) -> list[Sized]:
-    weights = [each for each in _weights_of(run) if floats(each) is each]
+    weights = _dense_weights_of(run)
     ends = read([end for each in weights for end in extremes(each)])
     peaks = map(max, (-low for low in ends[::2]), ends[1::2])
     entries: Any = (TapeEntry(spike.WEIGHT, (), (id(w),), 0, 0, value=w) for w in weights)
