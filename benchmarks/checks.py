@@ -19,14 +19,14 @@ import gradpdb
 STEPS = 25
 
 
-def ratio(base, other, rounds, count):
-    """Of two modes, each a scope and a step."""
-    ratios = []
+def times(base, other, rounds, count):
+    """Of two modes, each a scope and a step: the seconds of both in each round."""
+    pairs = []
     for number in range(rounds):
         order = (base, other) if number % 2 else (other, base)
         taken = {mode: seconds_per_step(*mode, count, 0) for mode in order}
-        ratios.append(taken[other] / taken[base])
-    return statistics.median(ratios)
+        pairs.append((taken[base], taken[other]))
+    return pairs
 
 
 def main():
@@ -34,7 +34,7 @@ def main():
     parser.add_argument(
         "workloads", nargs="*", default=[n for n in WORKLOADS if n != "checkpointed"]
     )
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -54,8 +54,10 @@ def main():
         seconds = min(seconds_per_step(*mode, 1, 20) for mode in watched)
         count = max(1, round(0.05 / seconds))
         rounds = args.rounds if seconds < 0.1 else 2
-        cells = ratio(*recorded, rounds, STEPS), ratio(*watched, 12 * rounds, count)
-        print(f"| {title} | {cells[0]:.2f} | {cells[1]:.3f} |", flush=True)
+        # In total, since a full garbage collection falls into some blocks and not into others.
+        usual, checked = map(sum, zip(*times(*recorded, rounds, STEPS), strict=True))
+        spike = statistics.median(b / a for a, b in times(*watched, 12 * rounds, count))
+        print(f"| {title} | {checked / usual:.2f} | {spike:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

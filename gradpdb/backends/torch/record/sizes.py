@@ -21,10 +21,7 @@ GIVEN, LOADED = "given", "DataLoader"
 #: What is this many times its usual size has grown.
 FAR = 10
 _MOST_OPS = 32_768
-#: Up to this many elements, one norm is quicker than `aminmax` and its two reads.
-_FEW = 256
 _REAL = frozenset(dtype for dtype in FLOATS - FLOAT8 if not dtype.is_complex)
-_norm = torch.linalg.vector_norm
 _new_tuple = tuple.__new__
 
 
@@ -112,18 +109,15 @@ class Sizes:
     def _measure(self, name: str, tensor: Tensor) -> tuple[Any, Any]:
         if type(tensor) not in PLAIN_TYPES or tensor.dtype not in _REAL:
             return None, None
-        if not (memory.is_surely_dense(tensor) and (count := tensor.numel())):
+        if not (memory.is_surely_dense(tensor) and tensor.numel()):
             return None, None
         checks = self._checks
         if checks.forced or not tensor.is_cpu:
             if is_captured(stream := devices.stream_of(tensor)):
                 return None, None
             return checks.gauges.measure(tensor, stream), checks.sightings.of(tensor)
-        if count <= _FEW:
-            size = _norm(tensor, math.inf).item()
-        else:
-            low, high = torch.aminmax(tensor)
-            size = max(high.item(), -low.item())
+        low, high = torch.aminmax(tensor)
+        size = max(high.item(), -low.item())
         is_notable = self.notable.get(name, math.inf) < size < math.inf
         return size, standout_in(tensor) if is_notable else None
 
