@@ -249,7 +249,8 @@ RULES = (
             clue.op in ("acos", "asin", "arccos", "arcsin", "atanh", "arctanh")
             and _at_edge(clue, abs(_first(clue)) >= 1)
         ),
-        "{op} has no finite slope at -1 or 1: use {xp}.clip(x, -1 + 1e-6, 1 - 1e-6).",
+        "{op} has no finite slope at -1 or 1, and no value beyond: use "
+        "{xp}.clip(x, -1 + 1e-6, 1 - 1e-6).",
     ),
     Rule(
         "atan2-at-origin",
