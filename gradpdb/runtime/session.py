@@ -26,8 +26,7 @@ from ..model import (
 )
 from ..model.findings.doubts import Gap, MissingEvidence
 from ..model.findings.values import Arrival, Number
-from . import backends, signals, swallowing
-from .collector import release_frames_on_collect
+from . import backends, collector, signals, swallowing
 from .escapes import numpy_births, plain_values, stops
 from .escapes.departures import departures
 from .faults import contained, say
@@ -71,7 +70,7 @@ class Scope:
         _scopes.append(self)
         frames.store.budget.resize(self.options.budget)
         if len(_scopes) == 1:
-            release_frames_on_collect(_undo)
+            collector.install(_undo)
             numpy_births.listen(_undo, lambda: bool(pauses))
             _undo.callback(departures.clear)
             _undo.callback(swallowing.flush)

@@ -13,7 +13,7 @@ import torch
 from ... import frames
 from ...model import Finding
 from ...runtime import session
-from ...runtime.collector import put_off_collections
+from ...runtime.collector import pace
 from ...runtime.escapes import stops
 from ...runtime.faults import contained, own_frames_hidden, say_once
 from ...runtime.patching import for_each_subclass
@@ -86,7 +86,7 @@ def _unrecorded(proceed: Callable[[], Any]) -> Any:
 
 
 def _prepare(call: autodiff.BackwardCall, undo: ExitStack) -> Pass:
-    put_off_collections(undo)
+    pace.put_off(undo)
     run = Pass(call)
     if run.runs_python:  # that may make garbage of the program's own, and large garbage too
         undo.close()
@@ -198,6 +198,7 @@ def _age(run: Pass) -> None:
     recording.history.kept_graphs = recording.history.kept_graphs + 1 if run.keeps_graph else 0
     if recording.history.kept_graphs % 256 == 0:
         recording.history.end_of_pass()
+        pace.end_of_step()
 
 
 def _mark_scaled_losses(undo: ExitStack) -> None:

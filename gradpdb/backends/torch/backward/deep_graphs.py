@@ -7,6 +7,7 @@ neighbour through a `_Stop`, which puts off freeing the rest until the stack has
 
 from typing import Any
 
+from ....runtime.collector import pace
 from ..compat import autodiff
 
 _SAFE_NODES = 4096
@@ -28,15 +29,17 @@ class _Stop:
         if _put_off is not None:  # None at interpreter exit
             _put_off.append(self.nodes)
             _Later()
+            pace.resume_usual()
 
 
 class _Later:
     """Refers only to itself, so the next collection frees it and calls `finish`."""
 
     def __init__(self) -> None:
-        self.cycle = self
+        self.cycle: _Later | None = self
 
     def __del__(self) -> None:
+        self.cycle = None  # or it would count as garbage that the program made
         finish()
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from .... import frames
 from ....model.findings.graphs import HowCut
 from ....runtime import session
+from ....runtime.collector import pace
 from ....runtime.escapes import numpy_births
 from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, report_fault
 from ..compat import autodiff, dispatch, dynamo, memory, messages, saved, training
@@ -117,6 +118,9 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         """Every op of the program comes through here: the usual case is kept short."""
         serial, first = _nodes.count, _nodes.count_at_last_op + 1
         _nodes.count_at_last_op = serial
+        _nodes.ops += 1
+        if not _nodes.ops & 7:
+            pace.look(serial)
         if op.is_detach and _tape and id(args[0]) in _tape[-1].outputs and _is_autograds():
             return
         inputs: list[Any] = []

@@ -29,6 +29,8 @@ class NodeCounter:
     #: How many have been made. It never starts again, since old tokens may outlive a recording.
     count: int = 0
     count_at_last_op: int = 0
+    #: How many ops have been seen.
+    ops: int = 0
     #: The number of the last node that `GradScaler.scale` made.
     scaled: int = -1
     #: The code and the instruction that made the newest.
