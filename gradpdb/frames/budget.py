@@ -2,6 +2,7 @@
 
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,14 +13,11 @@ SMALL = 4096
 class Kept:
     """One large object. `get()` gives it while the budget or anyone else holds it."""
 
-    __slots__ = ("__weakref__", "strong", "weak")
+    __slots__ = ("__weakref__", "get", "strong")
 
     def __init__(self, value: Any) -> None:
-        self.weak = weakref.ref(value)
+        self.get: Callable[[], Any] = weakref.ref(value)
         self.strong: Any = None
-
-    def get(self) -> Any:
-        return self.weak()
 
 
 class Budget:

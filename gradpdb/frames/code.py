@@ -79,6 +79,7 @@ class CodeInfo:
         "is_root",
         "names",
         "owner",
+        "rebound",
         "resumable",
         "volatile",
     )
@@ -99,6 +100,8 @@ class CodeInfo:
         )
         #: Whether a function that this frame calls may rebind the frame's names.
         self.volatile = False
+        #: At module level: the names that its functions assign to with `global`.
+        self.rebound: set[str] = set()
         self.names = frozenset(code.co_varnames + code.co_cellvars + code.co_freevars)
         self._source: Sequence[str] | None = None
         #: By instruction. Finding either means reading the code's table from its start.
@@ -107,7 +110,7 @@ class CodeInfo:
         if self.hidden:
             return
         if not self.is_function:
-            rebound = _stored_by_nested(code, "STORE_GLOBAL")
+            self.rebound = rebound = _stored_by_nested(code, "STORE_GLOBAL")
             self.names |= {n for n in (*code.co_names, *rebound) if not n.startswith("__")}
             self.volatile = bool(rebound)
         elif code.co_cellvars:

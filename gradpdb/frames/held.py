@@ -9,6 +9,7 @@ import pathlib
 import types
 import weakref
 from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 from ..model import Absent, Holder
@@ -83,15 +84,15 @@ def hold(value: Any, previous: Any = None, depth: int = 0) -> Any:
 
 def hold_all(values: Any, previous: Any, depth: int) -> list[Any]:
     """`hold` for each value, where `previous` is no shorter. This is the recorder's inner loop."""
-    lookup = holders.get
-    return [
-        value if (holder := lookup(type(value), hold)) is None else holder(value, before, depth)
-        for value, before in zip(values, previous, strict=False)
-    ]
+    found = []
+    for value, before in zip(values, previous, strict=False):
+        holder = holders.get(type(value), hold)
+        found.append(value if holder is None else holder(value, before, depth))
+    return found
 
 
 def are_atoms(values: Iterable[Any]) -> bool:
-    return all(holders.get(type(value), _UNKNOWN) is None for value in values)
+    return not any(map(holders.get, map(type, values), repeat(_UNKNOWN)))
 
 
 def thawed(held: Any) -> Any:

@@ -22,6 +22,8 @@ class Mark:
 
 #: A frame that someone traces has no room for a mark, and so stands for itself.
 Identity = Mark | FrameType
+#: What `f_trace` is in a frame that nobody traces.
+UNTRACED = (Mark, type(None))
 
 
 def identify(frame: FrameType) -> Identity:
@@ -29,10 +31,6 @@ def identify(frame: FrameType) -> Identity:
         frame.f_trace = Mark()  # type: ignore[assignment]
     mark = frame.f_trace
     return mark if type(mark) is Mark else frame
-
-
-def is_traced(frame: FrameType) -> bool:
-    return frame.f_trace is not None and type(frame.f_trace) is not Mark
 
 
 def _running() -> Iterator[FrameType]:

@@ -1,7 +1,7 @@
 """One frame at one moment, linked to its caller's: a whole stack for the price of a pointer."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from types import FrameType
 from typing import Any
@@ -14,10 +14,17 @@ from .code import CodeInfo
 READ_LEAVES_A_DICT = sys.version_info < (3, 13)
 
 
+#: Frames of the framework's, innermost first: each one's code, instruction and `values`.
+Between = Sequence[tuple[CodeInfo, int, Any]]
+
+
 class Snapshot:
     """One frame's place and variables at one moment, and the snapshot of its caller."""
 
-    __slots__ = ("__weakref__", "call", "caller", "info", "large", "lasti", "names", "values")
+    __slots__ = (
+        *("__weakref__", "between", "call", "info", "large"),
+        *("lasti", "names", "outer", "values"),
+    )
 
     large: list[Any]
 
@@ -25,17 +32,28 @@ class Snapshot:
         self,
         info: CodeInfo,
         lasti: int,
-        caller: "Snapshot | None",
+        outer: "Snapshot | None",
         call: "Call | None" = None,
         names: tuple[str, ...] = (),
         values: Any = (),
+        between: Between = (),
     ) -> None:
         self.info = info
         self.lasti = lasti
-        self.caller = caller
+        #: Most frames only lead through the framework, and are seldom looked at. Those between
+        #: this one and `outer` get snapshots of their own only when `caller` is asked for.
+        self.outer = outer
+        self.between = between
         self.call = call
         self.names = names
         self.values = values
+
+    @property
+    def caller(self) -> "Snapshot | None":
+        caller = self.outer
+        for info, lasti, values in reversed(self.between):
+            caller = Snapshot(info, lasti, caller, None, (), values)
+        return caller
 
     def __iter__(self) -> Iterator["Snapshot"]:
         """This frame, then its callers."""
@@ -45,7 +63,10 @@ class Snapshot:
             snapshot = snapshot.caller
 
     def blamed(self) -> "Snapshot | None":
-        return next((snapshot for snapshot in self if not snapshot.info.hidden), None)
+        snapshot: Snapshot | None = self
+        while snapshot is not None and snapshot.info.hidden:
+            snapshot = snapshot.outer
+        return snapshot
 
     @property
     def line(self) -> int:
@@ -98,6 +119,18 @@ class Call:
     def forget(self) -> None:
         self.names, self.values, self.lasti = (), [], -1
 
+    def may_be_outdated(self) -> bool:
+        """For a volatile call that has not moved on: whether a callee may have rebound a name."""
+        if self.info.is_function:
+            return True
+        for name in self.globals.keys() & self.info.rebound:
+            if name not in self.names:
+                return True
+            before = self.values[self.names.index(name)]
+            if held.hold(self.globals.get(name), before) is not before:
+                return True
+        return False
+
     def read(self, frame: FrameType) -> None:
         """Take the frame's variables, reusing what has not changed since the last time."""
         variables = read_locals(frame, self.info)
@@ -122,8 +155,10 @@ def read_locals(frame: FrameType, info: CodeInfo) -> dict[str, Any]:
         names = info.names
         return {name: value for name, value in dict(variables).items() if name in names}
     copy = dict(variables)
+    if not READ_LEAVES_A_DICT:
+        return copy
     # Three references: the frame's, ours, the argument. A fourth is the user's `locals()`.
-    if READ_LEAVES_A_DICT and sys.getrefcount(variables) == 3 and not marks.is_traced(frame):
+    if sys.getrefcount(variables) == 3 and type(frame.f_trace) in marks.UNTRACED:
         if info.names.issuperset(copy):
             variables.clear()
         else:

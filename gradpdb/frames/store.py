@@ -13,7 +13,7 @@ from . import held, marks
 from .code import CodeInfo, info_of, known
 from .containers import settle_loans
 from .marks import Mark
-from .snapshot import Call, Snapshot
+from .snapshot import Between, Call, Snapshot
 
 #: Snapshots keep their arrays and objects through this many backward passes.
 KEPT_PASSES = 3
@@ -24,11 +24,15 @@ DEEPEST = 2000
 
 _AGED = Absent(f"not kept: more than {KEPT_PASSES} backward passes ago")
 
+#: A frame that the last snapshot did not have, with the unlisted frames that called it.
+_Fresh = tuple[FrameType, CodeInfo, Between]
+
 
 class _Thread:
     """The stack of one thread at its last snapshot, outermost first.
 
-    While a frame runs, its callers stand still: their snapshots serve again.
+    While a frame runs, its callers stand still: their snapshots serve again. Of the framework's
+    frames, only those are listed that may be met again: the innermost, and those that call modules.
     """
 
     def __init__(self) -> None:
@@ -39,6 +43,8 @@ class _Thread:
         self.base: Snapshot | None = None
         #: Whether any frame so far had names that its callees can rebind.
         self.volatile = False
+        #: Whether any frame so far has stood for itself, with no mark.
+        self.has_bare_frames = False
 
     def __del__(self) -> None:
         # The thread is gone. A frame that a node can reach would keep that node alive for ever.
@@ -58,26 +64,44 @@ class _Thread:
                 call.forget()
         del self.frames[depth:], self.snapshots[depth:]
 
-    def is_at(self, frame: FrameType | None) -> bool:
-        """Whether the last snapshot was taken at the instruction that this frame is at."""
-        if frame is None or not self.frames or self.snapshots[-1].lasti != frame.f_lasti:
-            return False
-        return self.frames[-1] is frame.f_trace or self.frames[-1] is frame
+    def first_outdated(self, before: int) -> int:
+        """The outermost of those frames whose names a callee may have rebound, or `before`."""
+        for depth, snapshot in enumerate(self.snapshots[:before]):
+            if snapshot.info.volatile and snapshot.call and snapshot.call.may_be_outdated():
+                return depth
+        return before
 
-    def shared(self, frame: FrameType | None) -> tuple[int, list[tuple[FrameType, CodeInfo]]]:
-        """How many known frames still run below `frame`, and the new ones, innermost first."""
-        frames = self.frames
-        fresh: list[tuple[FrameType, CodeInfo]] = []
-        while frame is not None and len(fresh) < DEEPEST:
+    def shared(self, frame: FrameType | None) -> tuple[int, FrameType | None, list[_Fresh]]:
+        """How many known frames still run below `frame`, the innermost of those, and the new ones,
+        innermost first.
+        """
+        frames, has_bare_frames = self.frames, self.has_bare_frames
+        fresh: list[_Fresh] = []
+        between: list[tuple[CodeInfo, int, Any]] = []
+        is_listed = True
+        for _ in range(DEEPEST):
+            if frame is None:
+                break
             info = known.get(id(frame.f_code)) or info_of(frame.f_code, frame.f_globals)
             if info.is_root:
                 break
-            identity = frame.f_trace if type(frame.f_trace) is Mark else frame
-            if identity in frames and not info.resumable:
-                return frames.index(identity) + 1, fresh
-            fresh.append((frame, info))
+            if has_bare_frames or frame.f_trace is not None:
+                identity = frame.f_trace if type(frame.f_trace) is Mark else frame
+                if identity in frames and not info.resumable:
+                    return frames.index(identity) + 1, frame, fresh
+            if is_listed or not info.hidden:
+                between, is_listed = [], info.is_module_call
+                fresh.append((frame, info, between))
+            elif is_listed := info.is_module_call:
+                between.append((info, frame.f_lasti, _module_in(frame)))
+            else:
+                between.append((info, frame.f_lasti, ()))
             frame = frame.f_back
-        return 0, fresh
+        return 0, None, fresh
+
+
+def _module_in(frame: FrameType) -> tuple[object]:
+    return (weakref.ref(frame.f_locals["self"]),)
 
 
 class Store:
@@ -92,27 +116,25 @@ class Store:
         self._old: deque[list[weakref.ref[Any]]] = deque()
         self._compact_at = 1024
 
-    def capture(self, frame: FrameType | None) -> Snapshot | None:
-        """The stack from `frame` outwards, with each frame's variables as they are now."""
+    def capture(self, frame: FrameType | None, has_moved: bool = True) -> Snapshot | None:
+        """The stack from `frame` outwards, with each frame's variables as they are now.
+
+        Without `has_moved`, the last snapshot serves if it was taken at this very instruction.
+        """
         thread = getattr(self._local, "thread", None) or self._new_thread()
         if thread.busy:
             return None  # a finalizer or a signal handler ran inside a capture
-        if thread.is_at(frame):
+        if thread.frames and frame is not None:
+            last, top = thread.snapshots[-1], thread.frames[-1]
+            is_there = last.lasti == frame.f_lasti and (top is frame.f_trace or top is frame)
             # One call of the framework's often makes several nodes, and the program stands still.
-            last = thread.snapshots[-1]
-            if last.info.hidden and not last.info.resumable:
+            if is_there and (not has_moved or (last.info.hidden and not last.info.resumable)):
                 return last
         thread.busy = True
         try:
             return self._capture(thread, frame)
         finally:
             thread.busy = False
-
-    def latest_at(self, frame: FrameType | None) -> Snapshot | None:
-        """This thread's last snapshot, if it was taken at the instruction that `frame` is at."""
-        thread = getattr(self._local, "thread", None)
-        is_current = thread is not None and not thread.busy and thread.is_at(frame)
-        return thread.snapshots[-1] if thread is not None and is_current else None
 
     def pin(self, frame: FrameType | None) -> None:
         """Hold this thread's running frames until they are seen to have ended.
@@ -124,49 +146,61 @@ class Store:
             if type(mark := frame.f_trace) is Mark and mark in thread.frames:
                 depth = thread.frames.index(mark)
                 thread.frames[depth], frame.f_trace = frame, None
+                thread.has_bare_frames = True
                 if (call := thread.snapshots[depth].call) is not None:
                     call.identity = frame
             frame = frame.f_back
 
     def _capture(self, thread: _Thread, frame: FrameType | None) -> Snapshot | None:
-        depth, fresh = thread.shared(frame)
+        depth, innermost, fresh = thread.shared(frame)
         frames, snapshots = thread.frames, thread.snapshots
         if depth < len(frames):
             thread.cut(depth)
-        # The innermost shared frame has moved on. Those outside it have not, unless it can
-        # rebind their names.
-        start = max(depth - 1, 0)
-        if thread.volatile:
-            start = next((n for n in range(start) if snapshots[n].info.volatile), start)
-        caller = snapshots[start - 1] if start else thread.base
-        moved: list[Any] = [fresh[-1][0].f_back if fresh else frame]
-        while len(moved) < depth - start:
-            moved.append(moved[-1].f_back)
-        for index in range(start, depth):
-            last = snapshots[index]
-            caller = snapshots[index] = self._take(moved.pop(), last.info, caller, last.call)
-        for frame, info in reversed(fresh):
+        outer = thread.base
+        if innermost is not None:
+            # The innermost shared frame has moved on. Those outside it have not, unless it can
+            # rebind their names.
+            if thread.volatile:
+                self._take_outdated(thread, innermost)
+            outer = snapshots[-2] if depth > 1 else outer
+            outer = snapshots[-1] = self._take(innermost, snapshots[-1], outer)
+        for frame, info, between in reversed(fresh):
             identity = marks.identify(frame)
-            if info.hidden and not info.is_module_call:
-                caller = Snapshot(info, frame.f_lasti, caller)
+            if identity is frame:
+                thread.has_bare_frames = True
+            if info.hidden:
+                values = _module_in(frame) if info.is_module_call else ()
+                outer = Snapshot(info, frame.f_lasti, outer, None, (), values, between)
             else:
-                call = None if info.hidden else Call(frame, info, identity)
-                caller = self._take(frame, info, caller, call)
+                outer = self._read(frame, Call(frame, info, identity), outer, between)
                 thread.volatile |= info.volatile
             frames.append(identity)
-            snapshots.append(caller)
-        return caller
+            snapshots.append(outer)
+        return outer
 
-    def _take(
-        self, frame: FrameType, info: CodeInfo, caller: Snapshot | None, call: Call | None
+    def _take_outdated(self, thread: _Thread, frame: Any) -> None:
+        """Take the callers of the innermost shared frame again, as far as any has changed."""
+        snapshots = thread.snapshots
+        start, callers = thread.first_outdated(len(snapshots) - 1), []
+        for inner in snapshots[:start:-1]:
+            for _ in range(len(inner.between) + 1):
+                frame = frame.f_back
+            callers.append(frame)
+        for depth, frame in enumerate(reversed(callers), start):
+            outer = snapshots[depth - 1] if depth else thread.base
+            snapshots[depth] = self._take(frame, snapshots[depth], outer)
+
+    def _take(self, frame: FrameType, last: Snapshot, outer: Snapshot | None) -> Snapshot:
+        """A new snapshot of a known frame."""
+        if last.call is None:
+            return Snapshot(last.info, frame.f_lasti, outer, None, (), last.values, last.between)
+        return self._read(frame, last.call, outer, last.between)
+
+    def _read(
+        self, frame: FrameType, call: Call, outer: Snapshot | None, between: Between
     ) -> Snapshot:
-        if call is None:  # a frame of the framework's
-            if not info.is_module_call:
-                return Snapshot(info, frame.f_lasti, caller)
-            module = weakref.ref(frame.f_locals["self"])
-            return Snapshot(info, frame.f_lasti, caller, None, (), (module,))
         call.read(frame)
-        snapshot = Snapshot(info, call.lasti, caller, call, call.names, call.values)
+        snapshot = Snapshot(call.info, call.lasti, outer, call, call.names, call.values, between)
         self._young.append(weakref.ref(snapshot))
         if len(self._young) > self._compact_at:
             self._compact()
@@ -245,16 +279,16 @@ class Store:
 
 def _age(generation: list["weakref.ref[Any]"], spared: list[Snapshot]) -> list["weakref.ref[Any]"]:
     """Strip snapshots down to their numbers and strings. Returns those that were spared."""
-    left = []
+    left, running = [], {each.call for each in spared}
     for reference in generation:
         snapshot = reference()
         if snapshot is None:
             continue
-        if snapshot in spared:
+        if snapshot.call in running and snapshot in spared:
             left.append(reference)
             continue
         snapshot.values = [_AGED if issubclass(type(v), held.Held) else v for v in snapshot.values]
-        if not any(snapshot.call is each.call for each in spared):
+        if snapshot.call not in running:
             snapshot.call.forget()
     return left
 

@@ -146,7 +146,7 @@ def ignoring() -> bool:
 
 def ignored_module() -> str | None:
     """One of the modules that handle bad values themselves, if its code is on this stack."""
-    loaded = [name for name in options().ignore if name in sys.modules]
+    loaded = list(filter(sys.modules.__contains__, options().ignore))
     frame = sys._getframe().f_back if loaded else None
     while frame is not None:
         module = f"{frame.f_globals.get('__name__')}."

@@ -179,7 +179,7 @@ def _log_results(run: Pass, results: Any) -> None:
     if run.accumulates:
         results = [node.variable.grad for node in run.leaves.values()]
     inputs = tuple(id(root) | ATTACHED for root in run.roots)
-    outputs = tuple(id(each) for each in results if each is not None)
+    outputs = tuple([id(each) for each in results if each is not None])
     name = "backward" if run.accumulates else "grad"
     entry = TapeEntry(name, inputs, outputs, recording.nodes.count, frames.store.passes)
     recording.history.tape.append(

@@ -210,6 +210,9 @@ def _leaves(value: Tensor, way: str, result: object = None) -> None:
     history = None
     with contained("noting a value that leaves torch"), quiet():
         if way != "integer" and recording.checks.waiting:
+            if derived.is_unmarked(value):
+                departures.note_healthy()
+                return
             if _is_finite_answer(value, result):
                 _note_when_read(value)
                 return

@@ -1,6 +1,7 @@
 """Read tensors of any sort without the program, its modes or autograd noticing."""
 
 import math
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ FLOATS = FLOAT8.union(
     (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 )
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN, _ONLY_TENSOR, _STRIDED = frozenset(PLAIN_TYPES), {Tensor}, {torch.strided}
+_dtype, _layout = attrgetter("dtype"), attrgetter("layout")
 
 
 class quiet:
@@ -65,9 +68,20 @@ def floats(value: object) -> Tensor | None:
     if not isinstance(value, Tensor) or value.dtype not in FLOATS:
         return None
     if type(value) in PLAIN_TYPES and memory.is_surely_dense(value):
-        return value if value.numel() else None
+        return value
     tensor = dense(value)
     return tensor if tensor is not None and tensor.numel() and is_backed(tensor) else None
+
+
+def floats_of(values: list[Any]) -> list[Tensor | None]:
+    """`floats` for each of many, such as a model's weights, which are usually all plain."""
+    are_plain = _PLAIN.issuperset(map(type, values)) and FLOATS.issuperset(map(_dtype, values))
+    return values if are_plain and memory.are_surely_dense(values) else list(map(floats, values))
+
+
+def are_strided(values: list[Any]) -> bool:
+    """Whether all are tensors of no subclass, and none is sparse."""
+    return _ONLY_TENSOR.issuperset(map(type, values)) and _STRIDED.issuperset(map(_layout, values))
 
 
 def is_backed(tensor: Tensor) -> bool:
@@ -85,6 +99,8 @@ def bad_mask(tensor: Tensor) -> Tensor:
 
 
 def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    if tensor.dtype is torch.float32:
+        return torch.aminmax(tensor)
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     return torch.aminmax(widened(tensor))

@@ -66,7 +66,7 @@ def _wrapper_of(original: Callable[..., Any]) -> Callable[..., Any]:
         compiler = dynamo.set_compiler(None)
         try:
             engine = original if compiler is None else dynamo.under(compiler, original)
-            call = autodiff.backward_call(roots, args, kwargs)
+            call = autodiff.backward_call(roots, *args, **kwargs)
             proceed = partial(engine, roots, *args, **kwargs)
             for handler in filter(None, _wrapping.handlers):
                 proceed = partial(handler, call, proceed)

@@ -5,6 +5,7 @@ forward values are of ordinary size. So while everything has been ordinary, only
 nodes is checked, to notice a gradient that grows. At the first sign, all nodes get their hooks.
 """
 
+from itertools import repeat
 from typing import Any
 
 from .... import frames
@@ -56,8 +57,11 @@ def split(nodes: list[Any], made: list[Any]) -> tuple[list[Any], list[Any]]:
     resting: list[Any] = []
     parents: dict[Any, bool] = {}
     countdown = 1
-    for node, token in zip(nodes, made, strict=True):
-        sort = _sorts.get(type(node)) or _sort_of(node)
+    for node, token, sort in zip(nodes, made, map(_sorts.get, map(type, nodes)), strict=True):
+        if sort == _TAME:
+            resting.append(node)
+            continue
+        sort = sort or _sort_of(node)
         if sort == _BOUNDED and (token.call is None or not _is_from_singular(node, parents)):
             countdown = (countdown - 1) % _SAMPLE
             sort = _TAME if countdown else _SINGULAR
@@ -88,4 +92,4 @@ def _is_from_singular(node: Any, known: dict[Any, bool]) -> bool:
 
 def are_recorded(made: list[Any]) -> bool:
     """Whether the ops behind all these tokens were checked as they ran."""
-    return all(getattr(token, "snapshot", None) is not None for token in made)
+    return all(map(getattr, made, repeat("snapshot"), repeat(None)))

@@ -33,7 +33,7 @@ _AccumulateGrad = autodiff.AccumulateGrad
 class LateNode:
     """One run of a node. Its tensors are replaced with `Sighting`s when they are measured."""
 
-    __slots__ = ("extents", "grad_in", "grad_out", "node", "norms", "saved", "size", "stream")
+    __slots__ = ("extents", "grad_in", "grad_out", "node", "norms", "saved", "stream")
 
     #: Once measured, for each of `grad_in` that is a tensor. The norms are still on the device.
     extents: list[Extent]
@@ -45,8 +45,6 @@ class LateNode:
         self.node, self.grad_in, self.grad_out = node, grad_in, grad_out
         #: As `saved_reader` gives them.
         self.saved = saved
-        #: The bytes that holding it keeps alive.
-        self.size = 0
         self.stream: devices.Stream = None
 
 
@@ -70,21 +68,21 @@ class Window:
         else:
             run = LateNode(node, grad_in, grad_out, read_saved(node))
             values = (*grad_in, *grad_out, *run.saved.values())
-        counted, on_device = self._counted, None
+        counted, size, on_device = self._counted, 0, None
         for value in values:
             if type(value) is Tensor:  # a parameter lives on in any case
                 try:
                     if (address := value.data_ptr()) not in counted:
                         counted.add(address)
-                        run.size += value.nbytes
+                        size += value.nbytes
                 except RuntimeError:  # it is sparse, nested or batched
-                    run.size += frames.SMALL
+                    size += frames.SMALL
                 if not value.is_cpu:
                     on_device = value
         if on_device is not None:
             _note_device(run, on_device)
         self._runs.append(run)
-        self._size += run.size
+        self._size += size
         if self._size > self._lent:
             if self._size > self._limit:
                 self._let_go()

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from types import FrameType
 from typing import Any
 
@@ -110,24 +110,23 @@ class Pass:
     def _walk(self) -> None:
         nodes = self.nodes
         nodes += dict.fromkeys(edge[0] for edge in map(self.edge_of, self.roots) if edge)
-        seen = set(nodes)
-        tokens, leaf_type, python_type = self._tokens, autodiff.AccumulateGrad, autodiff.PythonNode
+        seen = {None, *nodes}
         for node in nodes:  # it grows meanwhile
-            token = node.metadata.get("traceback_")
-            tokens.append(token)
-            if token is None:
-                self._unrecorded.append(node)
-            elif (scale := getattr(token, "scale", None)) is not None:
-                self.scale = Scale(scale)
-            if type(node) is leaf_type:
-                self.leaves[id(node.variable)] = node
-                continue
-            if isinstance(node, python_type):
-                self._python_nodes.append(node)
             for earlier, _ in node.next_functions:
-                if earlier is not None and earlier not in seen:
+                if earlier not in seen:
                     seen.add(earlier)
                     nodes.append(earlier)
+        leaf_type = autodiff.AccumulateGrad
+        self.leaves = {id(node.variable): node for node in nodes if type(node) is leaf_type}
+        self._tokens = tokens = node_stacks.tokens_of(nodes)
+        if type(None) in map(type, tokens):
+            self._unrecorded = [n for n, token in zip(nodes, tokens, strict=True) if token is None]
+        if recording.nodes.scaled >= 0:
+            for token in tokens:
+                if (scale := getattr(token, "scale", None)) is not None:
+                    self.scale = Scale(scale)
+        if any(issubclass(cls, autodiff.PythonNode) for cls in set(map(type, nodes))):
+            self._python_nodes = [n for n in nodes if isinstance(n, autodiff.PythonNode)]
         deep_graphs.protect(nodes)
 
     def _order(self) -> int:
@@ -231,12 +230,11 @@ class Pass:
         sleeping, self._sleeping = self._sleeping, []
         if leaves:
             sleeping, self._sleeping_leaves = sleeping + self._sleeping_leaves, []
-        hook = self._hook
-        for node in sleeping:
-            if type(node) is not autodiff.AccumulateGrad or leaves:
-                self._handles.append(node.register_hook(hook))
-            else:
-                self._sleeping_leaves.append(node)
+        else:
+            leaf_type = autodiff.AccumulateGrad
+            self._sleeping_leaves += [node for node in sleeping if type(node) is leaf_type]
+            sleeping = [node for node in sleeping if type(node) is not leaf_type]
+        self._handles += map(methodcaller("register_hook", self._hook), sleeping)
 
     def add_hooks(self, handles: list[Any]) -> None:
         """Those of other parts of gradpdb, to be removed with its own."""

@@ -77,19 +77,19 @@ def call_in_thread_of(device: torch.device, function: Callable[[], None]) -> Non
     BackwardCall([view], [leaf.detach()], False, False, [leaf], accumulates=False).run()
 
 
-def backward_call(roots: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BackwardCall:
-    """From the arguments of `_engine_run_backward`."""
-    names = ("grad_tensors", "keep_graph", "create_graph", "inputs", "allow_unreachable")
-    given = dict(zip((*names, "accumulate_grad"), args, strict=False)) | kwargs
-    return BackwardCall(
-        roots,
-        given["grad_tensors"],
-        bool(given["keep_graph"]),
-        bool(given["create_graph"]),
-        given.get("inputs") or (),
-        bool(given.get("accumulate_grad")),
-        bool(given.get("allow_unreachable")),
-    )
+def backward_call(
+    roots: Any,
+    grad_tensors: Any,
+    keep_graph: bool,
+    create_graph: bool,
+    inputs: Any = None,
+    allow_unreachable: bool = False,
+    accumulate_grad: bool = False,
+    **others: object,
+) -> BackwardCall:
+    """It takes the arguments of `_engine_run_backward`."""
+    fields = roots, grad_tensors, keep_graph, create_graph, inputs or (), accumulate_grad
+    return tuple.__new__(BackwardCall, (*fields, allow_unreachable))
 
 
 def hook_table(leaf: torch.Tensor) -> Any:

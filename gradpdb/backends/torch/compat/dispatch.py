@@ -1,7 +1,6 @@
 """Private names of the dispatcher: its keys, its stack of modes, and op overloads."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -124,11 +123,19 @@ def remove_mode(mode: Any) -> bool:
     return True
 
 
-@contextmanager
-def without_mode(mode: Any) -> Iterator[None]:
-    removed = remove_mode(mode)
-    try:
-        yield
-    finally:
-        if removed:
-            add_mode(mode)
+class without_mode:
+    """A block in which a mode is off this thread's stack."""
+
+    __slots__ = ("_mode", "_was_on")
+
+    def __init__(self, mode: Any) -> None:
+        self._mode = mode
+
+    def __enter__(self) -> None:
+        self._was_on = pop_if_alone(self._mode) or remove_mode(self._mode)
+
+    def __exit__(self, *details: object) -> None:
+        if self._was_on and mode_count():
+            add_mode(self._mode)
+        elif self._was_on:
+            push_mode(self._mode)

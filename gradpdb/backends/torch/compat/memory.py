@@ -1,5 +1,6 @@
 """Private names for reading a tensor's memory, through whatever wraps it."""
 
+from operator import attrgetter
 from typing import TypeVar
 
 import torch
@@ -38,6 +39,7 @@ _ODD = [
     )
 ]
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+_is_nested = attrgetter("is_nested")
 _is_dense: dict[int, bool] = {}
 _Weak = TypeVar("_Weak")
 _NEEDS_REVIVING = exists("Tensor._fix_weakref") and exists("UntypedStorage._fix_weakref")
@@ -66,6 +68,14 @@ def is_surely_dense(tensor: torch.Tensor) -> bool:
         return False
 
 
+def are_surely_dense(tensors: list[torch.Tensor]) -> bool:
+    try:
+        has_memory = all(map(_has_storage, tensors)) and all(map(torch.Tensor.data_ptr, tensors))
+    except RuntimeError:
+        return False
+    return has_memory and not any(map(_is_nested, tensors))
+
+
 def revived(found: _Weak) -> _Weak:
     """Pass on what a weak reference gave. Up to torch 2.9, a tensor or storage that only C++ was
     holding is emptied when C++ lets go, unless it is told that Python holds it again.
@@ -77,6 +87,10 @@ def revived(found: _Weak) -> _Weak:
 
 def version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
+
+
+#: For one that was not made under `inference_mode`.
+counted_version = attrgetter("_version")
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

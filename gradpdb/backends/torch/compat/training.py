@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -30,25 +31,31 @@ def _flag_one_by_one(tensors: list[torch.Tensor], flag: torch.Tensor, one: torch
 flag_nonfinite = or_else("_amp_foreach_non_finite_check_and_unscale_", _flag_one_by_one)
 
 
-def _update_hooks(name: str) -> dict[Any, Any]:
-    if (table := optional(name, _optim)) is None:
-        say_lost(f"optim.optimizer.{name}", "watch mode does not see an optimizer's update")
-    return {} if table is None else table
+@cache
+def _update_hooks() -> list[dict[Any, Any]]:
+    tables = [optional(name, _optim) for name in _UPDATE_HOOKS]
+    for name, table in zip(_UPDATE_HOOKS, tables, strict=True):
+        if table is None:
+            say_lost(f"optim.optimizer.{name}", "watch mode does not see an optimizer's update")
+    return [{} if table is None else table for table in tables]
 
 
 def hook_updates(key: object, before: Any, after: Any) -> None:
     """Not through `register_…`: each new key would make a compiled step compile again."""
-    for name, hook in zip(_UPDATE_HOOKS, (before, after), strict=True):
-        _update_hooks(name)[key] = hook
+    hooks_before, hooks_after = _update_hooks()
+    hooks_before[key], hooks_after[key] = before, after
 
 
 def unhook_updates(key: object) -> None:
-    for name in _UPDATE_HOOKS:
-        _update_hooks(name).pop(key, None)
+    for table in _update_hooks():
+        table.pop(key, None)
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+    parameters: list[torch.Tensor] = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    return parameters
 
 
 def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any] | None:

@@ -17,7 +17,7 @@ from ..provenance import reading, taint
 from ..record.links import Link
 from ..record.recording import recording
 from ..record.taints import BadTensor, Part
-from ..tensors import INF, NAN, all_kinds_of, floats
+from ..tensors import INF, NAN, all_kinds_of, floats, floats_of
 from . import scaler
 from .symptoms import BadValues, PredicateFired
 
@@ -35,14 +35,15 @@ def check_roots(run: Pass) -> None:
 
 def check_gradients(run: Pass, results: Any) -> None:
     """After the pass. A healthy one costs one fused norm. Call it under `quiet`."""
-    if not run.accumulates:
-        pairs = list(zip(run.inputs, results, strict=True))
-    else:
-        leaves = [node.variable for node in run.leaves.values()]
-        leaves = [each for each in run.inputs if isinstance(each, Tensor)] or leaves
-        pairs = [(leaf, leaf.grad) for leaf in leaves if leaf.is_leaf or leaf.retains_grad]
-    dense = [(target, floats(grad)) for target, grad in pairs]
+    owners, gradients = run.inputs, list(results or ())
     if run.accumulates:
+        named = [each for each in run.inputs if isinstance(each, Tensor)]
+        owners = named or [node.variable for node in run.leaves.values()]
+        owners = [each for each in owners if each.is_leaf or each.retains_grad]
+        gradients = [each.grad for each in owners]
+    dense = list(zip(owners, floats_of(gradients), strict=True))
+    if run.accumulates and type(None) in map(type, gradients):
+        pairs = zip(owners, gradients, strict=True)
         dense += _shards_of([leaf for leaf, grad in pairs if grad is None])
     tensors = [tensor for _, tensor in dense if tensor is not None]
     reading.when_read(tensors, partial(_gradients, run, dense))
@@ -125,7 +126,7 @@ def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[fl
         if not is_finite and scaler.is_excused(run.scale, 0, True):
             _skipped(run, pairs, norms)
             return
-        is_taken = any(tensor is None for _, tensor in pairs) and run.accumulates
+        is_taken = len(norms) < len(pairs) and run.accumulates
         # Only this pass's nodes can tell whether those were handed on to it, and then masked.
         is_bad_inside = any(inner.bad_gradients for inner in run.all_nested())
         is_bad_inside = is_bad_inside and not scaler.is_excused(run.scale, 0, True)

@@ -73,27 +73,35 @@ class Norms:
 
 def terms_of(roots: Sequence[Any]) -> Terms:
     """Before the backward pass, which frees the weights."""
-    terms = []
+    terms: list[float] = []
+    waiting: list[tuple[Any, float]] = []
     with dispatch.no_torch_function():
-        nodes: list[Any] = [each.grad_fn for each in roots if isinstance(each, Tensor)]
-    waiting = [(node, 1.0) for node in nodes]
+        for root in roots:
+            waiting += [(root.grad_fn, 1.0)] if isinstance(root, Tensor) else []
     for _ in range(_MOST_NODES):
         if not waiting:
             break
         node, weight = waiting.pop()
-        name = type(node).__name__
-        factors = [1.0] if name in _JOINING else _factors_of(node) if name == "MulBackward0" else []
-        earlier = [each for each, _ in node.next_functions if each is not None] if factors else []
-        if len(factors) > 1:  # a vector of weights, for terms that were stacked
-            is_stack = type(earlier[0]).__name__ == "StackBackward0"
-            earlier = [each for each, _ in earlier[0].next_functions] if is_stack else []
-        elif factors:
-            factors *= len(earlier)
-        if earlier and len(earlier) == len(factors):
-            waiting += [(each, weight * x) for each, x in zip(earlier, factors, strict=True)][::-1]
+        if (name := type(node).__name__) in _JOINING:
+            for earlier, _ in reversed(node.next_functions):
+                waiting += [] if earlier is None else [(earlier, weight)]
+        elif name == "MulBackward0" and (weighted := _weighted_by(node)):
+            waiting += [(each, weight * factor) for each, factor in reversed(weighted)]
         else:
             terms.append(weight)
     return tuple(terms)
+
+
+def _weighted_by(product: Any) -> list[tuple[Any, float]]:
+    """The terms that it multiplies by constants, each with its constant."""
+    factors = _factors_of(product)
+    earlier = [each for each, _ in product.next_functions if each is not None]
+    if len(factors) > 1:  # a vector of weights, for terms that were stacked
+        is_stack = type(earlier[0]).__name__ == "StackBackward0"
+        earlier = [each for each, _ in earlier[0].next_functions] if is_stack else []
+    else:
+        factors *= len(earlier)
+    return list(zip(earlier, factors, strict=True)) if len(earlier) == len(factors) else []
 
 
 def _factors_of(product: Any) -> list[float]:

@@ -29,8 +29,7 @@ MANY_SMALL = (
     *("linear", "dropout", "batch_norm", "scaled_dot_product_attention"),
     *("rnn_tanh_cell", "rnn_relu_cell", "gru_cell", "lstm_cell"),
 )
-
-
+_PLAIN = frozenset((*PLAIN_TYPES, bool, int, float, type(None)))
 _OPS = [getattr(torch.ops.aten, name).default for name in MODE_SENSITIVE + MANY_SMALL]
 
 
@@ -101,7 +100,7 @@ def _whole(func: Any) -> Callable[..., Any]:
 
 
 def _are_plain(args: tuple[Any, ...]) -> bool:
-    for value in args:
-        if type(value) not in PLAIN_TYPES and isinstance(value, Tensor):
-            return False
-    return not dispatch.in_transform()
+    is_plain = _PLAIN.issuperset(map(type, args)) or not any(
+        type(each) not in PLAIN_TYPES and isinstance(each, Tensor) for each in args
+    )
+    return is_plain and not dispatch.in_transform()

@@ -4,6 +4,7 @@ The mode is off during backward passes, where it would change which formulas tor
 """
 
 import sys
+from itertools import compress
 from threading import get_ident
 from types import FrameType
 from typing import Any, Literal
@@ -38,6 +39,7 @@ _ops = ops.table
 _mode_count = dispatch.mode_count
 _is_grad_enabled = torch.is_grad_enabled
 _WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_ATTACHED_PARAMETER = ATTACHED | PARAMETER
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -124,7 +126,7 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         if op.is_detach and _tape and id(args[0]) in _tape[-1].outputs and _is_autograds():
             return
         inputs: list[Any] = []
-        attached = op.reads_values and _describe(args, inputs)
+        attached = op.reads_values and _describe(compress(args, op.may_be_value), inputs)
         grad_off = not _is_grad_enabled()
         if op.is_usual and type(result) is Tensor:
             results: list[Tensor] = [result]
@@ -144,7 +146,7 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             returned = ops.results_of(op, args, kwargs, result)
             results = [each for each in returned if isinstance(each, Tensor)]
             outputs = tuple(map(id, results))
-            is_usual = False
+            is_usual = not op.plain_result and attached and not (grad_off or _history.follows_items)
             if before is not None and before.bases:  # writing through a view changes its base
                 _describe(before.bases, inputs)
                 outputs += tuple(map(id, before.bases))
@@ -390,7 +392,7 @@ def _describe(values: Any, into: list[Any]) -> bool:
         if cls is Tensor or cls is _Parameter:
             if value.requires_grad:
                 attached = True
-                into.append(id(value) | (ATTACHED if cls is Tensor else ATTACHED | PARAMETER))
+                into.append(id(value) | (ATTACHED if cls is Tensor else _ATTACHED_PARAMETER))
             else:
                 into.append(id(value))
         elif cls is float:
@@ -400,7 +402,7 @@ def _describe(values: Any, into: list[Any]) -> bool:
         elif cls is list or cls is tuple:
             if value and type(value[-1]) is not int:
                 attached |= _describe(value, into)
-        elif cls is not int and issubclass(cls, Tensor):
+        elif value is not None and issubclass(cls, Tensor):
             with dispatch.no_torch_function():
                 attached |= value.requires_grad
                 into.append(id(value) | (ATTACHED if value.requires_grad else 0))

@@ -10,14 +10,11 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
-from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ....frames import Snapshot
 from ....model.findings import values as v
 from ....runtime import session
 from ....runtime.faults import contained, own_frames_hidden
@@ -32,7 +29,7 @@ from ..record.patches import patch_eager
 from ..record.recording import recording
 from ..record.sightings import Sighting
 from ..record.taints import Part
-from ..tensors import SMALLEST_HALF, bad_mask, element, floats, kinds_of, quiet
+from ..tensors import SMALLEST_HALF, bad_mask, element, floats, floats_of, kinds_of, quiet
 from . import writes
 from .op_mode import recorder
 
@@ -68,68 +65,68 @@ def _as_one_op(update: Callable[..., None]) -> Callable[..., None]:
             return update(*args, **settings)
         given = dict(zip(names, args, strict=False)) | settings
         params, grads = (given.get(name, ()) for name in names)
-        snapshot, pairs = None, []
+        noted = None
         with contained("recording an optimizer's step"), quiet():
-            snapshot = node_stacks.capture()
-            dense = zip(map(floats, params), grads, strict=False)
-            pairs = [(param, grad) for param, grad in dense if param is not None]
-            weights = [param for param, _ in pairs]
-            if weights:
-                recording.checks.before_write(weights)
-                writes.log(STEP, weights, snapshot)
-            if weights and id(weights[0]) not in recording.history.weight_norms:
-                reading.when_read(
-                    list(starmap(_updated, pairs)), partial(_note_norms, id(weights[0]))
-                )
+            noted = _Update(list(params), list(grads), settings.get("eps"))
         with own_frames_hidden, dispatch.without_mode(recorder):
             update(*args, **settings)
-        with contained("checking an optimizer's step"), quiet():
-            if pairs:
-                # A deferred check must not keep gradients that the program is about to drop.
-                is_late = bool(recording.checks.waiting) or recording.checks.is_deferred(
-                    pairs[0][0]
-                )
-                operands = [(param, _seen(grad) if is_late else grad) for param, grad in pairs]
-                then = partial(_settle, operands, settings.get("eps"), snapshot)
-                reading.when_read(list(starmap(_updated, pairs)), then)
+        if noted is not None and noted.weights:
+            with contained("checking an optimizer's step"), quiet():
+                noted.check()
         return None
 
     return recorded_update
 
 
-def _updated(param: Tensor, grad: Tensor | None) -> Tensor:
-    """The elements that are checked. A sparse gradient updates only a few rows of a table."""
-    part = touched.by_sparse(grad)
-    return param if part is None else part.read(param)
+class _Update:
+    """One call of an optimizer's function. It is made before the weights are written."""
 
+    def __init__(self, params: list[Any], grads: list[Any], eps: Any) -> None:
+        self.snapshot, self.eps = node_stacks.capture(2), eps
+        dense = zip(floats_of(params), grads, strict=False)
+        pairs = [(weight, grad) for weight, grad in dense if weight is not None]
+        self.weights = [weight for weight, _ in pairs]
+        self.grads: list[Any] = [grad for _, grad in pairs]
+        self.is_sparse = True in [grad is not None and grad.is_sparse for grad in self.grads]
+        if self.weights:
+            recording.checks.before_write(self.weights)
+            writes.log(STEP, self.weights, self.snapshot)
+            if id(self.weights[0]) not in recording.history.weight_norms:
+                reading.when_read(self._updated(), self._note_norms)
 
-def _seen(grad: Tensor | None) -> Sighting | None:
-    tensor = floats(grad)
-    return None if tensor is None else recording.checks.sightings.of(tensor)
+    def check(self) -> None:
+        """After the update."""
+        updated = self._updated()
+        # A deferred check must not keep gradients that the program is about to drop.
+        if recording.checks.waiting or recording.checks.is_deferred(self.weights[0]):
+            seen = recording.checks.sightings.of
+            self.grads = [None if each is None else seen(each) for each in floats_of(self.grads)]
+        reading.when_read(updated, self._settle)
 
+    def _updated(self) -> list[Tensor]:
+        """The elements that are checked. A sparse gradient updates only a few rows of a table."""
+        if not self.is_sparse:
+            return self.weights
+        parts = zip(self.weights, map(touched.by_sparse, self.grads), strict=True)
+        return [weight if part is None else part.read(weight) for weight, part in parts]
 
-def _note_norms(key: int, norms: list[float]) -> None:
-    recording.history.note_weights(key, math.hypot(*norms))
+    def _note_norms(self, norms: list[float]) -> None:
+        recording.history.note_weights(id(self.weights[0]), math.hypot(*norms))
 
+    def _settle(self, norms: list[float]) -> None:
+        self._note_norms(norms)
+        if not self.is_sparse:
+            recording.history.weights.update(zip(map(id, self.weights), norms, strict=True))
+        if sum(norms) < HUGE**2:
+            return
+        recording.history.note_unusual()
+        for weight, gradient, norm in zip(self.weights, self.grads, norms, strict=True):
+            is_new = not math.isfinite(norm) and recording.storages.taint_of(weight) is None
+            if is_new and kinds_of(weight):
+                self._stain(weight, gradient)
 
-def _settle(
-    pairs: list[tuple[Tensor, Tensor | Sighting | None]],
-    eps: Any,
-    snapshot: Snapshot | None,
-    norms: list[float],
-) -> None:
-    _note_norms(id(pairs[0][0]), norms)
-    if not any(getattr(gradient, "is_sparse", False) for _, gradient in pairs):
-        recording.history.weights.update(zip((id(each) for each, _ in pairs), norms, strict=True))
-    for (param, gradient), norm in zip(pairs, norms, strict=True):
-        if not norm < HUGE**2:
-            recording.history.note_unusual()
-        if (
-            math.isfinite(norm)
-            or recording.storages.taint_of(param) is not None
-            or not kinds_of(param)
-        ):
-            continue
+    def _stain(self, param: Tensor, gradient: Tensor | Sighting | None) -> None:
+        snapshot, eps = self.snapshot, self.eps
         given = gradient if isinstance(gradient, Sighting) else floats(gradient)
         bad, operand = bad_mask(param), None if given is None else Operand("gradient", given)
         grad = None if operand is None else operand.get()

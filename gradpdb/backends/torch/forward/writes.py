@@ -38,17 +38,16 @@ class Before:
 
 
 def before(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Before | None:
-    written = ops.written_by(op, args, kwargs)
-    if len(written) == 1 and type(written[0]) in PLAIN_TYPES:
-        return _before(op, args, kwargs, written)
-    with quiet():
-        return _before(op, args, kwargs, written)
-
-
-def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Before | None:
-    written = [t for t in written if memory.is_surely_dense(t) or memory.is_dense(t)]
-    if not written or op.is_entry:
+    if op.is_entry:
         return None
+    if op.writes_self and type(args[0]) in PLAIN_TYPES and memory.is_surely_dense(args[0]):
+        return _before(op, args, kwargs, [args[0]])
+    with quiet():
+        written = list(filter(memory.is_dense, ops.written_by(op, args, kwargs)))
+        return _before(op, args, kwargs, written) if written else None
+
+
+def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Before:
     if op.name == "copy" and written[0].dtype is torch.uint8 and isinstance(args[1], Tensor):
         _copy_history(written[0], args[1])
     noted = Before()
@@ -134,11 +133,6 @@ def _copy_history(target: Tensor, source: Tensor) -> None:
 
 
 def log(label: str, written: list[Tensor], snapshot: frames.Snapshot | None) -> None:
-    targets = {}
-    for tensor in written:
-        storage = tensor.untyped_storage()
-        recording.storages.note_write(storage)
-        targets[id(storage)] = memory.version(tensor)
-    recording.history.writes.append(
-        Write(label, recording.nodes.count, frames.store.passes, snapshot, targets)
-    )
+    targets = recording.storages.note_writes(written)
+    write = label, recording.nodes.count, frames.store.passes, snapshot, targets
+    recording.history.writes.append(tuple.__new__(Write, write))

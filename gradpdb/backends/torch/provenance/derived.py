@@ -33,9 +33,23 @@ def note(op: ops.Op, args: Sequence[Any], results: list[Tensor]) -> None:
             return
         # The operands' histories are not known yet. Their records wait for that; they do not.
         records = [record for record in map(_record_of, operands) if record is not None]
-        recording.checks.later(
-            [], lambda _: _mark(op, [_behind_record(each, op.is_cast) for each in records], marked)
-        )
+        is_open = any(each.dtype in FLOATS for each in operands) or any(map(may_be_marked, records))
+        if is_open or any(may_be_marked(record) for record, _ in marked):
+            recording.checks.undecided.update((id(record), record) for record, _ in marked)
+            recording.checks.later(
+                [], lambda _: _mark(op, [_behind_record(r, op.is_cast) for r in records], marked)
+            )
+
+
+def may_be_marked(record: StorageRecord) -> bool:
+    """Now, or once the waiting checks have been read. For memory that holds no floats."""
+    return bool(record.derived or record.taint) or id(record) in recording.checks.undecided
+
+
+def is_unmarked(value: Tensor) -> bool:
+    """Whether it is known, with no read, to tell of no bad value. Call it under `quiet`."""
+    record = None if value.dtype in FLOATS else _record_of(value)
+    return record is not None and not may_be_marked(record)
 
 
 def _mark(

@@ -2,6 +2,8 @@
 
 import math
 import weakref
+from collections.abc import Iterable
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -24,7 +26,7 @@ from .births import OpCall, maker_of
 from .reading import Operand
 
 _Parameter = torch.nn.Parameter
-_ATOMS = frozenset((int, bool, type(None)))
+_ALL, _INFINITY = repeat(True), math.inf
 _checks, _storages = recording.checks, recording.storages
 _sight, _measure = _checks.sightings.of, _checks.gauges.measure
 
@@ -52,36 +54,36 @@ class LateOp:
     ) -> None:
         self.op, self.stream, self.clock = op, stream, _storages.clock
         self.expects_mask = False
-        self.args = self._seen(args)
-        self.kwargs = dict(zip(kwargs, self._seen(kwargs.values()), strict=True)) if kwargs else {}
+        self.args = self._seen(args, op.may_be_value)
+        self.kwargs = kwargs and dict(zip(kwargs, self._seen(kwargs.values(), _ALL), strict=True))
         #: For each target whose old values could not be copied: their extent.
         self.before: dict[Content, Extent] = {}
 
-    def _seen(self, values: Any) -> list[Any]:
+    def _seen(self, values: Any, may_be_value: Iterable[bool]) -> list[Any]:
         """The arguments with a sighting for each tensor. Every op comes through here."""
-        seen = []
-        for value in values:
+        seen = list(values)
+        for position, value in compress(enumerate(values), may_be_value):
             cls = type(value)
             if cls is _Parameter and not self.op.writes:
-                value = weakref.ref(value)  # enough until something writes to it: see `_at_hand`
+                # Enough until something writes to it: see `_at_hand`.
+                seen[position] = weakref.ref(value)
             elif cls is Tensor:
-                tensor = value
                 try:
-                    value = _sight(tensor)
+                    seen[position] = sighting = _sight(value)
                 except RuntimeError:
-                    seen.append(_seen_odd(tensor))
+                    seen[position] = _seen_odd(value)
                     continue
-                content = value.content
+                content = sighting.content
                 self.expects_mask |= content.may_hold_mask
-                if value.attached and not (content.is_result or content.maker):
-                    content.maker = maker_of(tensor)
+                if sighting.attached and not (content.is_result or content.maker):
+                    content.maker = maker_of(value)
             elif cls is float:
                 self.expects_mask |= not math.isfinite(value)
             elif cls is list or cls is tuple:
-                value = self._seen(value) if value and type(value[-1]) is not int else value
-            elif cls not in _ATOMS and isinstance(value, (Tensor, UntypedStorage)):
-                value = _seen_odd(value)
-            seen.append(value)
+                if value and type(value[-1]) is not int:
+                    seen[position] = self._seen(value, _ALL)
+            elif isinstance(value, (Tensor, UntypedStorage)):
+                seen[position] = _seen_odd(value)
         return seen
 
     def before_write(self, targets: list[Tensor], old_part: Tensor | None) -> None:
@@ -141,7 +143,8 @@ class LateOp:
     def _settle(self, _: list[float]) -> None:
         is_bad = False
         for extent in self.extents:
-            is_bad |= extent is not None and not (extent.low > -math.inf and extent.high < math.inf)
+            if extent is not None and not -_INFINITY < extent.low <= extent.high < _INFINITY:
+                is_bad = True
         if is_bad and self._is_scaled_too_far():
             link = Link(v.Made, self.op.label, self.snapshot, INF, is_scaler_overflow=True)
             result = Operand("result", self.results[0])

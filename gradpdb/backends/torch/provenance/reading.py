@@ -11,7 +11,7 @@ from torch import Tensor
 from .... import frames
 from ....model import Absent, describe
 from ..compat import devices, memory
-from ..record.gauges import norms_of
+from ..record.gauges import norms_of, read
 from ..record.history import HUGE
 from ..record.holding import evidence
 from ..record.pending import is_captured
@@ -61,7 +61,7 @@ def when_read(
     if is_late:
         _checks.later(norms, then)
     else:
-        then(torch.stack(norms).tolist() if len(norms) > 2 else [each.item() for each in norms])
+        then(read(norms))
 
 
 class Operand:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ _MOST_TENSORS, _MOST_BYTES = 256, 8 << 20
 #: The CPU's fused norm is not vectorised: beyond this many elements, `aminmax` is quicker there.
 _FUSED_ON_CPU = 256
 _FUSED_TYPES = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+_dtype, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 
 
 class Extent:
@@ -117,7 +118,7 @@ def norms_of(tensors: list[Tensor]) -> list[Tensor]:
     """Euclidean, on the device. Those of float16 tensors would overflow in float16."""
     if not tensors:
         return []
-    dtypes = {each.dtype for each in tensors}
+    dtypes = set(map(_dtype, tensors))
     if not dtypes.isdisjoint(FLOAT8):
         tensors = list(map(widened, tensors))
     if dtypes == {torch.float16}:
@@ -127,9 +128,8 @@ def norms_of(tensors: list[Tensor]) -> list[Tensor]:
 
 def read(numbers: Sequence[Tensor]) -> list[float]:
     """The values of one-element tensors, with one host read for each device."""
-    if numbers and numbers[0].is_cpu:
-        with suppress(RuntimeError):  # some are on another device
-            return torch.stack(tuple(numbers)).tolist()
+    if all(map(_is_cpu, numbers)):
+        return list(map(Tensor.item, numbers))
     groups: dict[tuple[int, torch.dtype], list[int]] = {}
     for position, number in enumerate(numbers):
         groups.setdefault((number.get_device(), number.dtype), []).append(position)

@@ -67,6 +67,15 @@ class HeldTensor(frames.Held):
             original = memory.revived(self.original())
             return original if original is not None and original.is_set_to(copy) else copy
 
+    def is_as(self, original: Tensor) -> bool:
+        """Whether the tensor that it was taken from is unchanged."""
+        storage = original.untyped_storage()  # assigning to `.data` changes it
+        if storage is not (self.storage if self.kept is None else self.kept.get()):
+            return False
+        if self.clock != _storages.clock and _storages.written_after(storage, self.clock):
+            return False
+        return self.version < 0 or self.version == memory.counted_version(original)
+
     def is_stale(self) -> bool:
         storage, original = self.memory(), self.original()
         if storage is not None and _storages.written_after(storage, self.clock):
@@ -98,25 +107,15 @@ class _Odd(frames.Held):
 def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.Held:
     if type(tensor) not in PLAIN_TYPES:
         with dispatch.no_torch_function():
-            return previous if _is_current(tensor, previous) else _hold_odd(tensor, previous)  # type: ignore[no-any-return]
-    if type(previous) is HeldTensor and _is_current(tensor, previous):
-        return previous  # type: ignore[no-any-return]
+            is_same = type(previous) is HeldTensor and previous.original() is tensor
+            return previous if is_same and previous.is_as(tensor) else _hold_odd(tensor, previous)  # type: ignore[no-any-return]
+    if type(previous) is HeldTensor and previous.original() is tensor and previous.is_as(tensor):
+        return previous
     if memory.is_surely_dense(tensor) and not (
         tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
     ):
         return HeldTensor(tensor)
     return _hold_odd(tensor, previous)
-
-
-def _is_current(tensor: Tensor, held: Any) -> bool:
-    if type(held) is not HeldTensor or held.original() is not tensor:
-        return False
-    storage = tensor.untyped_storage()  # assigning to `.data` changes it
-    if storage is not (held.storage if held.kept is None else held.kept.weak()):
-        return False
-    if held.clock != _storages.clock and _storages.written_after(storage, held.clock):
-        return False
-    return held.version < 0 or held.version == memory.version(tensor)
 
 
 def _hold_odd(tensor: Tensor, previous: Any) -> frames.Held:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import takewhile
+from operator import attrgetter, methodcaller
 from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any
@@ -24,6 +25,8 @@ from ..compat import autodiff, dispatch, dynamo
 from .recording import AnomalyMode, RunningPass, recording
 from .tokens import Token
 
+_store, _has_function_mode = frames.store, dispatch.has_function_mode
+_metadata, _token_in = attrgetter("metadata"), methodcaller("get", "traceback_")
 _COMPOSITE_CODE = dispatch.call_composite.__code__
 
 
@@ -77,6 +80,11 @@ def token_of(node: Any) -> Token | None:
     return token if type(token) is _ReportingToken else None
 
 
+def tokens_of(nodes: list[Any]) -> list[Any]:
+    """Each is None, a token, or the text that torch's own anomaly mode left."""
+    return list(map(_token_in, map(_metadata, nodes)))
+
+
 def parent_of(node: Any) -> Any:
     return node.metadata.get("parent_")
 
@@ -122,14 +130,10 @@ def capture(depth: int = 1, has_made_node: bool = False) -> Snapshot | None:
     For an op that has just made its node, that node's snapshot serves.
     """
     frame = sys._getframe(depth).f_back
-    return (frames.store.latest_at(frame) if has_made_node else None) or _capture(frame)
-
-
-def _capture(frame: FrameType | None) -> Snapshot | None:
-    if not dispatch.has_function_mode():
-        return frames.store.capture(frame)
+    if not _has_function_mode():
+        return _store.capture(frame, not has_made_node)
     with dispatch.no_torch_function():
-        return frames.store.capture(frame)
+        return _store.capture(frame, not has_made_node)
 
 
 def install(undo: ExitStack) -> None:
@@ -152,8 +156,7 @@ def install(undo: ExitStack) -> None:
         order = 0
         try:
             if not session.pauses and not dispatch.is_tracing():
-                frame = sys._getframe().f_back
-                nodes.last_made_at = instruction_at(frame)
+                frame = caller = sys._getframe().f_back
                 while frame is not None and frame.f_code is _COMPOSITE_CODE:
                     frame = frame.f_back and frame.f_back.f_back  # two frames of gradpdb's
                 by_engine = frame is None or frame.f_code is autodiff.ENGINE_CODE
@@ -163,10 +166,15 @@ def install(undo: ExitStack) -> None:
                     call, order = running.call, running.order
                 if by_engine:
                     snapshot = call
+                elif _has_function_mode():
+                    nodes.last_made_at = instruction_at(caller)
+                    with dispatch.no_torch_function():
+                        snapshot = _store.capture(frame)
                 else:
-                    snapshot = _capture(frame)
-                    if whole and call is None and get_ident() in whole:
-                        whole[get_ident()] = snapshot
+                    nodes.last_made_at = caller and (caller.f_code, caller.f_lasti)
+                    snapshot = _store.capture(frame)
+                if whole and call is None and not by_engine and get_ident() in whole:
+                    whole[get_ident()] = snapshot
         except Exception as error:
             report_fault("recording a node", error)
         nodes.count += 1

@@ -1,7 +1,9 @@
 """What sort of thing each operator and each graph node is."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -61,6 +63,7 @@ _BOUNDED = _names("relu tanh sigmoid hardtanh abs neg")
 _WORKHORSES = _names("""
     mm addmm bmm convolution native_layer_norm native_batch_norm softmax log_softmax sum mean
 """)
+_PLAIN_ARGUMENT = re.compile(r"(Optional\[)?(List\[)?(int|bool|str|Device)\]*")
 _LAYOUT_ONLY = _names("resize resize_as record_stream")
 
 
@@ -82,6 +85,13 @@ class Op:
         self.tensor_positions = [
             n for n, each in enumerate(arguments) if str(each.type) == "Tensor"
         ]
+        #: For each argument, whether it may be or hold a tensor or a float. Sizes and flags are
+        #: most of those of a convolution.
+        self.may_be_value: Iterable[bool] = (
+            [not _PLAIN_ARGUMENT.fullmatch(str(each.type)) for each in arguments]
+            if schema
+            else repeat(True)
+        )
         self.writes = [
             (position, argument.name)
             for position, argument in enumerate(arguments)
@@ -91,6 +101,12 @@ class Op:
         self.outs = {argument.name for argument in arguments if argument.is_out}
         #: Batch norm updates its running statistics without declaring it.
         self.plain_result = not {"running_mean", "training"} <= set(self.argument_names)
+        #: Where it then has the running mean, the running variance and that flag.
+        self.statistics_at = [
+            self.argument_names.index(name)
+            for name in ("running_mean", "running_var", "training")
+            if not self.plain_result
+        ]
         self.is_foreach = self.name.startswith("foreach_")
         self.is_pointwise = torch.Tag.pointwise in tags or self.name in ("to_copy", "dropout")
         self.has_indices = [r.name for r in getattr(schema, "returns", ())] == ["values", "indices"]
@@ -161,15 +177,15 @@ def results_of(op: Op, args: Any, kwargs: dict[str, Any], returned: Any) -> list
     if op.writes:
         results += [t for t in written_by(op, args, kwargs) if all(t is not r for r in results)]
     elif not op.plain_result:
-        named = dict(zip(op.argument_names, args, strict=False))
-        if named.get("training"):  # its schema does not declare these writes
-            results += [named["running_mean"], named["running_var"]]
+        mean, variance, is_training = op.statistics_at
+        if is_training < len(args) and args[is_training]:
+            results += args[mean], args[variance]
     return results
 
 
 def worth_checking(op: Op, results: list[Tensor]) -> list[Tensor]:
     """Of a normalisation's. A running variance, which is last, can overflow all by itself."""
-    return results[:1] if op.plain_result else results[:1] + results[1:][-1:]
+    return results[:1] if op.plain_result or len(results) == 1 else [results[0], results[-1]]
 
 
 @cache

@@ -7,6 +7,7 @@ numbers on the device, with a function to call when they have been read, and `fl
 import os
 import threading
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from ..compat import autodiff, devices
 from ..tensors import quiet
 from .gauges import Gauges
 from .sightings import Sightings
-from .storages import Storages
+from .storages import StorageRecord, Storages
 
 #: With no backward call to do it, read after this many checks.
 _MOST_WAITING = 20_000
@@ -33,6 +34,8 @@ class PendingChecks:
         #: What `flush` reads besides the checks' own numbers, and the tensors that they refer to.
         self.gauges = Gauges()
         self.sightings = Sightings(storages)
+        #: By id: the records of booleans and integers that may turn out to tell of a bad value.
+        self.undecided: dict[int, StorageRecord] = {}
         self._lock = threading.RLock()
 
     def configure(self) -> None:
@@ -44,7 +47,7 @@ class PendingChecks:
     def later(self, numbers: Sequence[Tensor], then: Then) -> None:
         """Call `then` with the values of these one-element tensors, at the next `flush`."""
         if numbers:
-            for each in {number.get_device(): number for number in numbers}.values():
+            for each in dict(zip(map(Tensor.get_device, numbers), numbers, strict=True)).values():
                 self.gauges.wait_for(devices.stream_of(each))
         self.waiting.append((numbers, then))
         if len(self.waiting) > _MOST_WAITING and autodiff.current_task() == -1:
@@ -67,14 +70,16 @@ class PendingChecks:
             values = iter(self.gauges.read([each for numbers, _ in batch for each in numbers]))
             for numbers, then in batch:
                 try:
-                    then([next(values) for _ in numbers] if numbers else [])
+                    then(list(islice(values, len(numbers))))
                 except Exception as error:
                     report_fault("following a non-finite value", error)
             if not self.waiting:  # or else another thread has made checks meanwhile
                 self.sightings.clear()
+                self.undecided.clear()
 
     def clear(self) -> None:
         self.waiting.clear()
+        self.undecided.clear()
         self.gauges.clear()
         self.sightings.clear()
 

@@ -15,7 +15,7 @@ from .tokens import Token
 
 _budget = frames.store.budget
 _Parameter = torch.nn.Parameter
-_new_tuple = tuple.__new__
+_new_tuple, _SMALL = tuple.__new__, frames.SMALL
 
 
 class Maker(NamedTuple):
@@ -30,34 +30,21 @@ class Maker(NamedTuple):
 class Content:
     """What one block of memory holds from one write to the next."""
 
-    __slots__ = (
-        "is_measured",
-        "is_rectified",
-        "is_result",
-        "maker",
-        "may_hold_mask",
-        "memory",
-        "pin",
-        "record",
-        "size",
-    )
-
-    def __init__(self, record: StorageRecord, size: int, pin: object) -> None:
-        self.record = record
-        self.size = size
-        #: Keeps the memory, for as long as the budget allows.
-        self.pin = pin
-        #: Gives the memory or a copy of it; or None, once that is freed or written over.
-        self.memory: Callable[[], UntypedStorage | None] = record
-        #: Whether an op of the graph was seen to write it.
-        self.is_result = False
-        #: Whether a gauge has been asked to measure it.
-        self.is_measured = False
-        #: Whether `relu_` has changed its negative elements since.
-        self.is_rectified = False
-        self.maker: Maker | None = None
-        #: Whether an infinity is to be expected in it, and the sign of one would then matter.
-        self.may_hold_mask = record.taint is not None
+    record: StorageRecord
+    size: int
+    #: Gives the memory or a copy of it; or None, once that is freed or written over.
+    memory: Callable[[], UntypedStorage | None]
+    #: Keeps the memory, for as long as the budget allows.
+    pin: object = None
+    #: Whether an op of the graph was seen to write it.
+    is_result = False
+    #: Whether a gauge has been asked to measure it.
+    is_measured = False
+    #: Whether `relu_` has changed its negative elements since.
+    is_rectified = False
+    maker: Maker | None = None
+    #: Whether an infinity is to be expected in it, and the sign of one would then matter.
+    may_hold_mask = False
 
 
 class Sighting(NamedTuple):
@@ -81,7 +68,8 @@ class Sighting(NamedTuple):
         return self.shape.numel() * self.dtype.itemsize >= self.content.size
 
     def overwritten(self) -> "Sighting":
-        content = Content(self.content.record, self.content.size, None)
+        content = Content()
+        content.record, content.size = self.content.record, self.content.size
         content.memory = _overwritten
         return self._replace(content=content)
 
@@ -104,16 +92,20 @@ class Sightings:
         storage = tensor.untyped_storage()
         content = self.contents.get(id(storage))
         if content is None or content.record() is not storage:  # that id has been used again
-            size = storage.nbytes()
-            pin: object = None
-            if size <= frames.SMALL:
-                pin = storage
+            content = self.contents[id(storage)] = Content()
+            content.record = content.memory = record = self._record_of(storage)
+            content.size = size = storage.nbytes()
+            if size <= _SMALL:
+                content.pin = storage
             elif keep and type(tensor) is not _Parameter:
-                pin = _budget.keep(storage, size)
-            content = self.contents[id(storage)] = Content(self._record_of(storage), size, pin)
-        layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+                content.pin = _budget.keep(storage, size)
+            if record.taint is not None:
+                content.may_hold_mask = True
+        shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
         # `Sighting(...)` would run a Python function for each operand of each op.
-        return _new_tuple(Sighting, (content, *layout, tensor.requires_grad))
+        return _new_tuple(
+            Sighting, (content, shape, stride, offset, tensor.dtype, tensor.requires_grad)
+        )
 
     def before_write(self, targets: list[Tensor], copy: bool) -> list[Content]:
         """End their contents, and give those. With `copy`, keep a lone target's if it is cheap."""

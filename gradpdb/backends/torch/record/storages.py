@@ -90,10 +90,15 @@ class Storages:
         else:
             self._derived[record.key] = weakref.ref(storage, partial(self._derived.pop, record.key))
 
-    def note_write(self, storage: UntypedStorage) -> StorageRecord:
-        record = self.record_of(storage)
-        record.written = self.clock = self.clock + 1
-        return record
+    def note_writes(self, tensors: list[Tensor]) -> dict[int, int]:
+        """Gives the id of each one's storage, with the tensor's version before the write."""
+        self.clock = clock = self.clock + 1
+        versions, records = {}, self._records
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            (records.get(id(storage)) or self.record_of(storage)).written = clock
+            versions[id(storage)] = memory.version(tensor)
+        return versions
 
     def written_after(self, storage: UntypedStorage, clock: int) -> bool:
         record = self._records.get(id(storage))

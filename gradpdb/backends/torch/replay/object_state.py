@@ -4,6 +4,7 @@ import io
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,12 +39,15 @@ class ObjectStates:
         self.dicts = reach.dicts
         self._entries = list(map(dict.copy, reach.dicts))
         self.collections = reach.collections
-        self._items: list[Any] = [
-            list(each) if len(each) <= length else Ends(each) for each in reach.collections
-        ]
+        self._items: list[Any] = []
+        for each in reach.collections:
+            self._items.append(list(each) if len(each) <= length else Ends(each))
         self.variables = reach.variables
-        self._values = [read_variable(*each) for each in reach.variables]
-        self._arrays = [(a, a.copy()) for a in reach.arrays if a.nbytes <= most and can_save(a)]
+        self._values = list(starmap(read_variable, reach.variables))
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+        for array in reach.arrays:
+            if array.nbytes <= most and can_save(array):
+                self._arrays.append((array, array.copy()))
         if reach.resized:
             self._let_go(reach.resized)
         self._leaves: list[tuple[Tensor, bool, Tensor | None]] = []

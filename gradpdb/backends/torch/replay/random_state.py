@@ -3,6 +3,7 @@
 import ctypes
 import random
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -25,10 +26,23 @@ Generator = (
 )
 NamedGenerators = list[tuple[str, Generator]]
 
+_WITHOUT_OWN = {torch.device("cpu"), torch.device("meta")}
 #: The size of a Mersenne Twister's key and position.
 _TWISTER_BYTES = 625 * 4
 #: Those bytes of numpy's global generator when its state was last read, and that state.
 _last_numpy: tuple[bytes, Mapping[str, Any]] | None = None
+
+
+def _memory_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address))
+
+
+#: The generator behind the functions of `random`, and its native part without the object's header.
+_PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_PYTHON_MEMORY = _memory_at(id(_PYTHON), random.Random.__mro__[1].__basicsize__)[
+    object.__basicsize__ :
+]
+_last_python: tuple[object, object] = None, None
 
 
 def global_generators(in_use: Iterable[torch.device] = (), numpy: bool = True) -> NamedGenerators:
@@ -39,10 +53,8 @@ def global_generators(in_use: Iterable[torch.device] = (), numpy: bool = True) -
     found: NamedGenerators = [("torch", torch.default_generator), ("random", random)]
     if numpy:
         found.append(("numpy", np.random))
-    for device in {*in_use, *devices.current()}:
-        if device.type not in ("cpu", "meta") and not devices.is_capturing(
-            devices.stream_on(device)
-        ):
+    for device in {*in_use, *devices.current()} - _WITHOUT_OWN:
+        if device.type != "cpu" and not devices.is_capturing(devices.stream_on(device)):
             found.append((str(device), device))
     return found
 
@@ -53,8 +65,7 @@ class RandomStates:
     __slots__ = ("_saved",)
 
     def __init__(self, generators: NamedGenerators) -> None:
-        with quiet():
-            self._saved = [(name, each, _state_of(each)) for name, each in generators]
+        self._saved = [(name, each, _state_of(each)) for name, each in generators]
 
     def restore(self) -> None:
         for _, generator, state in self._saved:
@@ -96,14 +107,15 @@ def _are_equal(left: Any, right: Any) -> bool:
 def _state_of(generator: Generator) -> Any:
     """In the form that its library gives. None for one that has no state to read."""
     if generator is random:
-        return random.getstate()
+        return _python_state()
     if generator is np.random:
         return _numpy_state()
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
+    if generator is torch.default_generator or isinstance(generator, torch.Generator):
+        return generator.get_state()  # it runs no op
     if isinstance(generator, torch.device):
         read = getattr(getattr(torch, generator.type, None), "get_rng_state", None)
-        return read and read(generator)
+        with quiet():
+            return read and read(generator)
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -111,18 +123,33 @@ def _state_of(generator: Generator) -> Any:
     return None if isinstance(generator, random.SystemRandom) else generator.getstate()
 
 
-def _numpy_state() -> Mapping[str, Any]:
+def _python_state() -> object:
     """Reading it is slow, and most steps draw nothing: see first whether its memory has changed."""
+    global _last_python
+    mark = _PYTHON_MEMORY.tobytes(), _PYTHON.gauss_next
+    if _last_python[0] != mark:
+        _last_python = mark, _PYTHON.getstate()
+    return _last_python[1]
+
+
+def _numpy_state() -> Mapping[str, Any]:
+    """In the same way as Python's."""
     global _last_numpy
     source = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(source) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
-    memory = ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
+    memory = _memory_of(source).tobytes()
     last = _last_numpy
     # Normal numbers are made in pairs. Handing out the second changes the state, not that memory.
     if last is None or last[0] != memory or last[1]["has_gauss"]:
         last = _last_numpy = (memory, np.random.get_state(legacy=False))
     return last[1]
+
+
+@lru_cache(maxsize=1)
+def _memory_of(twister: np.random.MT19937) -> memoryview:
+    """The cache keeps the twister, and so this memory, alive."""
+    return _memory_at(twister.ctypes.state_address, _TWISTER_BYTES)
 
 
 def _set_state(generator: Generator, state: Any) -> None:

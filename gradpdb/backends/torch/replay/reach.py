@@ -4,6 +4,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Iterable
+from itertools import repeat
 from types import (
     BuiltinMethodType,
     CellType,
@@ -15,6 +16,7 @@ from types import (
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from ..compat import dispatch
@@ -36,7 +38,7 @@ MutableCollection = list[Any] | set[Any] | deque[Any]
 Named = tuple[str, object]
 
 _PLAIN = frozenset((int, float, bool, str, bytes, complex, type(None)))
-_NO_STATE = _PLAIN | {ModuleType, FunctionType, type}
+_NO_STATE = _PLAIN | {ModuleType, FunctionType, type, torch.device, torch.dtype}
 _MOST_OBJECTS = 200_000
 
 
@@ -129,7 +131,8 @@ class Reach:
         """Walk from a variable, which may itself be bound anew. Returns its value."""
         self.variables.append((holder, name))
         value = read_variable(holder, name)
-        if type(value) not in (_PLAIN if self.limits.thorough else _NO_STATE):
+        is_new = id(value) not in self.seen
+        if is_new and type(value) not in (_PLAIN if self.limits.thorough else _NO_STATE):
             self.add(name, value)
         return value
 
@@ -156,7 +159,7 @@ class Reach:
             return [] if wrapped is None else [wrapped]
         namespace, cells = function.__globals__, function.__closure__ or ()
         values = list(map(self.add_variable, cells, function.__code__.co_freevars))
-        values += [self.add_variable(namespace, name) for name in names if name in namespace]
+        values += map(self.add_variable, repeat(namespace), filter(namespace.__contains__, names))
         return [each for each in values if type(each) is FunctionType]
 
     def _note(self, name: str, value: Any, depth: int) -> list[tuple[object, object]]:

@@ -2,8 +2,6 @@
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -118,10 +116,14 @@ def current() -> Training:
     return _current.lent or _current.own
 
 
-@contextmanager
-def using(training: Training) -> Iterator[None]:
-    before, _current.lent = _current.lent, training
-    try:
-        yield
-    finally:
-        _current.lent = before
+class using:
+    """A block in which `current` gives this one. Each watched step is one, so it is lean."""
+
+    def __init__(self, training: Training) -> None:
+        self._training = training
+
+    def __enter__(self) -> None:
+        self._before, _current.lent = _current.lent, self._training
+
+    def __exit__(self, *details: object) -> None:
+        _current.lent = self._before

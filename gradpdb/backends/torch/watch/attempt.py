@@ -1,6 +1,7 @@
 """One watched run of a step, and the diagnosis if it fails."""
 
 import sys
+from itertools import repeat
 
 import torch
 
@@ -23,6 +24,7 @@ from .step_state import StepParts, StepState
 from .undo import Undo
 
 _DEFAULTS = Options()
+_OPTIMIZER = repeat(torch.optim.Optimizer)
 
 
 class Attempt:
@@ -44,10 +46,10 @@ class Attempt:
         if habits.undoes:
             undo = Undo(before.parameters, habits.midway, keeps_updates or habits.steps == 1)
         # An optimizer of another sort runs no hooks.
-        has_hooks = [isinstance(each, torch.optim.Optimizer) for each in step.optimizers]
-        at_once = not (has_hooks and all(has_hooks))
-        options = session.options() if session.recording() else _DEFAULTS
-        options = options if options.checks_values else _DEFAULTS
+        at_once = not (step.optimizers and all(map(isinstance, step.optimizers, _OPTIMIZER)))
+        options = _DEFAULTS
+        if session.recording() and session.options().checks_values:
+            options = session.options()
         self.observer = Observer(
             before.parameters,
             options if habits.silent is None else habits.silent.options,

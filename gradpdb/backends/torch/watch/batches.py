@@ -61,6 +61,6 @@ def _snapshot_at(asked_at: dict[int, int]) -> frames.Snapshot | None:
         if id(code) in asked_at and frames.owner_of(code.co_filename) != "framework":
             if (snapshot := frames.store.capture(frame)) is not None:
                 snapshot = snapshot.lasting()
-                snapshot.lasti, snapshot.caller = asked_at[id(code)], None
+                snapshot.lasti, snapshot.outer = asked_at[id(code)], None
             return snapshot
     return None

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from itertools import islice
+from itertools import filterfalse, islice
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,11 @@ from ....model import Finding
 from ....runtime.options import Options
 from ..compat import devices, memory, training
 from ..detect import scaler
-from ..tensors import INF, NAN, all_kinds_of, bad_mask, floats, quiet, widened
+from ..tensors import INF, NAN, all_kinds_of, are_strided, bad_mask, floats, quiet, widened
 from .silent_checks import Spike
 
 _FUSABLE = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+_grad, _is_meta, _second = attrgetter("grad"), attrgetter("is_meta"), itemgetter(1)
 #: Left by the last healthy check, to be used again.
 _clear_flags: dict[torch.device, Tensor] = {}
 
@@ -45,12 +47,13 @@ def check(
     alarm if any does.
     """
     with quiet():
-        gradients = [each.grad for each in parameters]
-        flags = _flags(losses, gradients, [result for _, result in results])
-        if any(devices.is_capturing(devices.stream_of(each)) for each in flags):
+        gradients = list(map(_grad, parameters))
+        by_device = _flags(losses, gradients, list(map(_second, results)))
+        flags = list(by_device.values())
+        if any(map(devices.is_capturing, map(devices.stream_of, flags))):
             return None
         if not _is_any_set(flags, together):
-            _clear_flags.update({each.device: each for each in flags})
+            _clear_flags.update(by_device)
             return None
         loss = 0
         for each in losses:
@@ -77,19 +80,22 @@ def _failing(value: object, options: Options) -> int:
     return kinds if options.fails(kinds & NAN > 0, kinds & INF > 0) else 0
 
 
-def _flags(losses: list[Tensor], gradients: list[Any], others: list[Any]) -> list[Tensor]:
+def _flags(
+    losses: list[Tensor], gradients: list[Any], others: list[Any]
+) -> dict[torch.device, Tensor]:
     """One for each device. It is set if anything there may not be finite."""
-    plain = [g for g in gradients if type(g) is Tensor and g.layout is torch.strided]
-    if len(plain) < len(gradients):
+    plain = gradients
+    if not are_strided(gradients):
+        plain = [each for each in gradients if are_strided([each])]
         ids = set(map(id, plain))
         others = [*others, *(each for each in gradients if id(each) not in ids)]
     flags: dict[torch.device, Tensor] = {}
     others = [*others, *_fuse([*losses, *plain], flags)]
-    if rest := [tensor for tensor in map(floats, others) if tensor is not None]:
+    if others and (rest := [tensor for tensor in map(floats, others) if tensor is not None]):
         norms = list(memory.foreach_norm(list(map(widened, rest))))
         for norm in _fuse(norms, flags):
             flags[norm.device] += bad_mask(norm)
-    return list(flags.values())
+    return flags
 
 
 def _fuse(tensors: list[Tensor], flags: dict[torch.device, Tensor]) -> list[Tensor]:
@@ -115,12 +121,12 @@ def _one(device: torch.device) -> Tensor:
 
 
 def _is_any_set(flags: list[Tensor], on_any_rank: bool) -> bool:
-    flags = [each for each in flags if not each.is_meta]
+    flags = list(filterfalse(_is_meta, flags))
     if on_any_rank and flags:
         device = _accepted_by_group([each.device for each in flags])
         flags = [torch.stack([each.to(device) for each in flags]).sum()]
         torch.distributed.all_reduce(flags[0])
-    return any(each.item() for each in flags)
+    return any(map(Tensor.item, flags))
 
 
 def _accepted_by_group(in_use: list[torch.device]) -> torch.device:

@@ -67,7 +67,7 @@ class Habits:
 
     def drop_garbage(self) -> None:
         """Let go of the containers that the program has dropped."""
-        for table in (self.active, self.passive):
+        for table in filter(None, (self.active, self.passive)):
             for key in [key for key in table if sys.getrefcount(table[key]) <= 2]:
                 del table[key]
 

@@ -101,11 +101,6 @@ def _wrappers(scale: Any, step: Any, dynamo_is_loaded: bool) -> tuple[Any, ...]:
     return (("scale", scale, watched_scale), ("step", step, watched_step)), *_update_hooks()
 
 
-def _is_tracing() -> bool:
-    """Whether torch is running with tensors that have no values."""
-    return dispatch.mode_count() > 0 and dynamo.is_compiling()
-
-
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo must not trace a listener. Asking for that would load it, which takes seconds."""
     if not dynamo.is_loaded():
@@ -122,8 +117,10 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _backward(call: BackwardCall, proceed: Callable[[], Any]) -> Any:
-    listener = current()
-    if listener is None or autodiff.current_task() != -1 or _is_tracing():
+    listener = _local.listener
+    if listener is None or session.pauses or autodiff.current_task() != -1:
+        return proceed()
+    if dispatch.mode_count() and dynamo.is_compiling():  # its tensors have no values
         return proceed()
     return listener.backward(call, proceed)
 

@@ -110,7 +110,7 @@ class Observer:
             with contained("keeping the gradients"):
                 self.undo.before_backward(self.updates, call.accumulates)
         self.passes += 1
-        if self.silent is not None:
+        if self.silent is not None and call.accumulates:
             with contained("noting a loss"):
                 self.silent.before_backward(call)
         if self.arrivals is not None:
@@ -259,6 +259,9 @@ class Observer:
 
 
 def losses_of(call: BackwardCall) -> list[Tensor]:
+    losses = []
     with quiet():
-        scalars = [each for each in call.roots if isinstance(each, Tensor) and each.numel() == 1]
-        return [each.detach() for each in map(floats, scalars) if each is not None]
+        for root in call.roots:
+            if (loss := floats(root)) is not None and root.numel() == 1:
+                losses.append(loss.detach())
+    return losses

@@ -310,7 +310,7 @@ class ScriptWatcher:
             if not self._scaler_updates:
                 self._check_update(optimizer)
             if self._silent is not None and not self._records:
-                self._check_update(optimizer, for_spike=True)
+                self._check_for_spike(optimizer)
         if self._running is not None:
             observer = self._running.observer
             observer.updates.append(Update(optimizer))
@@ -318,23 +318,32 @@ class ScriptWatcher:
                 with contained("keeping the weights"):
                     observer.undo.before_update(optimizer)
 
-    def _check_update(self, optimizer: Any, for_spike: bool = False) -> None:
+    def _check_update(self, optimizer: Any) -> None:
         """A line since the backward call may have spoiled the gradients."""
         if self._records:
             with contained("finding the training step"):
                 self._loops.learn_update()
             return
+        self._current()
+        if self._checked is not None and not _stamps(parameters_of(optimizer)) <= self._checked:
+            self._look(lambda observer: observer.gate(optimizer))
+
+    def _check_for_spike(self, optimizer: Any) -> None:
+
+        def check(observer: Observer) -> None:
+            observer.silent = self._silent
+            observer.look_for_silent(optimizer)
+            observer.gate()
+
+        self._look(check)
+
+    def _look(self, check: Callable[[Observer], None]) -> None:
+        """At an update, which may be inside the running step or outside any."""
         running = self._current()
-        is_checked = self._checked is None or _stamps(parameters_of(optimizer)) <= self._checked
-        if is_checked and not for_spike:
-            return
         is_inside = running is not None and running.observer.passes > 0
         observer = running.observer if running and is_inside else Observer([], self._options)
         with suppress(Halt):
-            if for_spike:
-                observer.silent = self._silent
-                observer.look_for_silent(optimizer)
-            observer.gate(None if for_spike else optimizer)
+            check(observer)
         if running is not None and is_inside and observer.alarm is not None:
             self._failed(running)
         elif observer.alarm is not None:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ....model import Finding, Stack
@@ -20,7 +19,7 @@ from ..compat.autodiff import BackwardCall
 from ..compat.training import parameters_of
 from ..detect.spike import terms_of
 from ..record.gauges import norms_of, read
-from ..tensors import floats, quiet
+from ..tensors import are_strided, floats, quiet
 from ..training import starvation, updates
 from ..training.passes import SAMPLED_CALLS
 from ..training.state import Course, Training
@@ -31,7 +30,7 @@ _SAMPLE_EVERY = 2048
 _WEIGH_EVERY = 32
 #: A step that makes no update in this many calls is not expected to make one.
 _MOST_CALLS_PER_UPDATE = 64
-_PLAIN, _STRIDED, _layout = {Tensor}, {torch.strided}, attrgetter("layout")
+_grad = attrgetter("grad")
 
 
 class Spike(NamedTuple):
@@ -74,7 +73,7 @@ class SilentChecks:
         return ("spike" in checks and is_sample) or self.options.predicate is not None
 
     def before_backward(self, call: BackwardCall) -> None:
-        if "spike" in self._checks and call.accumulates:
+        if "spike" in self._checks:
             self.training.terms = terms_of(call.roots)
 
     def at_update(self, optimizer: Any, losses: Sequence[Tensor], scale: Tensor | None) -> Reading:
@@ -90,12 +89,16 @@ class SilentChecks:
                 return Reading(failure=starved)
         if "spike" not in self._checks:
             return Reading()
-        weights = parameters if course.norms.updates % _WEIGH_EVERY == 0 else []
+        weight_keys: list[int] = []
         with quiet():
-            keys, gradients = _readable(keys, [each.grad for each in parameters])
-            weight_keys, weights = _readable(list(map(id, weights)), weights)
-            scalars = [x.sum() if x.ndim else x for x in (*losses, scale) if x is not None]
-            numbers = read(norms_of(gradients + weights) + scalars)
+            keys, tensors = _readable(keys, list(map(_grad, parameters)))
+            if course.norms.updates % _WEIGH_EVERY == 0:
+                weight_keys, weights = _readable(course.parameters, parameters)
+                tensors = tensors + weights
+            on_device = norms_of(tensors)
+            for each in losses if scale is None else (*losses, scale):
+                on_device.append(each.sum() if each.ndim else each)
+            numbers = read(on_device)
         norms = numbers[: len(keys)]
         if scale is not None:
             divisor = numbers.pop()
@@ -113,7 +116,7 @@ class SilentChecks:
 
 def _readable(keys: list[int], values: list[Any]) -> tuple[list[int], list[Tensor]]:
     """The values that are tensors of floats, in a form that a norm can read, and their keys."""
-    if set(map(type, values)) <= _PLAIN and set(map(_layout, values)) <= _STRIDED:
+    if are_strided(values):
         return keys, values
     pairs = [
         (key, each) for key, each in zip(keys, map(floats, values), strict=True) if each is not None

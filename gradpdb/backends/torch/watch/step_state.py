@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import starmap
+from operator import attrgetter
 from types import FunctionType
 from typing import Any, Literal
 
@@ -26,6 +28,7 @@ _MODEL = Limits(nbytes=2**18, depth=1, items=16)
 _INPUTS = Limits(nbytes=2**26, depth=5, items=256)
 _AROUND = Limits(nbytes=2**18, depth=2, items=32)
 _REMOTE = Limits(nbytes=2**18, depth=1, items=32)
+_requires_grad = attrgetter("requires_grad")
 #: A layout does not notice a new plain attribute, so it is made anew once in this many steps.
 _RESCAN = 128
 #: Where a step may be undone, trained weights up to this size in all are copied before each.
@@ -49,7 +52,7 @@ class StepParts:
 
     def _walk(self, step: TrainingStep, habits: Habits) -> dict[Zone, Reach]:
         model = Reach(_MODEL)
-        inputs, around, remote = Reach(_INPUTS, model), Reach(_AROUND, model), Reach(_REMOTE, model)
+        reaches: dict[Zone, Reach] = {"model": model}
         for module in step.models:
             self._add_root(model, "", module)
         for loose in (step.tensors, *map(parameters_of, step.optimizers)):
@@ -59,22 +62,27 @@ class StepParts:
             model.dicts += [each for each in optimizer.param_groups if isinstance(each, dict)]
         for number, value in enumerate(step.state):
             model.add(f"state {number}", value)
-        for number, value in enumerate(step.args, 1):
-            inputs.add(f"argument {number}", value)
-        for name, value in step.kwargs.items():
-            inputs.add(name, value)
-        values = [around.add_variable(*each) for each in step.variables]
-        around.add_callables([step.function, *(v for v in values if type(v) is FunctionType)])
+        if step.args or step.kwargs:
+            inputs = reaches["inputs"] = Reach(_INPUTS, model)
+            for number, value in enumerate(step.args, 1):
+                inputs.add(f"argument {number}", value)
+            for name, value in step.kwargs.items():
+                inputs.add(name, value)
+        around = reaches["around"] = Reach(_AROUND, model)
+        values = starmap(around.add_variable, step.variables)
+        around.add_callables([step.function, *[v for v in values if type(v) is FunctionType]])
         for variable in habits.variables.values():
             around.add_variable(*variable)
         for name, module in model.modules:
             self._add_root(model, name, module)
-        for each in habits.active.values():
-            remote.add("state", each)
-        for key, each in habits.passive.items():
-            if key not in model.seen:
-                (remote.dicts if isinstance(each, dict) else remote.collections).append(each)
-        return {"model": model, "inputs": inputs, "around": around, "remote": remote}
+        if habits.active or habits.passive:
+            remote = reaches["remote"] = Reach(_REMOTE, model)
+            for each in habits.active.values():
+                remote.add("state", each)
+            for key, each in habits.passive.items():
+                if key not in model.seen:
+                    (remote.dicts if isinstance(each, dict) else remote.collections).append(each)
+        return reaches
 
     def _add_parameters(self, reach: Reach, tensors: Sequence[Tensor]) -> None:
         for each in tensors:
@@ -125,8 +133,9 @@ class StepState(StepParts):
         super().__init__(step, habits)
         reaches, self._reaches = self._reaches, {}
         with dispatch.no_torch_function():
-            self._trainable = [each.requires_grad for each in self.parameters]
-            devices = self._devices | {each.device for each in self.parameters[:1]}
+            self._trainable = list(map(_requires_grad, self.parameters))
+            if self.parameters:  # the model may have moved since its layout was made
+                self._devices.add(self.parameters[0].device)
         if self._survey is not None:
             self._survey.begin(*self._covered(step, reaches))
         habits.spares.begin_step()
@@ -140,7 +149,7 @@ class StepState(StepParts):
             self._sources += self._survey.sources
             seen = reaches["model"].seen
             generators += [pair for pair in self._survey.generators if id(pair[1]) not in seen]
-        self.random = RandomStates(generators + global_generators(devices))
+        self.random = RandomStates(generators + global_generators(self._devices))
         self.intake = self.new_intake()
 
     def new_intake(self) -> Intake:
@@ -167,7 +176,7 @@ class StepState(StepParts):
             )
         named = (v for reach in reaches.values() for v in reach.variables)
         covered.update(id(read_variable(*v)) for v in named if v[1] in self._habits.resized)
-        return covered, set(map(id, reaches["inputs"].objects))
+        return covered, set(map(id, reaches["inputs"].objects if "inputs" in reaches else ()))
 
     def _saved(self, reach: Reach) -> ObjectStates:
         habits = self._habits

@@ -52,7 +52,7 @@ class Watcher:
         self._recorded_until = 0
         self._has_seen_backward = False
         self._reported: set[object] = set()
-        self._until_next_step = ExitStack()
+        self._until_next_step: ExitStack | None = None
 
     def call(self, step: TrainingStep, skipped: Any = None, scale: float | None = None) -> Any:
         """Run the step. Returns its result, or `skipped`."""
@@ -66,7 +66,9 @@ class Watcher:
     def _call(self, step: TrainingStep, skipped: Any, scale: float | None) -> Any:
         habits, attempt = self._habits, None
         habits.steps += 1
-        self._until_next_step.close()
+        if self._until_next_step is not None:
+            self._until_next_step.close()
+            self._until_next_step = None
         with contained("preparing to watch a step"):
             if self._on_failure == "prompt" and habits.steps.bit_count() == 1:
                 reloading.note_sources()
@@ -214,5 +216,6 @@ class Watcher:
         with contained("skipping a batch"):
             self._skips.move_on(failed)
             if failed.first.stopped_in_backward or not failed.first.stack:  # the caller may update
+                self._until_next_step = self._until_next_step or ExitStack()
                 for state in failed.first.scalers:
                     excuse_scaler(self._until_next_step, state.scaler)
