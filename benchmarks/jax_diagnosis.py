@@ -14,6 +14,7 @@ import sys
 import time
 from functools import partial
 
+import diffrax as dx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +57,22 @@ def residual_network(compile, scanned):
     return partial(compile(jax.grad(loss)), ws), x, x.at[5, 3].set(-1), None
 
 
+def stochastic_paths():
+    """Four paths of a variance, which goes below zero if it is too volatile."""
+
+    def path(volatility, key):
+        drift = dx.ODETerm(lambda t, v, _: 0.04 - v)
+        brownian = dx.VirtualBrownianTree(0, 2, 1e-2, (), key)
+        noise = dx.ControlTerm(lambda t, v, _: volatility * jnp.sqrt(v), brownian)
+        terms, saved = dx.MultiTerm(drift, noise), dx.SaveAt(ts=jnp.linspace(0, 2, 5))
+        return dx.diffeqsolve(terms, dx.Euler(), 0, 2, 0.05, 0.04, saveat=saved).ys
+
+    def loss(volatility):
+        return jax.vmap(partial(path, volatility))(jax.random.split(jax.random.key(0), 4)).mean()
+
+    return jax.jit(jax.grad(loss)), 0.1, 0.9, [0, 3]
+
+
 WORKLOADS = {
     "50,000 small steps, bad at 7": partial(training_scan, 50_000, 3, 4, 7),
     "50,000 small steps, bad at the last": partial(training_scan, 50_000, 3, 4, 49_999),
@@ -63,6 +80,7 @@ WORKLOADS = {
     "48 layers, jitted": partial(residual_network, jax.jit, False),
     "48 layers, scanned": partial(residual_network, jax.jit, True),
     "48 layers, eager": partial(residual_network, lambda f: f, False),
+    "Diffrax, an SDE under vmap": stochastic_paths,
 }
 
 
@@ -83,7 +101,7 @@ def measure(name):
             call(bad)
     except gradpdb.NonFiniteGradientError as error:
         culprit = gradpdb.diagnose(error).culprit
-    assert culprit.op in ("norm", "log") and culprit.position == position, culprit
+    assert culprit.op in ("norm", "log", "sqrt") and culprit.position == position, culprit
     return plain, time.process_time() - began - plain, plain_peak, peak_megabytes()
 
 

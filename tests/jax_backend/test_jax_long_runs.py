@@ -11,7 +11,7 @@ from jax import lax
 from support import assert_blames, diagnosis_of, failure_of
 
 import gradpdb
-from gradpdb.backends.jax import examine, interpreter, progress, storage, tape, with_numpy
+from gradpdb.backends.jax import examine, interpreter, progress, rerun, storage, tape, with_numpy
 from gradpdb.model import blamed_frame
 
 FORWARD, BACKWARD = "forward-nonfinite", "backward-nonfinite"
@@ -232,4 +232,16 @@ def test_numpy_gives_the_bits_that_jax_does():
             expected = getattr(lax, name)(*map(np.concatenate, zip(*pairs, strict=True)))
             for pair, wanted in zip(pairs, np.asarray(expected), strict=True):
                 got = with_numpy.with_numpy(name, {}, pair)
-                assert got is None or repr(got[0]) == repr(wanted), (name, pair)
+                assert got is None or repr(got[0][0]) == repr(wanted), (name, pair)
+
+
+def test_numpy_moves_elements_as_jax_does():
+    def moves(x):
+        flags, padded = x > 2, lax.pad(x, np.float32(7), [(1, 0, 0), (0, 2, 0)])
+        parts = *jnp.unstack(x, axis=1), *jnp.split(x, [1, 1], axis=1), jnp.stack([x, -x], axis=1)
+        return padded, *parts, flags.any(0), flags.all(1), jnp.copy(x)
+
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    run = rerun.rerun(lambda: jax.jit(moves)(x), "cached")
+    for got, wanted in zip(run.output, jax.jit(moves)(x), strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)

@@ -4,7 +4,8 @@ The jaxpr is staged anew and not just called, to leave out prints, notes and sha
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax import lax
 
 from . import private
 from .arrays import floats, to_host
-from .jaxprs import CALLS, UNCHANGING, callee, is_passed_over, op_file
+from .jaxprs import CALLS, UNCHANGING, callee, is_passed_over, op_file, size_of
 from .primitives import on_one_device
 
 Arrays = Sequence[Any]
@@ -25,6 +26,10 @@ _TAGS: dict[Any, Any] = {
     np.dtype(np.float32): np.uint32(0x7FC0_5A5A),
     np.dtype(np.float64): np.uint64(0x7FF8_0B4B_4000_0000),
 }
+#: These halve the time to compile. A body of many ops on small arrays runs no slower for them,
+#: since its time goes into starting each op.
+_HASTY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_MANY_OPS, _FEW_BYTES = 500, 1024
 
 
 def tagged(array: Any, where: Any) -> Any:
@@ -139,4 +144,17 @@ def while_stretch(params: dict[str, Any], internal: bool) -> Callable[..., Any]:
             (jnp.zeros_like(most), list(carry)),
         )
 
-    return jax.jit(advance)
+    size = size_of(params["body_jaxpr"])
+    is_like_a_solver = size.ops > _MANY_OPS and size.bytes < size.ops * _FEW_BYTES
+    return jax.jit(advance, compiler_options=_hasty_options() if is_like_a_solver else None)
+
+
+@cache
+def _hasty_options() -> dict[str, Any]:
+    """Those that this version of XLA knows."""
+    known = {}
+    for name, value in _HASTY.items() if jax.default_backend() == "cpu" else ():
+        with suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: 0).lower().compile({name: value})
+            known[name] = value
+    return known

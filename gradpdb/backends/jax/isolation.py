@@ -1,5 +1,6 @@
 """Keep a second run apart from the program: from its devices, its output and its generators."""
 
+import gc
 import logging
 import random
 import sys
@@ -25,6 +26,17 @@ def one_device() -> Iterator[None]:
         jax.check_tracer_leaks(False),
     ):
         yield
+
+
+@contextmanager
+def no_full_collections() -> Iterator[None]:
+    """A growing tape sets off one after another, and each searches the whole heap in vain."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 class _Muted:

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...model.findings.doubts import CannotRerunError, Obstacle
 from . import private
-from .arrays import is_inexact, is_key, to_host
+from .arrays import floats, is_inexact, is_key, to_host
 from .compiled import is_tagged, tagged
 from .jaxprs import bytes_of
 from .primitives import moved
@@ -97,13 +97,13 @@ class CompiledLoop:
         )
         for slot, value in enumerate(values):
             if value.has_bad:
-                value.set_made(self._guess_made(slot, value), self._since)
+                # From the array at hand: a large value is in the file by now.
+                value.set_made(self._guess_made(slot, floats(arrays[slot])), self._since)
         self._carries[done] = values[: len(self.initial)]
         return values
 
-    def _guess_made(self, slot: int, value: TapeValue) -> Any:
+    def _guess_made(self, slot: int, numbers: Any) -> Any:
         """Too much rather than too little: following an element shows what it really is."""
-        numbers = value.numbers
         made = ~is_tagged(numbers)
         if slot < len(self.initial) and (was_given := given(self.initial[slot])) is not None:
             made = made & ~(was_given & (self.initial[slot].numbers == numbers))
@@ -261,14 +261,14 @@ class CompiledScan(CompiledLoop):
     def count_of(self, number: int) -> int:
         return self.number_of(number)
 
-    def _guess_made(self, slot: int, value: TapeValue) -> Any:
+    def _guess_made(self, slot: int, numbers: Any) -> Any:
         """Some ops drop the tag. If only some rows were given a NaN, the others are suspect."""
-        made = super()._guess_made(slot, value)
+        made = super()._guess_made(slot, numbers)
         for row in self._rows if slot >= len(self.initial) else ():
             if (gaps := given(row)) is not None:
-                if gaps.shape != value.shape:
-                    gaps = _by_rows(gaps.reshape(len(gaps), -1).any(1), value.numbers)
-                if np.any(made & ~gaps & np.isnan(value.numbers)):
+                if gaps.shape != numbers.shape:
+                    gaps = _by_rows(gaps.reshape(len(gaps), -1).any(1), numbers)
+                if np.any(made & ~gaps & np.isnan(numbers)):
                     made = made & ~gaps
         return made
 

@@ -27,8 +27,8 @@ def evaluator(primitive: Any, params: dict[str, Any]) -> Callable[..., Sequence[
 def _evaluate(primitive: Any, params: dict[str, Any], *operands: Any) -> Sequence[Any]:
     if is_foreign(primitive):  # its code expects JAX's arrays
         operands = tuple(map(as_operand, operands))
-    elif (result := with_numpy(primitive.name, params, operands)) is not None:
-        return [result]
+    elif (by_numpy := with_numpy(primitive.name, params, operands)) is not None:
+        return by_numpy
     results = primitive.impl(*operands, **params)
     return results if primitive.multiple_results else [results]
 

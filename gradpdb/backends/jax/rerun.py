@@ -12,7 +12,7 @@ from ...model.findings.doubts import CannotRerunError, Obstacle
 from ...runtime.patching import patch
 from . import private
 from .interpreter import RECOMPUTED, CallbackRaisedError, Interpreter, inside, refuse_effects
-from .isolation import one_device, unobserved
+from .isolation import no_full_collections, one_device, unobserved
 from .jaxprs import PASTED, SKIPPED, STEPPED_INTO
 from .marks import Marker, Marks, call_program
 from .notes import note_p
@@ -191,6 +191,7 @@ def rerun(
     private.ORDERS.usable()
     output = stop = None
     with _one_at_a_time, unobserved(), jax.check_tracer_leaks(False), ExitStack() as undo:
+        undo.enter_context(no_full_collections())
         marks = Marks() if detail == "cached" else Marker(undo, notes=detail == "traced")
         stepper = _Stepper(marks, every_iteration)
         _note_results(undo, stepper, detail != "cached")

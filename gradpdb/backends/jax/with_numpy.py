@@ -42,7 +42,17 @@ def _convert(x: np.ndarray, new_dtype: Any, **_: Any) -> Any:
     return x.astype(new_dtype, copy=False) if is_exact else None
 
 
-#: They compute nothing. One that gives None leaves the op to JAX.
+def _pad(x: np.ndarray, value: np.ndarray, padding_config: Any) -> Any:
+    if not x.ndim or any(low < 0 or high < 0 or between for low, high, between in padding_config):
+        return None
+    return np.pad(x, [sides[:2] for sides in padding_config], constant_values=value)
+
+
+def _split(x: np.ndarray, sizes: Any, axis: int) -> list[np.ndarray]:
+    return [np.array(part) for part in np.split(x, np.cumsum(sizes[:-1], dtype=int), axis)]
+
+
+#: They round nothing. One that gives None leaves the op to JAX.
 _MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
@@ -55,6 +65,13 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "dynamic_update_slice": _updated,
     "select_n": _select,
     "convert_element_type": _convert,
+    "copy": lambda x: x,
+    "pad": _pad,
+    "split": _split,
+    "stack": lambda *parts, axis: np.stack(parts, axis),
+    "unstack": lambda x, axis: [np.array(part) for part in np.moveaxis(x, axis, 0)],
+    "reduce_or": lambda x, axes, **_: x.any(tuple(axes)) if x.dtype == bool else None,
+    "reduce_and": lambda x, axes, **_: x.all(tuple(axes)) if x.dtype == bool else None,
 }
 _TESTS: dict[str, Any] = {
     "eq": np.equal,
@@ -77,8 +94,8 @@ _MOST_ELEMENTS = 2**16
 _PLAIN = frozenset(map(np.dtype, ("bool", "int32", "int64", "uint32", "float32", "float64")))
 
 
-def with_numpy(name: str, params: dict[str, Any], operands: Sequence[Any]) -> np.ndarray | None:
-    """The result, or None if JAX has to compute it."""
+def with_numpy(name: str, params: dict[str, Any], operands: Sequence[Any]) -> list[Any] | None:
+    """The results, or None if JAX has to compute it."""
     function = (
         _MOVES.get(name) or _TESTS.get(name) or _ARITHMETIC.get(name) or _OF_INTEGERS.get(name)
     )
@@ -87,7 +104,7 @@ def with_numpy(name: str, params: dict[str, Any], operands: Sequence[Any]) -> np
     hosts = [to_host(each) for each in operands]
     if name in _MOVES:
         result = function(*hosts, **params)
-        return None if result is None else np.asarray(result)
+        return result if result is None or type(result) is list else [np.asarray(result)]
     dtype = hosts[0].dtype
     if dtype not in _PLAIN or any(x.dtype != dtype for x in hosts) or any(params.values()):
         return None
@@ -96,7 +113,7 @@ def with_numpy(name: str, params: dict[str, Any], operands: Sequence[Any]) -> np
     with np.errstate(all="ignore"):
         result = np.asarray(function(*hosts))
         if result.dtype.kind != "f":
-            return result
+            return [result]
         # Whether a result too small to be normal becomes zero depends on the device.
         is_subnormal = (np.abs(result) < np.finfo(dtype).tiny) & (result != 0)
-    return None if is_subnormal.any() else result
+    return None if is_subnormal.any() else [result]
