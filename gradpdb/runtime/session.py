@@ -45,6 +45,8 @@ enabled: list["Scope"] = []
 
 #: Asked about an exception that nothing recorded explains. `--watch` runs its step again.
 explain_unrecorded: Callable[[BaseException], Finding | None] | None = None
+#: Asked when a program has ended well, for a failure whose verdict a backend has postponed.
+last_checks: list[Callable[[], Finding | None]] = []
 
 _lock, _pause_lock = threading.RLock(), threading.RLock()
 _scopes: list["Scope"] = []
@@ -251,6 +253,8 @@ def finish() -> None:
     with contained("ending the checks"):
         if "no-gradient" in options().checks and (training := backends.training()) is not None:
             finding = training.unfinished()
+        for check in last_checks:
+            finding = finding or check()
     if finding is not None:
         arrived(finding)
 

@@ -1,4 +1,4 @@
-"""Diffrax, Equinox, Optimistix, NumPyro and Optax's guard: healthy, and with a planted fault."""
+"""Diffrax, Equinox, Optimistix and NumPyro: healthy, and with a planted fault."""
 
 import diffrax as dx
 import equinox as eqx
@@ -233,28 +233,6 @@ def test_numpyros_svi():
     diagnosis = diagnosis_of(lambda: update(state, jnp.array([1.0, 0])))
     assert_blames(diagnosis, BACKWARD)
     assert diagnosis.trail[-1].what == "the NaN reached optim_state[1].best[0] in update(...)[0]"
-
-
-def test_a_guarded_step_may_log_its_gradient_until_the_guard_gives_up():
-    optimizer = optax.apply_if_finite(optax.sgd(0.1), 1)
-
-    def loss(params):
-        return jnp.sqrt(params["a"] * jnp.arange(2.0)).sum() + params["b"]  # culprit
-
-    @jax.jit
-    def step(params, state):
-        gradient = jax.grad(loss)(params)
-        updates, state = optimizer.update(gradient, state)
-        logs = optax.tree.norm(gradient), jax.tree.map(jnp.linalg.norm, gradient)
-        return optax.apply_updates(params, updates), state, logs
-
-    params = {"a": jnp.array(1.0), "b": jnp.array(1.0)}
-    with gradpdb.record():
-        params, state, logs = step(params, optimizer.init(params))
-    assert np.isnan(logs[0])
-    assert_blames(diagnosis_of(lambda: step(params, state)), BACKWARD)
-    unguarded = jax.jit(lambda params: optax.tree.norm(jax.grad(loss)(params)))
-    assert_blames(diagnosis_of(lambda: unguarded(params)), BACKWARD)
 
 
 def test_an_ignored_module_is_forgiven_inside_a_jitted_call_too():

@@ -8,6 +8,7 @@ import jax
 import jaxlib
 
 from ...model import ArrayType, Finding, Graph, Holder, Membership, Node, TrainingRun, ValueHistory
+from ...runtime import session
 from . import FRAMEWORK as FRAMEWORK
 from . import (
     arrays,
@@ -16,6 +17,7 @@ from . import (
     escapes,
     examine,
     jitted,
+    postponed,
     private,
     refusals,
     starting_points,
@@ -41,6 +43,9 @@ def install(undo: ExitStack) -> None:
     undo.callback(earlier.forget)
     undo.callback(examine.forget)
     undo.callback(refusals.forget)
+    undo.callback(postponed.forget)
+    session.last_checks.append(checking.at_the_end)
+    undo.callback(session.last_checks.remove, checking.at_the_end)
     private.OUTERMOST.usable()
     transforms.install(undo)
     if private.JITTED_CALLS.usable():

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 
+from ...model import Finding
 from ...runtime import session
 from ...runtime.faults import contained, own_frames_hidden
-from . import earlier, indexing, private, refusals
+from . import earlier, indexing, postponed, private, refusals
 from .arrays import all_finite, is_inexact, on_host
 from .calls import CheckedCall
-from .examine import examine, filtered
+from .examine import filtered
 from .graph import plain_name
 
 
@@ -74,13 +75,16 @@ def check(describe: Callable[[], CheckedCall], output: Any, checked: Any) -> Non
     try:
         if options.predicate is not None:  # what it raises is the user's own error
             finding = filtered(describe(), options)
+        if finding is None and postponed.waiting:
+            with contained("following a gradient to its guard"):
+                finding = postponed.after_call(describe(), output)
         if (
             finding is None
             and (options.checks or not options.predicate)
             and not _is_finite(checked, describe)
         ):
             with contained("diagnosing a JAX call"):
-                finding = examine(describe(), output, options)
+                finding = postponed.examine_or_postpone(describe(), output, options)
     finally:
         state.busy = False
     if finding:
@@ -103,8 +107,12 @@ def _is_finite(tree: Any, describe: Callable[[], CheckedCall]) -> bool:
 def follow_op(function: Any, args: Any, kwargs: Any, output: Any) -> None:
     """An eager op is never a failure, but what it makes may be passed to a call that fails."""
     results = output if type(output) in (list, tuple) else (output,)
+    finding = None
     state.busy = True
     try:
+        if postponed.waiting:
+            with contained("following a gradient to its guard"):
+                finding = postponed.after_op(jax.tree.leaves((args, kwargs)), results)
         for result in results:
             if type(result) is private.ArrayImpl and not is_inexact(result.dtype):
                 if (tested := earlier.derived(args)) is not None:
@@ -124,3 +132,13 @@ def follow_op(function: Any, args: Any, kwargs: Any, output: Any) -> None:
                         earlier.remember(result, origin)
     finally:
         state.busy = False
+    if finding:
+        try:
+            with own_frames_hidden:
+                session.arrived(finding)
+        finally:
+            del finding
+
+
+def at_the_end() -> Finding | None:
+    return run(postponed.at_the_end, (), {})  # type: ignore[no-any-return]

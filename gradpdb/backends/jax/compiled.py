@@ -28,7 +28,7 @@ _TAGS: dict[Any, Any] = {
 }
 #: These halve the time to compile. A body of many ops on small arrays runs no slower for them,
 #: since its time goes into starting each op.
-_HASTY = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+_HASTY: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _MANY_OPS, _FEW_BYTES = 500, 1024
 
 

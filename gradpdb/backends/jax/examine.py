@@ -62,6 +62,8 @@ class _Memory:
     habits: dict[object, _Habit] = field(default_factory=lambda: defaultdict(_Habit))
     #: The origin of the last failure that the program was allowed to carry on from.
     origin: earlier.Origin | None = None
+    #: Whether a failure of it has been postponed.
+    has_waited: bool = False
 
 
 _memories: "weakref.WeakKeyDictionary[Any, _Memory]" = weakref.WeakKeyDictionary()
@@ -72,7 +74,7 @@ def forget() -> None:
     _memories.clear()
 
 
-def _memory(function: Any) -> _Memory:
+def memory_of(function: Any) -> _Memory:
     try:  # by code: a closure or a lambda is a new function at each step
         return _memories.setdefault(getattr(unwrap(function), "__code__", function), _Memory())
     except TypeError:
@@ -93,7 +95,7 @@ def examine(call: CheckedCall, output: Any, options: Options) -> Finding | None:
     leaves = call.results(output)
     found = [badness(leaf.array) for leaf in leaves]
     inputs = [array for _, array in call.inputs()]
-    memory = _memory(call.function)
+    memory = memory_of(call.function)
     finding = None
     suspect = any(options.fails(nan, False) for nan, _ in found)
     if not suspect and any(options.fails(*each) for each in found):
@@ -105,7 +107,7 @@ def examine(call: CheckedCall, output: Any, options: Options) -> Finding | None:
         if finding and not options.keep_going:
             habit.ops = 0  # a program that catches the error must get the next one too
             return finding
-    if finding and (birth := _as_birth(finding)):
+    if finding and (birth := as_birth(finding)):
         memory.origin = earlier.Origin("made", lambda: birth)
     for number, (leaf, bad) in enumerate(zip(leaves, found, strict=True)):
         if any(bad):
@@ -130,11 +132,11 @@ def _birth(call: CheckedCall, number: int, where: earlier.Origin) -> earlier.Ear
             if outer and is_made(way := trace(element)):
                 call.stack = outer.stack
                 result = BadResult("forward-nonfinite", way, leaf, element)
-                return _as_birth(finding_of(result, run, call))
+                return as_birth(finding_of(result, run, call))
     return None
 
 
-def _as_birth(finding: Finding) -> earlier.EarlierBirth | None:
+def as_birth(finding: Finding) -> earlier.EarlierBirth | None:
     culprit = finding.culprit
     if culprit is None or culprit.site is None:
         return None
@@ -145,7 +147,8 @@ def _as_birth(finding: Finding) -> earlier.EarlierBirth | None:
 
 def _diagnose(call: CheckedCall, output: Any, options: Options, habit: _Habit) -> Finding | None:
     """Whatever goes wrong in here, the bad result is not dropped."""
-    call.take_names_from(program_stack())
+    if not call.stack:  # one that was postponed has that of its own moment
+        call.take_names_from(program_stack())
     leaves = call.results(output)
     try:
         with progress.announced(call.name):

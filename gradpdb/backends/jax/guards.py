@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import islice
 
+from . import libraries
 from .places import callers
 from .tape import Equation, Tape
 from .walk import Element, first, trace
@@ -22,27 +23,42 @@ _ALSO_ELSEWHERE = ("numpyro.infer.util",)
 
 
 def is_logged_only(tape: Tape, way: Sequence[Element]) -> bool:
-    """Whether a result is just the size of a gradient, which the step has tested for being finite.
+    """Whether a result is just a figure for the log, of a step that has tested its bad gradient.
 
-    That is a step under `optax.apply_if_finite`. Had the gradient got into the weights as well,
-    they would be a failure in their own right.
+    The gradient's size may be that after any such test. A value of the forward pass, such as the
+    loss, only under `optax.apply_if_finite`: a test alone does not show that the step is skipped.
+    Had the gradient got into the weights as well, they would be a failure in their own right.
     """
-    return _is_size_of_gradient(way) and _gradient_was_tested(tape)
+    cotangents = [at for at, each in enumerate(way) if each.is_cotangent]
+    if cotangents:
+        is_size = is_figure(way[cotangents[-1] + 1 :], _MAGNITUDES)
+        return is_size and any(True for _ in _tests_of_gradients(tape))
+    is_skipped = any(map(_is_under_guard, _tests_of_gradients(tape)))
+    return is_skipped and is_figure(way) and not passed_a_guard(way)
 
 
-def _is_size_of_gradient(way: Sequence[Element]) -> bool:
-    last = max((at for at, each in enumerate(way) if each.is_cotangent), default=len(way))
-    is_size = False
-    for each in way[last + 1 :]:
-        if (op := each.value.op) is None or op.moves:
+def is_figure(way: Sequence[Element], made_by: Container[str] | None = None) -> bool:
+    """Whether the way ends in one number, or in a collection of such, as of several steps."""
+    found = False
+    for each in way:
+        op = each.value.op
+        if op is None or op.moves:
+            found |= made_by is None and not each.value.shape
             continue
         maps = op.place.mark.nesting.count("map") if op.place else 0
-        is_scalar = len(each.value.shape) <= maps
-        if is_scalar and op.name in _MAGNITUDES:
-            is_size = True
-        elif not is_scalar and op.name not in _COLLECTING:
-            is_size = False
-    return is_size
+        if len(each.value.shape) <= maps:
+            found |= made_by is None or op.name in made_by
+        elif op.name not in _COLLECTING:
+            found = False
+    return found
+
+
+def passed_a_guard(way: Sequence[Element]) -> bool:
+    return any(each.value.op and _is_under_guard(each.value.op) for each in way)
+
+
+def _is_under_guard(op: Equation) -> bool:
+    return any(libraries.is_in_guard(place.mark) for place in callers(op.place))
 
 
 def _is_finiteness_test(op: Equation) -> bool:
@@ -50,10 +66,13 @@ def _is_finiteness_test(op: Equation) -> bool:
     return is_test and op.inputs[0].has_bad
 
 
-def _gradient_was_tested(tape: Tape) -> bool:
+def _tests_of_gradients(tape: Tape) -> Iterator[Equation]:
+    """The last few tests for being finite that a gradient has failed."""
     tests = (op for op in tape.ops[::-1] if _is_finiteness_test(op) and not op.where.transposed)
-    tested = (first(op.inputs[0], op.inputs[0].bad) for op in islice(tests, _MOST_TESTS))
-    return any(each.is_cotangent for element in tested if element for each in trace(element))
+    for op in islice(tests, _MOST_TESTS):
+        element = first(op.inputs[0], op.inputs[0].bad)
+        if element and any(each.is_cotangent for each in trace(element)):
+            yield op
 
 
 def is_born_under(modules: Sequence[str], way: Sequence[Element]) -> bool:

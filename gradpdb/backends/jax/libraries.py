@@ -4,16 +4,21 @@ Diffrax, Optimistix and Lineax are built on Equinox. If any of this no longer fi
 name is less telling, and no line changes.
 """
 
+import gc
 import os
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import jax
+import numpy as np
 
+from . import private
 from .tape import Mark
 
 _EQUINOX = f"-packages{os.sep}equinox{os.sep}"
+_OPTAX = f"{os.sep}optax{os.sep}"
 _EQUINOX_LAYERS = os.path.join("equinox", "nn", "")
 _LOOPS = os.path.join("equinox", "internal", "_loop", "")
 #: Where a library passes a derivative rule of the user's on to JAX.
@@ -82,6 +87,34 @@ def wraps_results(file: str) -> bool:
 def returns_arguments(file: str) -> bool:
     """Whether that tuple begins with the arguments as the call has left them."""
     return file.endswith(os.path.join("flax", "nnx", "transforms", "compilation.py"))
+
+
+def _is_guard(code: CodeType) -> bool:
+    return code.co_qualname.startswith("apply_if_finite.") and _OPTAX in code.co_filename
+
+
+def is_in_guard(mark: Mark) -> bool:
+    """Whether the op was written under the `update` of `optax.apply_if_finite`."""
+    return any(_is_guard(shot.code) for shot in mark.shots)
+
+
+def is_guard_running() -> bool:
+    frame: Any = sys._getframe()
+    while frame is not None and not _is_guard(frame.f_code):
+        frame = frame.f_back
+    return frame is not None
+
+
+def may_have_guard() -> bool:
+    return hasattr(sys.modules.get("optax"), "ApplyIfFiniteState")
+
+
+def has_guard() -> bool:
+    """Whether the state of such a guard exists. This searches the heap, to need no patch."""
+    cls = sys.modules["optax"].ApplyIfFiniteState
+    states = (each for each in gc.get_referrers(cls) if type(each) is cls)
+    counts = (leaf for each in states for leaf in jax.tree.leaves(each.notfinite_count))
+    return any(type(each) in (private.ArrayImpl, np.ndarray) for each in counts)
 
 
 def repeatable(function: Any, call: Callable[[], Any]) -> Callable[[], Any]:
