@@ -66,6 +66,13 @@ def test_skipped_steps_may_be_logged_until_the_guard_gives_up(make, capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_each_member_of_an_ensemble_has_its_own_guard():
+    w, step = jnp.ones((2, 2)), jax.jit(jax.vmap(step_of(jax.value_and_grad(cost), update)))
+    with gradpdb.record():
+        w, _, norms, _ = step(w, jax.vmap(GUARD.init)(w), np.stack([GOOD, NEGATIVE]))
+    assert np.isfinite(w).all() and np.isnan(norms).tolist() == [False, True]
+
+
 def test_accumulated_gradients_are_skipped_together():
     w = jnp.ones(2)
     state = GUARD.init(w)

@@ -38,12 +38,11 @@ def solve(field, args, **settings):
 
 
 @pytest.mark.parametrize(
-    ("adjoint", "position"),
-    [(dx.RecursiveCheckpointAdjoint, [4]), (dx.DirectAdjoint, [4]), (dx.BacksolveAdjoint, None)],
+    "adjoint", [dx.RecursiveCheckpointAdjoint, dx.DirectAdjoint, dx.BacksolveAdjoint]
 )
-def test_diffrax_blames_the_vector_field_at_its_forward_step(adjoint, position, capsys):
+def test_diffrax_blames_the_vector_field_at_its_forward_step(adjoint, capsys):
     def loss(rate, closes_at):
-        saved = dx.SaveAt(ts=jnp.array([1.0, 3.0]))
+        saved = dx.SaveAt(ts=jnp.array([1.0, 2.5, 3.0]))
         return solve(valve, (rate, closes_at), adjoint=adjoint(), saveat=saved).ys.sum()
 
     gradient = jax.grad(loss)
@@ -53,7 +52,7 @@ def test_diffrax_blames_the_vector_field_at_its_forward_step(adjoint, position, 
         assert np.isfinite(gradient(1.0, jnp.array(2.2)))
     failure = failure_of(lambda: gradient(1.0, jnp.array(2.0)))  # the call
     assert_blames(failure.diagnosis, BACKWARD)
-    assert (failure.diagnosis.culprit.position, failure.diagnosis.order) == (position, 1)
+    assert (failure.diagnosis.culprit.position, failure.diagnosis.order) == ([4], 1)
     assert blamed_frame(failure.culprit.stack).locals["t"] == 2
     assert "# the call" in line_at(failure.call[-1])
 
@@ -87,6 +86,30 @@ def test_a_solver_that_runs_out_of_steps_is_explained_only_by_a_nan_that_stopped
     with pytest.raises(eqx.EquinoxRuntimeError) as caught, gradpdb.record():
         drain(3e4)
     assert gradpdb.diagnose(caught.value) is None
+
+
+def test_a_batch_element_that_is_stuck_is_blamed_at_its_first_step(monkeypatch):
+    monkeypatch.setattr(interpreter, "LONG_LOOP_OPS", 1000)
+
+    def uptake(t, dose, _):
+        return -(dose**0.7)  # culprit
+
+    def run(dose):
+        settings = {"stepsize_controller": dx.PIDController(1e-2, 1e-2), "max_steps": 64}
+        return dx.diffeqsolve(dx.ODETerm(uptake), dx.Heun(), 0, 1, 0.5, dose, **settings).ys
+
+    diagnosis = diagnosis_of(lambda: jax.vmap(run)(jnp.array([2.0, -0.2, 3.0])))
+    assert_blames(diagnosis, FORWARD)
+    assert diagnosis.culprit.position == [1, 0]
+
+
+def test_a_loss_over_the_slots_that_diffrax_left_unfilled():
+    def loss(start):
+        saved = solve(lambda t, y, rate: -rate * y, start, saveat=dx.SaveAt(steps=True)).ys
+        errors = saved - 0.5  # culprit
+        return jnp.abs(errors).sum()
+
+    assert_blames(diagnosis_of(lambda: jax.value_and_grad(loss)(1.0)), FORWARD)
 
 
 def test_optimistix_raises_about_a_jacobian():

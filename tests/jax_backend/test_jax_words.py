@@ -43,6 +43,31 @@ def test_the_order_is_that_of_the_first_derivative_to_fail(derivative, exponent,
     assert slope in diagnosis.trail[-2].what
 
 
+@pytest.mark.parametrize(
+    ("wrap", "scale", "calls", "order"),
+    [(jax.jit, 1e13, 3, 3), (lambda f: f, 1e13, 4, 3), (jax.checkpoint, 1e20, 2, 2)],
+)
+def test_the_order_when_an_op_of_a_lower_derivative_runs_again(wrap, scale, calls, order):
+    def derive():
+        f = wrap(lambda x: jnp.exp(x * scale))  # culprit
+        for _ in range(calls):
+            f = jax.grad(f)
+        return f(0.0)
+
+    diagnosis = diagnosis_of(derive)
+    assert_blames(diagnosis, BACKWARD)
+    assert diagnosis.order == order
+
+
+def test_an_index_out_of_range_has_its_batch_element():
+    def embed(token):
+        return jnp.take(jnp.ones((5, 2)), token, axis=0) + 1  # culprit
+
+    diagnosis = diagnosis_of(lambda: jax.jit(jax.vmap(embed))(jnp.array([0, 4, 5])))
+    assert_blames(diagnosis, "forward-nonfinite")
+    assert diagnosis.culprit.position == [2]
+
+
 def test_a_scan_under_checkpoint_is_told_of_as_any_other():
     def body(total, x):
         return total + jnp.log(x), None  # culprit

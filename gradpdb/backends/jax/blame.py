@@ -8,8 +8,9 @@ import numpy as np
 
 from ...model import Kind
 from ...runtime.options import Options
-from . import guards
+from . import guards, libraries
 from .calls import CheckedCall, Leaf
+from .marks import is_users
 from .rerun import Run
 from .tape import Returned, Tape, TapeValue
 from .walk import Element, find_made, first, is_made, trace
@@ -93,7 +94,17 @@ def picking(way: Way) -> Element | None:
 
 def _on_purpose(way: Way) -> bool:
     """A loss may be a literal inf by design, as a log-density is outside its support."""
-    return way[0].value.literal and not is_made(way) and picking(way) is None
+    is_written = way[0].value.literal and not is_made(way)
+    return is_written and picking(way) is None and reading_padding(way) is None
+
+
+def reading_padding(way: Way) -> Element | None:
+    """Where the user's code first computed with a slot that a solver has left unfilled."""
+    places = [(each, each.value.op.place) for each in way if each.value.op]
+    marks = [(each, place.mark) for each, place in places if place]
+    if not (marks and libraries.allocates_results(marks[0][1])):
+        return None
+    return next((each for each, mark in marks if is_users(mark.shots[-1])), None)
 
 
 def settle(tape: Tape, way: Way, leaf: Leaf) -> tuple[Kind, Way]:

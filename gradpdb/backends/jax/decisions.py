@@ -14,8 +14,8 @@ import numpy as np
 from . import libraries
 from .arrays import is_inexact, is_key
 from .marks import is_users
-from .tape import Equation, Path, TapeValue
-from .walk import ELEMENTWISE, Element, first, is_made, trace
+from .tape import Equation, Path, Tape, TapeValue
+from .walk import ELEMENTWISE, Element, first, is_made, operands, trace
 
 _POINTWISE = ELEMENTWISE | {"eq", "ne", "lt", "le", "gt", "ge", "is_finite", "not", "xor"}
 #: A finite float is followed only while it is passed on as it is: to whatever chose it.
@@ -32,11 +32,11 @@ _MOST_VALUES = 20_000
 _Part = tuple[TapeValue, Any]
 
 
-def bad_value_behind(flags: Sequence[TapeValue]) -> list[Element] | None:
+def bad_value_behind(tape: Tape, flags: Sequence[TapeValue]) -> list[Element] | None:
     """The way of the bad element that a deciding test read; the latest, if there are several."""
     waiting: list[tuple[Any, int, TapeValue, Any, bool]] = []
     order, seen = itertools.count(), set()
-    recent = _Recent()
+    recent, around = _Recent(), max((_solvers_around(flag.op) for flag in flags), default=0)
 
     def follow(value: TapeValue, mask: Any, is_direct: bool) -> None:
         """`is_direct` while no arithmetic lies between this value and the flag."""
@@ -53,26 +53,46 @@ def bad_value_behind(flags: Sequence[TapeValue]) -> list[Element] | None:
         for element in _bad_among(value, mask):
             way = trace(element)
             if _is_a_cause(way):
-                return way
+                return [_first_try(tape, way[0]), *way[1:]]
             for each in way:  # a library may put an inf of its own in place of a NaN
                 if (op := each.value.op) and op.name == "select_n":
                     follow(op.inputs[0], np.True_, False)
         for operand, its_mask in _deciding(value, mask):
-            is_same = _is_same_number(operand, value)
+            is_same = _is_same_number(operand, value, mask)
             if is_direct and is_same and operand.op:
                 # A solver whose time stands still is explained where it got stuck.
                 recent.add(operand.op.where.path)
             is_computed = is_inexact(value.dtype) and is_inexact(operand.dtype) and not is_same
-            follow(operand, its_mask, is_direct and not is_computed)
+            # A solver's every step has tests, and each would lead to the step before.
+            is_a_steps_test = not is_inexact(value.dtype) and _solvers_around(value.op) > around
+            follow(operand, its_mask, is_direct and not is_computed and not is_a_steps_test)
     return None
 
 
+def _first_try(tape: Tape, birth: Element) -> Element:
+    """A solver that is stuck computes the same bad value at step after step: the first of those."""
+    op = birth.value.op
+    if op is None or op.name not in ELEMENTWISE or not _solvers_around(op):
+        return birth
+
+    def computation(op: Equation) -> object:
+        outside = itertools.takewhile(
+            lambda turn: not libraries.is_loop_machinery(turn.mark), op.where.path
+        )
+        return [*outside], [each.number for each in operands(op, birth.index)]
+
+    like = (each for each in tape.ops if each.where.mark is op.where.mark and each.name == op.name)
+    like = (each for each in like if each.outputs[0].shape == birth.value.shape)
+    tries = [op, *(each for each in like if computation(each) == computation(op))]
+    return Element(min(tries, key=lambda each: each.time).outputs[0], birth.index)
+
+
 def _is_a_cause(way: list[Element]) -> bool:
-    """A literal is none, and nor is an inf that a solver computes with as a matter of course."""
+    """A literal is none, and nor is what a solver's own control makes as a matter of course."""
     birth = way[0]
     if not is_made(way):
         return birth.is_nan and not birth.value.literal
-    return way[-1].is_nan or birth.value.op is None or not _controls_a_solver(birth.value.op)
+    return birth.value.op is None or not _controls_a_solver(birth.value.op)
 
 
 class _Recent:
@@ -97,9 +117,16 @@ class _Recent:
         )
 
 
-def _is_same_number(value: TapeValue, other: TapeValue) -> bool:
-    are_floats = all(not each.shape and is_inexact(each.dtype) for each in (value, other))
-    return are_floats and bool(value.numbers == other.numbers)
+def _is_scalar(value: TapeValue, op: Equation) -> bool:
+    """As the op's line sees it, which may be under `vmap`."""
+    return len(value.shape) <= op.where.maps
+
+
+def _is_same_number(operand: TapeValue, result: TapeValue, mask: Any) -> bool:
+    if result.op is None or not _is_scalar(result, result.op) or operand.shape != result.shape:
+        return False
+    are_floats = is_inexact(operand.dtype) and is_inexact(result.dtype)
+    return are_floats and bool(np.any(mask & (operand.numbers == result.numbers)))
 
 
 def _bad_among(value: TapeValue, mask: Any) -> Iterator[Element]:
@@ -114,7 +141,7 @@ def _deciding(value: TapeValue, mask: Any) -> Iterator[_Part]:
     if (op := value.op) is None or is_key(value.data):
         return
     if op.skipped:
-        if (last := op.skipped.last(op.outputs.index(value))) is not None:
+        if (last := op.skipped.last(op.outputs.index(value), mask)) is not None:
             yield last, mask
         return
     is_float = is_inexact(value.dtype)
@@ -123,15 +150,26 @@ def _deciding(value: TapeValue, mask: Any) -> Iterator[_Part]:
     if op.where.chosen_by is not None:
         yield op.where.chosen_by, np.True_
     for operand, its_mask in _read_by(op, value, mask):
-        yield operand, its_mask if np.shape(its_mask) == operand.shape else np.any(its_mask)
+        if np.shape(its_mask) == operand.shape != ():
+            yield operand, its_mask
+        elif op.where.maps and np.ndim(mask) and np.shape(mask)[:1] == operand.shape[:1]:
+            # A batch element is decided by its own values. Batching rules put its axis first.
+            rows = mask.reshape(len(mask), -1).any(1).reshape(-1, *[1] * (len(operand.shape) - 1))
+            yield operand, np.broadcast_to(rows & np.any(its_mask), operand.shape)
+        else:
+            yield operand, np.any(its_mask)
 
 
 def _controls_a_solver(op: Equation) -> bool:
     """Whether it is scalar arithmetic of a library's in a solver's loop, as on the step size."""
-    if any(each.shape for each in op.inputs) or (place := op.place) is None:
+    if not all(_is_scalar(each, op) for each in op.inputs) or (place := op.place) is None:
         return False
-    in_solver = any(libraries.is_loop_machinery(turn.mark) for turn in op.where.path)
-    return in_solver and not is_users(place.mark.shots[-1])
+    return _solvers_around(op) > 0 and not is_users(place.mark.shots[-1])
+
+
+def _solvers_around(op: Equation | None) -> int:
+    """How many of the loops and branches of solvers it lies in."""
+    return sum(libraries.is_loop_machinery(turn.mark) for turn in op.where.path) if op else 0
 
 
 def _read_by(op: Equation, result: TapeValue, mask: Any) -> Iterator[_Part]:

@@ -14,13 +14,13 @@ from ...model.findings.remarks import VariablesMissing
 from ...runtime.escapes import numpy_births
 from . import FRAMEWORK, earlier, libraries
 from .arrays import floats
-from .blame import BadResult, Way, picking
+from .blame import BadResult, Way, picking, reading_padding
 from .calls import COTANGENT, TANGENT, CheckedCall
 from .graph import TapeGraph, name_of
 from .marks import is_users, read_traceback
 from .names import labelled
 from .occasions import Occasion
-from .places import callers, frame_of, primal_element, user_of_rule
+from .places import callers, derivative_depths, frame_of, primal_element, user_of_rule
 from .rerun import Run
 from .tape import Equation, Execution, Tape, TapeValue
 from .walk import Element, operands, readings, trace
@@ -109,7 +109,7 @@ class _Events:
         while waiting:
             op = waiting.pop()
             if op in higher and op.place == failed.place:
-                order = max(order, op.where.order)
+                order = max(order, op.where.order, _depth(failed))
             makers = {each.op for each in op.inputs if each.op} - seen
             seen |= makers
             waiting += makers
@@ -164,7 +164,9 @@ class _Events:
                 (element.is_nan and not source.is_nan) or self._in_derivative(element)
             ):
                 return element
-        return (picking(self.way) or self.way[-1]) if is_mask and len(self.way) > 1 else None
+        if not is_mask or len(self.way) == 1:
+            return None
+        return reading_padding(self.way) or picking(self.way) or self.way[-1]
 
     def _mixed(self) -> bool:
         """Whether the value went through a matrix product, which no mask does."""
@@ -309,6 +311,14 @@ class _Events:
                 else:
                     candidates.append((name, tree))
         return _name(value, candidates)
+
+
+def _depth(op: Equation) -> int:
+    """`checkpoint` repeats names in a name stack. There the calls on the stack set a limit."""
+    turns = (turn.mark.primitive for turn in op.where.path if turn.mark)
+    if op.place and "remat2" in turns:
+        return min(op.where.depth, len(derivative_depths(op.place)))
+    return op.where.depth
 
 
 def _line_of(stack: Stack) -> tuple[str, int] | None:

@@ -45,8 +45,7 @@ def is_figure(way: Sequence[Element], made_by: Container[str] | None = None) -> 
         if op is None or op.moves:
             found |= made_by is None and not each.value.shape
             continue
-        maps = op.place.mark.nesting.count("map") if op.place else 0
-        if len(each.value.shape) <= maps:
+        if len(each.value.shape) <= op.where.maps:
             found |= made_by is None or op.name in made_by
         elif op.name not in _COLLECTING:
             found = False

@@ -69,10 +69,18 @@ def inside(where: Where, name_stack: Any) -> Where:
         if type(entry) is private.Transform:
             if entry.name in ("jvp", "transpose"):
                 transposed = where.transposed or entry.name == "transpose"
-                where = where._replace(differentiated=True, transposed=transposed)
+                depth = where.depth + (transposed and entry.name == "jvp")
+                where = where._replace(differentiated=True, transposed=transposed, depth=depth)
+            elif entry.name == "vmap":
+                where = where._replace(maps=where.maps + 1)
         elif entry.name == RECOMPUTED:
             where = where._replace(transposed=False)
     return where
+
+
+def _is_cotangent(value: TapeValue) -> bool:
+    op = value.op
+    return op is not None and not op.moves and op.where.transposed and op.where.order > 0
 
 
 def _turn(where: Where, kind: Any, number: int = 0) -> Where:
@@ -146,6 +154,9 @@ class Interpreter:
             here = where._replace(mark=mark, order=where.order + order)
             here = inside(here, eqn.source_info.name_stack)
             operands = [read(atom, here) for atom in eqn.invars]
+            if here.depth and order and any(map(_is_cotangent, operands)):
+                # The derivative of what `checkpoint` repeats is named as a repetition too.
+                here = here._replace(transposed=True)
             results: Values
             if name in jaxprs.STEPPED_INTO:
                 results = yield from self._step_into(name, params, operands, here, shard)

@@ -1,7 +1,7 @@
 """What is known of the insides of libraries, to speak of a program as its author would.
 
 Diffrax, Optimistix and Lineax are built on Equinox. If any of this no longer fits, a position or a
-name is less telling, and no line changes.
+name is less telling, or a library's way with NaN is judged as any other code's.
 """
 
 import gc
@@ -68,6 +68,30 @@ def is_plain_loop(mark: Mark | None) -> bool:
 
 def counts_steps(code: CodeType) -> bool:
     return code.co_name == "new_body_fun" and is_loop_code(code)
+
+
+def solves_backwards(mark: Mark | None) -> bool:
+    """Whether the op was written under the backward rule of Diffrax's `BacksolveAdjoint`."""
+    return any(_is_diffrax(s.code, "_loop_backsolve_bwd") for s in (mark.shots if mark else ()))
+
+
+def orients_time(code: CodeType) -> bool:
+    """Whether this frame's `t` is the time as its solve's caller counts it."""
+    return _is_diffrax(code, "WrapTerm.vf", "WrapTerm.vf_prod")
+
+
+def takes_a_step(code: CodeType) -> bool:
+    """Whether this frame's `state` has the `tprev` and `tnext` of a step."""
+    return _is_diffrax(code, "loop.<locals>.body_fun_aux")
+
+
+def allocates_results(mark: Mark) -> bool:
+    """Whether it fills a solution with inf, which stays wherever the solve saves nothing."""
+    return any(_is_diffrax(s.code, "diffeqsolve.<locals>._allocate_output") for s in mark.shots)
+
+
+def _is_diffrax(code: CodeType, *names: str) -> bool:
+    return code.co_qualname in names and f"{os.sep}diffrax{os.sep}" in code.co_filename
 
 
 def wraps_rules(code: CodeType) -> bool:

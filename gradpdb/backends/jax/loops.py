@@ -53,8 +53,8 @@ class _After(NamedTuple):
     def earliest(self, slot: int, among: np.ndarray) -> np.ndarray:
         return self.loop.earliest(self.done, slot, among)
 
-    def last(self, slot: int) -> TapeValue | None:
-        return self.loop.last(self.done, slot)
+    def last(self, slot: int, among: Any) -> TapeValue | None:
+        return self.loop.last(self.done, slot, among)
 
 
 class CompiledLoop:
@@ -136,12 +136,12 @@ class CompiledLoop:
             raise CannotRerunError(Obstacle.ITERATION_DIFFERS, f"{self.number_of(count):,}")
         return value, index
 
-    def last(self, done: int, slot: int) -> TapeValue | None:
+    def last(self, done: int, slot: int, among: Any) -> TapeValue | None:
         if slot >= len(self.initial):
             return None
         value, count = self._carries[done][slot], done - 1
-        if not value.shape and is_inexact(value.dtype):
-            turned = self._turning_point(done, slot, lambda array: to_host(array).tobytes())
+        if len(value.shape) <= self.where.maps and is_inexact(value.dtype):
+            turned = self._turning_point(done, slot, lambda array: to_host(array)[among].tobytes())
             if turned is None:
                 return self.initial[slot]
             count = turned

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...model import Site
 from ...model.findings.values import BadValue, Derivative, Made
-from . import indexing
+from . import backsolve, indexing
 from .graph import TapeGraph, name_of
 from .places import as_array, position_of, primal_element, spot_of
 from .walk import ELEMENTWISE, Element, operands
@@ -34,7 +34,6 @@ class Occasion:
         values["result"] = as_array(primal.outputs[0].data)
         stack = graph.stack_at(place, self.spot.batch)
         self.site = Site(stack, graph.node(place) if place else None, values)
-        self.position = position_of(tape, self.op, self.spot.batch)
         forward = element if self.op.primal else primal_element(tape, element)
         lines_up = forward and forward.value.op and forward.value.op.name in ELEMENTWISE
         self.operands = operands(primal, forward.index) if forward and lines_up else []
@@ -68,6 +67,11 @@ class Occasion:
                 self.name != "gather",
             )
         return sort(**{**usual, **fields})
+
+    @property
+    def position(self) -> list[tuple[str, int]]:
+        step = backsolve.forward_step(self.tape, self.place, self.spot.batch)
+        return position_of(self.tape, self.op, self.spot.batch, step)
 
     @property
     def shape(self) -> tuple[int, ...]:

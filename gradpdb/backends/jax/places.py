@@ -32,6 +32,14 @@ class Spot(NamedTuple):
     index: Index  # type: ignore[assignment]
 
 
+class ForwardStep(NamedTuple):
+    """The step of a forward solve that stands for the loops of the backward rule's own solve."""
+
+    number: int
+    #: The maps and loops around the forward solve. The backward rule is traced outside them.
+    nesting: tuple[str, ...]
+
+
 def spot_of(tape: Tape, element: Element, via: Element | None = None) -> Spot:
     """Follow an element back to operands of the user's call, whose batch axes the notes know."""
     op = element.value.op
@@ -60,10 +68,21 @@ def spot_of(tape: Tape, element: Element, via: Element | None = None) -> Spot:
                 index = tuple(rest)
         elif (maker := current.value.op) and (maker.moves or maker.place == place):
             queue.extend(readings(current))
+    if op.name == "gather" and all(number is None for number in batch):
+        return _by_result(tape, element)  # only its indices are batched, and those are no floats
     numbers = tuple(number for number in batch if number is not None)
     if index == element.index and index[: len(numbers)] == numbers:
         index = index[len(numbers) :]  # batching rules put new axes first
     return Spot(tuple(batch), index)
+
+
+def _by_result(tape: Tape, element: Element) -> Spot:
+    """From the batch axes that the result had where the program went on to use it."""
+    notes = (noted for found in tape.notes.values() for noted in found)
+    axes = max((each.axes for each in notes if each.value is element.value), key=len, default=())
+    rest = list(element.index)
+    batch = tuple(None if axis is None else rest.pop(axis) for axis in axes)
+    return Spot(batch, tuple(rest))
 
 
 def primal_element(tape: Tape, element: Element) -> Element | None:
@@ -74,16 +93,22 @@ def primal_element(tape: Tape, element: Element) -> Element | None:
     return None
 
 
-def position_of(tape: Tape, op: Equation, batch: Batch) -> list[tuple[str, int]]:
+def position_of(
+    tape: Tape, op: Equation, batch: Batch, forward: ForwardStep | None
+) -> list[tuple[str, int]]:
     """Each iteration, shard and batch element that the op lies in, outermost first."""
     place = op.place
     depth = len(place.path) if place else 0
     rounds = [
         turn
         for at, turn in enumerate(op.where.path)
-        if turn.kind == "shard" or (turn.kind == "loop" and at < depth)
+        if turn.kind == "shard"
+        or (turn.kind == "loop" and at < depth and not libraries.solves_backwards(turn.mark))
     ]
     counts = list(_forward_steps(tape, place, batch)) or _plain_steps(place, rounds)
+    nesting = place.mark.nesting if place else ()
+    if forward is not None:
+        counts, nesting = [*counts, forward.number], (*forward.nesting, "loop")
     steps = (("iteration", step) for step in counts)
     turns: deque[tuple[str, int]] = deque()
     for is_machinery, run in groupby(rounds, lambda turn: libraries.is_loop_machinery(turn.mark)):
@@ -92,7 +117,7 @@ def position_of(tape: Tape, op: Equation, batch: Batch) -> list[tuple[str, int]]
     turns.extend(steps)
     maps = deque(("batch element", index) for index in batch)
     ordered: list[tuple[str, int | None]] = []
-    for kind in place.mark.nesting if place else ():
+    for kind in nesting:
         source: deque[Any] = maps if kind == "map" else turns
         if source:
             ordered.append(source.popleft())

@@ -45,9 +45,8 @@ class _Refusal:
             with one_device():
                 find_made(run.tape)
                 # A callback that a branch leads to has been told what to say, not what to test.
-                if (
-                    way := bad_value_behind(flags[:1] if run.stop.where.chosen_by else flags)
-                ) is None:
+                flags = flags[:1] if run.stop.where.chosen_by else flags
+                if (way := bad_value_behind(run.tape, flags)) is None:
                     return None
                 leaf = Leaf("output", "", None)
                 kind, story = settle(run.tape, way, leaf)

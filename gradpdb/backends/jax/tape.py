@@ -91,6 +91,11 @@ class Where(NamedTuple):
     echoing: "TapeValue | None" = None
     #: Which derivative of its line the op helps to compute; 0 for the line's own value.
     order: int = 0
+    #: In a backward pass: how many `grad` calls lie around the line, up to the one of that pass.
+    #: Under `checkpoint` it may be more.
+    depth: int = 0
+    #: How many levels of `vmap` lie around it.
+    maps: int = 0
     #: What chose the branch of the innermost `cond`.
     chosen_by: "TapeValue | None" = None
 
@@ -186,8 +191,11 @@ class Skipped(Protocol):
     def earliest(self, slot: int, among: np.ndarray) -> np.ndarray:
         """Of these bad elements of a result, the ones that went bad first."""
 
-    def last(self, slot: int) -> TapeValue | None:
-        """A carried result as the last iteration gave it; for one float, the last to change it."""
+    def last(self, slot: int, among: Any) -> TapeValue | None:
+        """A carried result as the last iteration gave it; for one float, the last to change it.
+
+        Under `vmap`, that is the last to change one of the batch elements in the mask `among`.
+        """
 
 
 class Loop(Protocol):
