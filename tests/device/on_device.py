@@ -195,6 +195,17 @@ def test_masks_and_a_logged_loss_cost_no_further_read():
     assert added_by_recording(attention_step(), "host_reads")[0] == 1
 
 
+def test_a_truth_test_on_integers_costs_no_further_read():
+    model, lengths = nn.Linear(4, 4).to(DEVICE), torch.arange(4, device=DEVICE)
+
+    def step():
+        hidden = model(torch.ones(4, 4, device=DEVICE))
+        if (lengths + 1 > 0).all():
+            hidden.sum().backward()
+
+    assert added_by_recording(step, "host_reads")[0] == 1
+
+
 def test_checks_share_their_kernels():
     added, plain = added_by_recording(attention_step(12), "kernels")
     assert added < 0.3 * plain

@@ -54,6 +54,78 @@ def test_torchscript_with_a_python_number():
         assert outcomes() == ([0.5, 0.5], [0.5, 0.5], True)
 
 
+def mismatched(x):
+    return x.t() + x
+
+
+def forked(x):
+    return torch.jit.wait(torch.jit.fork(mismatched, x))
+
+
+@pytest.mark.parametrize("program", [mismatched, forked, torch.nn.Linear(4, 4)])
+def test_an_error_in_torchscript_keeps_its_message(program):
+    script = torch.jit.script(program)
+
+    def message():
+        with pytest.raises(RuntimeError) as caught:
+            script(torch.ones(2, 3))
+        return str(caught.value)
+
+    plain = message()
+    with gradpdb.record():
+        assert message() == plain
+
+
+def test_tracing_a_method_on_a_parameter():
+    class Net(torch.nn.Conv2d):
+        def total(self, weight):
+            return torch.sum(weight * self.weight)
+
+    net = Net(1, 1, 1)
+    with gradpdb.record():
+        traced = torch.jit.trace_module(net, {"total": net.weight})
+        assert traced.total(net.weight) == net.total(net.weight)
+
+
+class Sentinel:
+    """Put into a node's metadata, it lives as long as the node."""
+
+
+def test_a_checkpoint_around_a_gradient_leaves_no_graph_behind():
+    def slope(x):
+        return torch.autograd.grad(x.sin().exp().sin(), x, create_graph=True)[0]
+
+    def step():
+        x = torch.ones((), requires_grad=True)
+        y = torch.utils.checkpoint.checkpoint(slope, x, use_reentrant=False)
+        y.grad_fn.metadata["sentinel"] = sentinel = Sentinel()
+        y.backward()
+        return weakref.ref(sentinel)
+
+    with gradpdb.record():
+        assert step()() is None
+
+
+def test_an_error_in_a_second_derivative_leaves_no_graph_behind():
+    def refuse(*gradients):
+        raise ValueError
+
+    def step():
+        x = torch.ones((), requires_grad=True)
+        y = x.sin()
+        y.grad_fn.metadata["sentinel"] = sentinel = Sentinel()
+        (slope,) = torch.autograd.grad(y, x, create_graph=True)
+        slope.grad_fn.register_prehook(refuse)
+        with pytest.raises(ValueError):
+            slope.backward()
+        return weakref.ref(sentinel)
+
+    with gradpdb.record():
+        sentinel = step()
+        gc.collect()
+        assert sentinel() is None
+
+
 def test_what_refuses_a_weakly_held_object(both_paths):
     with gradpdb.record():
         array, first, second = np.zeros(100_000), torch.nn.Parameter(torch.ones(2)), torch.zeros(2)

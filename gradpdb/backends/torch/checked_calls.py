@@ -115,7 +115,8 @@ def _raised(run: Pass, error: BaseException) -> None:
     run.stop()
     if not recording.user_anomaly_mode.enabled:
         messages.undo_anomaly_wording(error)
-    if isinstance(error, Exception) and not isinstance(error, BdbQuit) and not run.interrupted:
+    is_signal = isinstance(error, BdbQuit) or type(error) is autodiff.StopRecomputation
+    if isinstance(error, Exception) and not is_signal and not run.interrupted:
         with contained("explaining an error"):
             run.catch_up()
             with quiet():

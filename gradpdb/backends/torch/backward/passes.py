@@ -358,9 +358,11 @@ class Pass:
         if self.failed is not None:
             return
         self.failed = next((n for n in self.nodes if node_stacks.token_of(n) is token), None)
-        if (
-            not recording.user_anomaly_mode.enabled
-        ):  # the program did not ask for anomaly mode's warnings
+        # Next it would read the node's parents, and torch never lets go of those that it has read.
+        is_asked_for = recording.user_anomaly_mode.enabled and token.is_asked_for
+        if self.failed is not None and not is_asked_for:
+            self._undo.enter_context(node_stacks.parent_hidden(self.failed))
+        if not recording.user_anomaly_mode.enabled:  # the program did not ask for the warnings
             filters: Any = warnings.filters
             filters.insert(0, _HIDE_WARNING)
             self._undo.enter_context(suppress(ValueError))

@@ -5,6 +5,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 
 from .lookup import answer, exists, need, optional, or_else, patch_point
 
@@ -23,6 +24,8 @@ AccumulateGrad = need("_C._functions.AccumulateGrad")
 PythonNode = need("_C._FunctionBase")
 #: The class between `Function` and the `apply` that is written in C++.
 FunctionBase: Any = optional("autograd.function._SingleLevelFunction")
+#: Ends a checkpoint's second forward pass, once that has made all that is needed.
+StopRecomputation = optional("utils.checkpoint._StopRecomputationError")
 current_node = need("_C._current_autograd_node")
 current_task = need("_C._current_graph_task_id")
 forward_grad_enabled = or_else("_C._is_fwd_grad_enabled", answer(True))

@@ -11,6 +11,10 @@ from .lookup import answer, exists, need, or_else
 JIT_TRACE = (
     (torch.jit._trace, "_trace_impl") if exists("jit._trace._trace_impl") else (torch.jit, "trace")
 )
+#: And what `torch.jit.trace_module` calls.
+JIT_TRACE_METHOD = (torch._C.ScriptModule, "_create_method_from_trace")
+#: Calling one of these runs TorchScript's interpreter.
+SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 DispatchMode: Any = need("utils._python_dispatch.TorchDispatchMode")
 OpOverload = need("_ops.OpOverload")
 Key = need("_C.DispatchKey")

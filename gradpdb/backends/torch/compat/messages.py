@@ -30,6 +30,7 @@ _USUAL_HINT = (
     + (", check_nan=False)." if torch.__version__ >= "2.11" else ").")
 )
 _SHAPE = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\]")
+_QUOTING = "\nRuntimeError: "
 
 
 def text_of(error: BaseException) -> str:
@@ -63,3 +64,13 @@ def undo_anomaly_wording(error: BaseException) -> None:
 def gist_of(error: BaseException) -> tuple[type, str]:
     """What two runs of one fault share. Versions and addresses differ, as does torch's advice."""
     return type(error), re.sub(r"0x\w+|\d+", "", text_of(error))[:80]
+
+
+def restore_in_script_error(error: RuntimeError, kind: str, text: str) -> None:
+    """TorchScript's error ends with that of the op, which it left out or gave its class twice."""
+    start, mark, quoted = text_of(error).rpartition(_QUOTING)
+    if mark and text.strip() and not quoted.strip():
+        error.args = (start + mark + text + quoted,)
+    elif mark and quoted.startswith(f"{kind}: {text}"):
+        ending = quoted[len(quoted.rstrip("\n")) :]
+        error.args = (start + mark + text + ending,)

@@ -1,4 +1,4 @@
-"""Step aside in the functions of torch that would refuse to work while it is being recorded."""
+"""Mend the functions of torch that would refuse to work, or differ, while it is being recorded."""
 
 import functools
 import weakref
@@ -10,23 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....runtime.faults import contained, own_frames_hidden, say_once
+from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, say_once
 from ....runtime.patching import for_each_subclass, patch
-from ..compat import dispatch, training
+from ..compat import dispatch, dynamo, messages, training
 from ..record import holding
 from ..record.patches import patch_eager
+from ..record.recording import recording
 from .op_mode import recorder
 
 
 def install(undo: ExitStack) -> None:
-    patch(undo, *dispatch.JIT_TRACE, _without_mode(getattr(*dispatch.JIT_TRACE)))
+    for owner, name in (dispatch.JIT_TRACE, dispatch.JIT_TRACE_METHOD):
+        if hasattr(owner, name):
+            patch(undo, owner, name, _without_mode(getattr(owner, name)))
+    for cls in dispatch.SCRIPT_CALLABLES:
+        patch(undo, cls, "__call__", _keeping_messages(cls.__call__))
     # Through the module that `swap_tensors` asks, since the program may have imported it by name.
     patch(undo, torch.utils, "weakref", _WeakrefModule("weakref"))
     own = undo.enter_context(ExitStack())  # a subclass may be defined much later
     for_each_subclass(own, Tensor, functools.partial(_construct_unwatched, own))
     if training.HAS_PROFILER_START:
-        owner, name = training.PROFILER_START
-        patch(undo, owner, name, _with_notice(getattr(owner, name)))
+        patch(undo, *training.PROFILER_START, _with_notice(getattr(*training.PROFILER_START)))
 
 
 class _WeakrefModule(ModuleType):
@@ -57,6 +61,24 @@ def _construct_unwatched(undo: ExitStack, cls: Any) -> None:
                 return super(cls, given).__new__(given, *args, **kwargs)
 
         patch_eager(undo, cls, "__new__", staticmethod(new))
+
+
+def _keeping_messages(call: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript quotes an op's error in its own, but cannot read one that came through Python."""
+
+    @functools.wraps(call)
+    def call_script(*args: Any, **kwargs: Any) -> Any:
+        recording.op_error = None
+        try:
+            return call(*args, **kwargs)
+        except BaseException as error:
+            if type(error) is RuntimeError and recording.op_error is not None:
+                messages.restore_in_script_error(error, *recording.op_error)
+            hide_own_frames(error)
+            raise
+
+    dynamo.hide(call_script, and_callees=False)
+    return call_script
 
 
 def _with_notice(start: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from .... import frames
 from ....runtime import session
-from ....runtime.faults import hide_own_frames, report_fault
+from ....runtime.faults import report_fault
 from ..compat import devices, dispatch, dynamo
 from ..record import ops
 from ..record.recording import recording
 from ..tensors import PLAIN_TYPES, quiet
-from .op_mode import recorder
+from .op_mode import leaving_op, recorder
 
 MODE_SENSITIVE = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "matmul")
 MANY_SMALL = (
@@ -76,7 +76,7 @@ def _whole(func: Any) -> Callable[..., Any]:
             try:
                 return dispatch.call_composite(func, *args, **kwargs)
             except BaseException as error:
-                hide_own_frames(error)
+                leaving_op(error)
                 raise
         recording.nodes.shared_snapshots[thread := get_ident()] = None
         try:
@@ -89,7 +89,7 @@ def _whole(func: Any) -> Callable[..., Any]:
                     report_fault("recording an op", error)
             return result
         except BaseException as error:
-            hide_own_frames(error)
+            leaving_op(error)
             raise
         finally:
             recording.nodes.shared_snapshots.pop(thread, None)

@@ -96,7 +96,7 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             if is_watched and isinstance(error, Exception):
                 with contained("looking at an op that raised"):
                     refusals.note(op, args, kwargs, error)
-            hide_own_frames(error)
+            leaving_op(error)
             raise
         if not is_watched:
             return result
@@ -193,6 +193,12 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
                 if not is_surely_finite(each):
                     _look_into(op, args, kwargs, results, before, serials)
                     return
+
+
+def leaving_op(error: BaseException) -> None:
+    """For the `except` block of whatever has called an op's kernel, before a bare `raise`."""
+    recording.op_error = type(error).__name__, messages.text_of(error)
+    hide_own_frames(error)
 
 
 def _note_size(

@@ -7,7 +7,7 @@ NaN check off, and shows the program the setting that the program itself made.
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from operator import attrgetter, methodcaller
 from threading import get_ident
@@ -71,6 +71,7 @@ def new_token(
     token.call = call
     token.serial = number
     token.order = order
+    token.is_asked_for = recording.user_anomaly_mode.enabled
     token.freed = token.scale = token.region = None
     return token
 
@@ -87,6 +88,16 @@ def tokens_of(nodes: list[Any]) -> list[Any]:
 
 def parent_of(node: Any) -> Any:
     return node.metadata.get("parent_")
+
+
+@contextmanager
+def parent_hidden(node: Any) -> Iterator[None]:
+    parent = node.metadata.pop("parent_", None)
+    try:
+        yield
+    finally:
+        if parent is not None:
+            node.metadata["parent_"] = parent
 
 
 def order_of(node: Any) -> int:

@@ -85,6 +85,8 @@ class Recording:
         #: Told of a tensor whose elements an op has handed to Python, or cast to integers; of the
         #: way, as `Arrival.detail` names it; and of the op's result.
         self.on_departure: Callable[[Tensor, str, object], None] = lambda tensor, way, result: None
+        #: The name of the class and the text of the last error that an op raised.
+        self.op_error: tuple[str, str] | None = None
         self._features: dict[type, Feature] = {}
 
     def feature(self, cls: type[_Feature]) -> _Feature:
@@ -95,7 +97,7 @@ class Recording:
 
     def clear(self) -> None:
         """Let go of everything that refers to the program."""
-        self.nodes.last_made_at = None
+        self.nodes.last_made_at = self.op_error = None
         self.regions.clear()
         parts = self.sizes, self.checks, self.history, self.storages
         for part in (*self._features.values(), *parts):

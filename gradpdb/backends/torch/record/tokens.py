@@ -26,7 +26,7 @@ class Freeing(NamedTuple):
 class Token(list[str]):
     """A node's creating stack. To anyone else who reads it, it is torch's usual lines of text."""
 
-    __slots__ = ("call", "freed", "order", "region", "scale", "serial", "snapshot")
+    __slots__ = ("call", "freed", "is_asked_for", "order", "region", "scale", "serial", "snapshot")
 
     snapshot: Snapshot | None
     #: Nodes are numbered as they are made, which also orders them among ops and writes.
@@ -35,6 +35,8 @@ class Token(list[str]):
     call: Snapshot | None
     #: As `Node.order` of the model.
     order: int
+    #: Whether the program had anomaly mode on itself.
+    is_asked_for: bool
     freed: Freeing | None
     #: For the product that `GradScaler.scale` made: the scale.
     scale: Tensor | None
