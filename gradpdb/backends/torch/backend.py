@@ -16,7 +16,7 @@ from . import FRAMEWORK as FRAMEWORK
 from . import checked_calls, compiled, escapes
 from .backward.graph import TorchGraph
 from .backward.passes import current_pass
-from .compat import autodiff, dispatch, saved
+from .compat import autodiff, dispatch, node_hooks, saved
 from .compat.training import MODULE_CALL_CODES
 from .compiled import regions
 from .distributed import ranks
@@ -47,6 +47,7 @@ def install(undo: ExitStack) -> None:
     for part in (
         node_stacks,
         saved,
+        node_hooks,
         checked_calls,
         optimizers,
         composites,

@@ -73,10 +73,18 @@ def floats(value: object) -> Tensor | None:
     return tensor if tensor is not None and tensor.numel() and is_backed(tensor) else None
 
 
-def floats_of(values: list[Any]) -> list[Tensor | None]:
-    """`floats` for each of many, such as a model's weights, which are usually all plain."""
+def are_plain_floats(values: list[Any]) -> bool:
+    """Whether `floats` would give each as it is. It needs no `quiet`."""
+    if len(values) == 1:
+        (value,) = values
+        return type(value) in _PLAIN and value.dtype in FLOATS and memory.is_surely_dense(value)
     are_plain = _PLAIN.issuperset(map(type, values)) and FLOATS.issuperset(map(_dtype, values))
-    return values if are_plain and memory.are_surely_dense(values) else list(map(floats, values))
+    return are_plain and memory.are_surely_dense(values)
+
+
+def floats_of(values: list[Any]) -> list[Tensor | None]:
+    """`floats` for each of many, such as a model's weights."""
+    return values if are_plain_floats(values) else list(map(floats, values))
 
 
 def are_strided(values: list[Any]) -> bool:

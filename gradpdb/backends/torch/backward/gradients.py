@@ -75,7 +75,7 @@ class GradientFlow:
         self.handed_on: set[int] = set()
         #: Whether any gradient so far may have been bad or very large.
         self.is_alert = False
-        #: Set once a gradient is on an accelerator. From then on, nodes are `unread`.
+        #: Set once a gradient is on an accelerator. The nodes that it has let go of are `unread`.
         self.window: Window | None = None
         self.unread: list[LateNode] = []
         #: Whether every node has been checked from the start.
@@ -118,7 +118,7 @@ class GradientFlow:
         dense = [tensor for tensor in readable if tensor is not None]
         if any(map(recording.checks.is_deferred, dense)):
             self.is_alert, self.window = True, Window()
-            self.unread.append(self.window.add(node, grad_in, grad_out))
+            self.window.add(self.unread, node, grad_in, grad_out)
             return
         if self.is_calm(node, readable, grad_out):
             self._consumed(node)
@@ -131,9 +131,11 @@ class GradientFlow:
 
     def catch_up(self) -> None:
         """Look at the nodes that ran on an accelerator. Call it under `quiet`."""
-        runs, self.unread = self.unread, []
-        if not runs or self.window is None:
+        if self.window is None:
             return
+        self.window.let_go()
+        runs = self.unread[:]
+        del self.unread[: len(runs)]
         for run, norms in zip(runs, self.window.read(runs), strict=True):
             ends = [(each.low, each.high) for each in run.extents]
             # Where the squares left the range of their dtype, the largest element stands in.

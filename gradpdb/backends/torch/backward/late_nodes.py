@@ -6,14 +6,16 @@ measured on the device, in batches, and let go of.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import compress, filterfalse, repeat
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor
 
 from .... import frames
-from ..compat import autodiff, devices
-from ..compat.saved import saved_reader
+from ..compat import devices, memory
+from ..compat.saved import SavedReader, saved_reader
 from ..record import ops
 from ..record.gauges import Extent, Gauges, norms_of
 from ..record.recording import recording
@@ -25,9 +27,8 @@ _SHARE_OF_BUDGET = 0.75
 #: With a smaller window, nearly every node would need a kernel of its own.
 _LEAST_WINDOW = 256 << 10
 _LENT_AT_ONCE = 512 << 10
-_NOTHING: dict[str, Any] = {}
+_TENSOR, _nbytes, _is_cpu = repeat(Tensor), attrgetter("nbytes"), attrgetter("is_cpu")
 _sightings, _budget = recording.checks.sightings, frames.store.budget
-_AccumulateGrad = autodiff.AccumulateGrad
 
 
 class LateNode:
@@ -43,9 +44,14 @@ class LateNode:
         self, node: Any, grad_in: Sequence[Any], grad_out: Sequence[Any], saved: dict[str, Any]
     ) -> None:
         self.node, self.grad_in, self.grad_out = node, grad_in, grad_out
-        #: As `saved_reader` gives them.
+        #: By name, as a `SavedReader` gives them.
         self.saved = saved
         self.stream: devices.Stream = None
+
+
+#: A run as it is first noted: where its `LateNode` is to go, the node, `grad_in`, `grad_out`, what
+#: it had saved, and its stream.
+_Run = tuple[list[LateNode], Any, Sequence[Any], Sequence[Any], tuple[Any, ...], devices.Stream]
 
 
 class Window:
@@ -54,48 +60,68 @@ class Window:
     def __init__(self) -> None:
         self._gauges = Gauges()
         self._lock = threading.Lock()
-        self._runs: deque[LateNode] = deque()
-        self._size = self._lent = 0
-        #: The addresses of the tensors that `_size` has counted.
-        self._counted: set[int] = set()
+        self._runs: deque[_Run] = deque()
+        #: By address, of the tensors that the runs hold. Several often hold the same one.
+        self._sizes: dict[int, int] = {}
+        #: No less than the sum of those; and how much of the budget has been set aside for them.
+        self._most = self._lent = 0
+        #: The nodes that hand a gradient to a leaf's `grad`.
+        self.feeding_leaves: set[Any] = set()
         self._limit = max(int(_budget.limit * _SHARE_OF_BUDGET), _LEAST_WINDOW)
 
-    def add(self, node: Any, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> LateNode:
+    def add(
+        self, into: list[LateNode], node: Any, grad_in: Sequence[Any], grad_out: Sequence[Any]
+    ) -> None:
         """After a node has run. Every node of a pass comes through here."""
-        read_saved = _readers.get(type(node)) or _reader_for(node)
-        if read_saved is _nothing:
-            run, values = LateNode(node, grad_in, grad_out, _NOTHING), grad_in
+        try:
+            reader = _readers[type(node)]
+        except KeyError:
+            reader = _reader_for(node)
+        if reader is None:
+            saved, values = (), grad_in
         else:
-            run = LateNode(node, grad_in, grad_out, read_saved(node))
-            values = (*grad_in, *grad_out, *run.saved.values())
-        counted, size, on_device = self._counted, 0, None
-        for value in values:
-            if type(value) is Tensor:  # a parameter lives on in any case
-                try:
-                    if (address := value.data_ptr()) not in counted:
-                        counted.add(address)
-                        size += value.nbytes
-                except RuntimeError:  # it is sparse, nested or batched
-                    size += frames.SMALL
-                if not value.is_cpu:
-                    on_device = value
-        if on_device is not None:
-            _note_device(run, on_device)
-        self._runs.append(run)
-        self._size += size
-        if self._size > self._lent:
-            if self._size > self._limit:
-                self._let_go()
-            self._lent = min(self._size + _LENT_AT_ONCE, self._limit)
-            _budget.lend(self._lent)
-        return run
+            saved = reader.read(node)
+            values = (*grad_in, *grad_out, *saved)
+        # A parameter lives on in any case.
+        tensors = list(compress(values, map(is_, map(type, values), _TENSOR)))
+        try:
+            sizes = list(map(_nbytes, tensors))
+            self._sizes.update(zip(map(Tensor.data_ptr, tensors), sizes, strict=True))
+        except RuntimeError:  # one is sparse, nested or batched
+            sizes = list(map(_size_of, tensors))
+            self._sizes.update(zip(map(id, tensors), sizes, strict=True))
+        stream = None
+        if not all(map(_is_cpu, tensors)):
+            stream = devices.stream_of(next(filterfalse(_is_cpu, tensors)))
+        if node in self.feeding_leaves:
+            # A leaf takes its gradient without a copy only if nobody else refers to that tensor.
+            grad_in = [each.detach() if type(each) is Tensor else each for each in grad_in]
+        self._runs.append((into, node, grad_in, grad_out, saved, stream))
+        self._most += sum(sizes)
+        if self._most > self._lent:
+            self._make_room()
 
-    def _let_go(self) -> None:
+    def _make_room(self) -> None:
+        self._most = sum(self._sizes.values())
+        if self._most > self._limit:
+            self.let_go()
+        self._lent = min(self._most + _LENT_AT_ONCE, self._limit)
+        _budget.lend(self._lent)
+
+    def let_go(self) -> None:
         """Of all: a later run may be holding a tensor that an earlier one was charged for."""
         with self._lock, quiet():
-            runs = [self._runs.popleft() for _ in range(len(self._runs))]
-            self._size = self._lent = 0
-            self._counted.clear()
+            runs = []
+            for _ in range(len(self._runs)):
+                into, node, grad_in, grad_out, saved, stream = self._runs.popleft()
+                reader = _readers[type(node)]
+                runs.append(
+                    LateNode(node, grad_in, grad_out, reader.named(saved) if reader else {})
+                )
+                runs[-1].stream = stream
+                into.append(runs[-1])
+            self._most = self._lent = 0
+            self._sizes.clear()
             _budget.lend(0)
             self._measure(runs)
 
@@ -122,39 +148,30 @@ class Window:
                 run.norms.append(norm)
 
     def read(self, runs: list[LateNode]) -> list[list[float]]:
-        """Fill in the extents of these runs, and give the norms of each."""
-        self._let_go()
+        """Fill in the extents of runs that it has let go of, and give the norms of each."""
         values = iter(self._gauges.read([norm for run in runs for norm in run.norms]))
         return [[next(values) for _ in run.norms] for run in runs]
 
     def close(self) -> None:
         self._runs.clear()
+        self.feeding_leaves.clear()
         self._gauges.clear()
         _budget.lend(0)
 
 
 #: A cache, by the class of node.
-_readers: dict[type, Callable[[Any], dict[str, Any]]] = {}
+_readers: dict[type, SavedReader | None] = {}
 
 
-def _reader_for(node: Any) -> Callable[[Any], dict[str, Any]]:
+def _reader_for(node: Any) -> SavedReader | None:
     """What a tame derivative has saved cannot spoil a gradient, and is not read."""
     is_tame = ops.built_in_name(node) in ops.TAME
-    reader = _readers[type(node)] = _nothing if is_tame else saved_reader(node)
+    reader = _readers[type(node)] = None if is_tame else saved_reader(node)
     return reader
 
 
-def _nothing(node: Any) -> dict[str, Any]:
-    return _NOTHING
-
-
-def _note_device(run: LateNode, grad: Tensor) -> None:
-    run.stream = devices.stream_of(grad)
-    # A leaf takes its gradient without a copy only if nobody else refers to that tensor.
-    for earlier, _ in run.node.next_functions:
-        if type(earlier) is _AccumulateGrad:
-            run.grad_in = [each.detach() if type(each) is Tensor else each for each in run.grad_in]
-            return
+def _size_of(tensor: Tensor) -> int:
+    return tensor.nbytes if memory.is_surely_dense(tensor) else frames.SMALL
 
 
 def _seen(value: object) -> Sighting | None:

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from operator import itemgetter, methodcaller
+from itertools import filterfalse, repeat
+from operator import itemgetter
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,7 @@ from ....runtime import device_threads, session
 from ....runtime.faults import contained, report_fault
 from ....runtime.options import Options
 from ..compat import autodiff, dispatch, dynamo, messages
+from ..compat.node_hooks import NodeHooks
 from ..compat.saved import SavedValues
 from ..forward.op_mode import recorder
 from ..record import node_stacks
@@ -76,6 +78,7 @@ class Pass:
         self._unrecorded: list[Any] = []
         self._tokens: list[Any] = []
         self._python_nodes: list[Any] = []
+        self._feeding_leaves: list[Any] = []
         self._walk()
         #: Whether the program has code that will run in it, other than hooks that it always has.
         self.runs_python = bool(self._python_nodes) or not hook_sampling.has_no_new_hooks()
@@ -110,14 +113,16 @@ class Pass:
     def _walk(self) -> None:
         nodes = self.nodes
         nodes += dict.fromkeys(edge[0] for edge in map(self.edge_of, self.roots) if edge)
-        seen = {None, *nodes}
+        seen, leaf_type = {None, *nodes}, autodiff.AccumulateGrad
+        is_late = self.accumulates and bool(recording.checks.waiting)
         for node in nodes:  # it grows meanwhile
             for earlier, _ in node.next_functions:
                 if earlier not in seen:
                     seen.add(earlier)
                     nodes.append(earlier)
-        leaf_type = autodiff.AccumulateGrad
-        self.leaves = {id(node.variable): node for node in nodes if type(node) is leaf_type}
+                if is_late and type(earlier) is leaf_type:
+                    self._feeding_leaves.append(node)
+        self.leaves = {id(n.variable): n for n in filter(autodiff.is_accumulate_grad, nodes)}
         self._tokens = tokens = node_stacks.tokens_of(nodes)
         if type(None) in map(type, tokens):
             self._unrecorded = [n for n, token in zip(nodes, tokens, strict=True) if token is None]
@@ -132,8 +137,8 @@ class Pass:
     def _order(self) -> int:
         if self.outer is not None and self.outer.makes_graph:
             return self.outer.order  # it only helps to compute the outer call's result
-        orders = (getattr(token, "order", 0) for token in self._tokens)
-        derived = [pair for pair in zip(orders, self.nodes, strict=True) if pair[0]]
+        orders = map(getattr, self._tokens, repeat("order"), repeat(0))
+        derived = filter(itemgetter(0), zip(orders, self.nodes, strict=True))
         # A call runs only what leads to its inputs: each step of an unrolled descent takes a plain
         # gradient, although the graph behind its input holds those of the earlier steps.
         ends = {node for node, _ in self.flow.targets}
@@ -196,14 +201,15 @@ class Pass:
         self._sleeping = list(self.nodes)
         if self.follows and (recording.checks.waiting or recording.checks.forced):
             self.flow.window = (self.outer and self.outer.flow.window) or Window()
+            self.flow.window.feeding_leaves.update(self._feeding_leaves)
         if self._predicate or session.node_listener:
             self.wake(leaves=True)
         elif self.follows and self._may_rest():
             checked, self._sleeping = hook_sampling.split(self.nodes, self._tokens)
             if self.flow.slots is not None:
-                needed, hook = self.flow.slots.needs(self._sleeping), self._measuring_hook
-                self._handles += [node.register_hook(hook) for node in needed]
-            self._handles += [node.register_hook(self._hook) for node in checked]
+                needed = self.flow.slots.needs(self._sleeping)
+                self._handles.append(NodeHooks(self._measuring_hook, needed))
+            self._handles.append(NodeHooks(self._hook, checked))
             self.flow.sees_all = False
         elif self.follows:
             self.wake()
@@ -231,10 +237,11 @@ class Pass:
         if leaves:
             sleeping, self._sleeping_leaves = sleeping + self._sleeping_leaves, []
         else:
-            leaf_type = autodiff.AccumulateGrad
-            self._sleeping_leaves += [node for node in sleeping if type(node) is leaf_type]
-            sleeping = [node for node in sleeping if type(node) is not leaf_type]
-        self._handles += map(methodcaller("register_hook", self._hook), sleeping)
+            is_leaf = autodiff.is_accumulate_grad
+            self._sleeping_leaves += filter(is_leaf, sleeping)
+            sleeping = list(filterfalse(is_leaf, sleeping))
+        is_late = self.flow.window is not None and self._is_unobserved and not self._predicate
+        self._handles.append(NodeHooks(self._late_hook if is_late else self._hook, sleeping))
 
     def add_hooks(self, handles: list[Any]) -> None:
         """Those of other parts of gradpdb, to be removed with its own."""
@@ -277,11 +284,9 @@ class Pass:
             flow.grads.pop(node, None)
         if self.follows and grad_in:  # a leaf's gradient is looked at when the pass has ended
             try:
-                if flow.window is not None and self._is_unobserved:
-                    flow.unread.append(flow.window.add(node, grad_in, grad_out))
-                elif flow.window is not None:
+                if flow.window is not None:
                     with quiet():
-                        flow.unread.append(flow.window.add(node, grad_in, grad_out))
+                        flow.window.add(flow.unread, node, grad_in, grad_out)
                 elif not (
                     self._bare and not flow.is_alert and flow.is_calm(node, grad_in, grad_out)
                 ):
@@ -296,6 +301,17 @@ class Pass:
             self._keep(node, grad_in, grad_out)
         if session.node_listener is not None and not session.pauses:
             self._tell(node, grad_in, grad_out)
+
+    def _late_hook(self, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
+        """`_hook` for the usual node on an accelerator, where every node has one."""
+        flow = self.flow
+        if flow.grads or session.node_listener or not (grad_in and self.follows):
+            self._hook(grad_in, grad_out)
+            return
+        try:
+            flow.window.add(flow.unread, autodiff.current_node(), grad_in, grad_out)  # type: ignore[union-attr]
+        except Exception as error:
+            report_fault("checking a gradient", error)
 
     def _measuring_hook(self, grad_in: tuple[Any, ...], grad_out: tuple[Any, ...]) -> None:
         """For a node that only the spike check looks at. Once all are awake, `_hook` has it."""
@@ -334,7 +350,7 @@ class Pass:
 
     def forget_unread(self) -> None:
         for each in (self, *self.all_nested()):
-            each.flow.unread = []
+            each.flow.unread.clear()
             if each.flow.slots is not None:
                 each.flow.slots.forget()
             if each.flow.window is not None:
@@ -382,4 +398,5 @@ class Pass:
 dynamo.hide(Pass._before_python)
 dynamo.hide(Pass._after_python)
 dynamo.hide(Pass._hook)
+dynamo.hide(Pass._late_hook)
 dynamo.hide(Pass._measuring_hook)

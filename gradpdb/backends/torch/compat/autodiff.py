@@ -1,6 +1,7 @@
 """Private names of the backward engine, its nodes and forward mode."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ HAS_OWNING_PYTHON_NODES = torch.__version__ >= "2.13"
 ENGINE_CODE: CodeType = need("autograd.graph._engine_run_backward").__code__
 GRAD_CODE: CodeType = need("autograd.grad").__code__
 AccumulateGrad = need("_C._functions.AccumulateGrad")
+is_accumulate_grad = partial(type.__instancecheck__, AccumulateGrad)
 PythonNode = need("_C._FunctionBase")
 #: The class between `Function` and the `apply` that is written in C++.
 FunctionBase: Any = optional("autograd.function._SingleLevelFunction")

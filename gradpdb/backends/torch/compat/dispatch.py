@@ -73,7 +73,10 @@ def is_composite(op: Any) -> bool:
 
 def kernel(op: Any) -> Callable[..., Any]:
     """What calling the overload calls, without its Python frame."""
-    return op._op if type(op) is OpOverload else op  # type: ignore[no-any-return]
+    is_direct = type(op) is OpOverload or (
+        isinstance(op, OpOverload) and op.namespace == "profiler"
+    )
+    return op._op if is_direct else op  # type: ignore[no-any-return]
 
 
 def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -138,21 +138,28 @@ class SavedValues:
         return {name: getattr(self.node, f"_saved_{name}") for name in wanted}
 
 
-def saved_reader(node: Any) -> Callable[[Any], dict[str, Any]]:
-    """A quick way to read the saved tensors of any node of this one's class, by name.
+class SavedReader(NamedTuple):
+    """A quick way to read the saved tensors of any node of one class.
 
     For one that a saved-tensor hook has packed, it gives what the hook made of it.
     """
 
-    def read_any(node: Any) -> dict[str, Any]:
-        return {name: raw and raw.data for name, raw in SavedValues(node)._raw()}
+    read: Callable[[Any], tuple[Any, ...]]
+    #: Gives the names of what `read` gave. It needs no node, which may have been freed by then.
+    named: Callable[[tuple[Any, ...]], dict[str, Any]]
 
+
+def saved_reader(node: Any) -> SavedReader:
     names = SavedValues(node)._tensor_names
-    if isinstance(node, PythonNode) or not (HAS_RAW_DATA and names):
-        return read_any
-    if list(read_any(node)) != names:
-        return read_any  # it has saved a list
-    read_all = operator.attrgetter(*(f"_raw_saved_{name}.data" for name in names))
-    if len(names) == 1:
-        return lambda node: {names[0]: read_all(node)}
-    return lambda node: dict(zip(names, read_all(node), strict=False))
+    if isinstance(node, PythonNode) or not HAS_RAW_DATA or _read_any(node)[::2] != tuple(names):
+        return SavedReader(_read_any, lambda found: dict(zip(found[::2], found[1::2], strict=True)))
+    paths = [f"_raw_saved_{name}.data" for name in names]
+    padding = ["__class__"] * (2 - len(paths))  # a getter of fewer than two gives no tuple
+    read = operator.attrgetter(*paths, *padding)
+    return SavedReader(read, lambda found: dict(zip(names, found, strict=False)))
+
+
+def _read_any(node: Any) -> tuple[Any, ...]:
+    """Names and values by turns, for a node that may have saved a list."""
+    pairs = ((name, raw and raw.data) for name, raw in SavedValues(node)._raw())
+    return tuple(each for pair in pairs for each in pair)

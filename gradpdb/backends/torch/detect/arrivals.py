@@ -121,7 +121,7 @@ def _gradients(run: Pass, pairs: list[tuple[Any, Tensor | None]], norms: list[fl
     if run.accumulates:
         measured = [id(target) for target, tensor in pairs if tensor is not None]
         run.gradient_norms = dict(zip(measured, norms, strict=True))
-    if run.flow.unread:
+    if run.flow.window is not None:
         is_finite = math.isfinite(sum(norms))
         if not is_finite and scaler.is_excused(run.scale, 0, True):
             _skipped(run, pairs, norms)

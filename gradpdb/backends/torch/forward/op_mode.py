@@ -26,7 +26,7 @@ from ..record import node_stacks, ops
 from ..record.history import ATTACHED, HUGE, PARAMETER, TapeEntry
 from ..record.holding import HeldTensor
 from ..record.recording import recording
-from ..tensors import FLOATS, PLAIN_TYPES, floats, kinds_of, kinds_of_number, quiet
+from ..tensors import FLOATS, are_plain_floats, floats, kinds_of, kinds_of_number, quiet
 from . import writes
 
 _Parameter = torch.nn.Parameter
@@ -64,9 +64,12 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             kwargs = _NO_KEYWORDS
         elif (device := kwargs.get("device")) is not None and _enters_lazy_device(device, args):
             dispatch.set_key_excluded(dispatch.Key.Functionalize, False)
-        if op.writes_self and not types and _is_counting_batches(sys._getframe().f_back):
-            with own_frames_hidden:
+        if op.may_be_idle and not types and _is_idle(op, args, sys._getframe().f_back):
+            try:
                 return op.call(*args, **kwargs)
+            except BaseException as error:
+                leaving_op(error)
+                raise
         if op.is_entry and op.writes and torch.overrides.has_torch_function_unary(args[0]):
             with own_frames_hidden, dispatch.no_torch_function():  # `set_` asks no subclass
                 return self.__torch_dispatch__(func, types, args, kwargs)
@@ -121,10 +124,8 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         serial, first = _nodes.count, _nodes.count_at_last_op + 1
         _nodes.count_at_last_op = serial
         _nodes.ops += 1
-        if not _nodes.ops & 7:
+        if not _nodes.ops & 15:
             pace.look(serial)
-        if op.is_detach and _tape and id(args[0]) in _tape[-1].outputs and _is_autograds():
-            return
         inputs: list[Any] = []
         attached = op.reads_values and _describe(compress(args, op.may_be_value), inputs)
         grad_off = not _is_grad_enabled()
@@ -231,9 +232,14 @@ def _enters_lazy_device(device: object, args: Any) -> bool:
     return not (args and isinstance(args[0], Tensor) and args[0].device.type == device.type)
 
 
-def _is_counting_batches(caller: FrameType | None) -> bool:
-    """Batch norm adds 1 to an integer at each call: a third of a ResNet's writes, and no fault."""
-    return caller is not None and caller.f_code is training.BATCH_NORM_CODE
+def _is_idle(op: ops.Op, args: Any, caller: FrameType | None) -> bool:
+    """Whether torch runs it for purposes of its own. Those are half of a ResNet's ops."""
+    if op.is_detach:  # autograd saves a result, while the program is still where it made the node
+        is_result = bool(_tape) and id(args[0]) in _tape[-1].outputs
+        is_there = caller is None or _nodes.last_made_at == node_stacks.instruction_at(caller)
+        return is_result and is_there
+    # Batch norm adds 1 to an integer at each call.
+    return op.is_mark or (caller is not None and caller.f_code is training.BATCH_NORM_CODE)
 
 
 def _with_numbers_wrapped(op: ops.Op, args: Any, error: BaseException) -> tuple[Any, ...] | None:
@@ -277,12 +283,6 @@ def _is_in_custom_function() -> bool:
 
 def _is_integer(result: Tensor) -> bool:
     return type(result) is Tensor and result.dtype not in FLOATS and result.dtype is not torch.bool
-
-
-def _is_autograds() -> bool:
-    """Autograd detaches a result to save it, while the program is still where it made the node."""
-    frame, made = sys._getframe(2).f_back, _nodes.last_made_at
-    return frame is None or made == node_stacks.instruction_at(frame)
 
 
 def _log_unusual(
@@ -333,21 +333,19 @@ def _check_later(
     if before is not None and before.stays_finite:
         late_ops.note_rectified(results[0])
         return
-    tensors = []
-    for result in results:
-        if type(result) not in PLAIN_TYPES or not memory.is_surely_dense(result):
-            with quiet():
-                tensors = [tensor for tensor in map(floats, results) if tensor is not None]
-            break
-        if result.dtype in FLOATS and result.numel():
-            tensors.append(result)
-    if not tensors:
-        return
-    call = (before and before.late) or late_ops.start(op, args, kwargs, tensors[0])
+    if not are_plain_floats(results):
+        with quiet():
+            results = [each for each in map(floats, results) if each is not None]
+        if not results:
+            return
+    if before is None:
+        call, part = late_ops.start(op, args, kwargs, results[0]), None
+    else:
+        call = before.late or late_ops.start(op, args, kwargs, results[0])
+        part = before.part and before.part[0]
     if call is not None:
         snapshot = before.snapshot if before else node_stacks.capture(3, in_graph and bool(serials))
-        part = before.part[0] if before and before.part else None
-        call.finish(tensors, snapshot, serials, in_graph, part)
+        call.finish(results, snapshot, serials, in_graph, part)
 
 
 def _look_into(

@@ -20,7 +20,7 @@ from ..record.recording import recording
 from ..record.sightings import Content, Sighting
 from ..record.taints import Part
 from ..record.touched import Touched
-from ..tensors import FLOATS, INF, NAN, dense, kinds_of, quiet
+from ..tensors import FLOATS, INF, NAN, PLAIN_TYPES, dense, kinds_of, quiet
 from . import taint
 from .births import OpCall, maker_of
 from .reading import Operand
@@ -54,7 +54,12 @@ class LateOp:
     ) -> None:
         self.op, self.stream, self.clock = op, stream, _storages.clock
         self.expects_mask = False
-        self.args = self._seen(args, op.may_be_value)
+        self.args = self._seen(args, op.may_be_sighted)
+        for position in op.statistics_at[:2]:  # they live on as parameters do
+            if type(args[position]) in PLAIN_TYPES:
+                self.args[position] = weakref.ref(args[position])
+            elif args[position] is not None:
+                self.args[position] = _seen_odd(args[position])
         self.kwargs = kwargs and dict(zip(kwargs, self._seen(kwargs.values(), _ALL), strict=True))
         #: For each target whose old values could not be copied: their extent.
         self.before: dict[Content, Extent] = {}
@@ -118,18 +123,26 @@ class LateOp:
             return
         # Memory that was never written must be checked before something unseen fills it.
         exactly = carries or op.is_entry or op.is_uninitialised
-        checked = ops.worth_checking(op, results) if op.checks_first_only else results
-        self.results: list[Sighting] = []
+        self.results: list[Any] = []
         self.extents: list[Extent | None] = []
-        for result in results:
+        has_statistics = op.checks_first_only and len(results) > 1 and not op.writes
+        for result in results[:1] if has_statistics else results:
             self.results.append(seen := _sight(result))
             content = seen.content
             content.is_measured, content.is_result = True, in_graph
             if exactly:
                 content.may_hold_mask |= carries or (op.is_entry and not seen.shape)
-            is_checked = checked is results or result is checked[0] or result is checked[-1]
-            self.extents.append(_measure(result, self.stream, exactly) if is_checked else None)
+            self.extents.append(_measure(result, self.stream, exactly))
+        if has_statistics:
+            self._note_statistics(results[1:])
         _checks.later((), self._settle)
+
+    def _note_statistics(self, statistics: list[Tensor]) -> None:
+        """Of a normalisation. They are sighted only if the op is looked into."""
+        self.results += map(weakref.ref, statistics)
+        self.extents += [None] * len(statistics)
+        if not self.op.plain_result:  # a running variance can overflow all by itself
+            self.extents[-1] = _measure(statistics[-1], self.stream)
 
     def _finish_part(self, target: Tensor, part: Touched, exactly: bool) -> None:
         with quiet():
@@ -153,7 +166,7 @@ class LateOp:
             self._look_into()
         elif not self.op.is_entry:
             for each in self.results:
-                if each.is_whole():
+                if type(each) is Sighting and each.is_whole():
                     each.content.record.checked = True
 
     def _is_scaled_too_far(self) -> bool:
@@ -163,7 +176,7 @@ class LateOp:
         return all(type(each) is Sighting and not each.content.record.taint for each in self.args)
 
     def _at_hand(self, value: Any) -> Any:
-        """An argument, with a sighting for each parameter in it."""
+        """An argument or a result, with a sighting for each tensor that was held weakly."""
         if type(value) is list:
             return [self._at_hand(each) for each in value]
         if type(value) is not weakref.ref:
@@ -181,7 +194,10 @@ class LateOp:
         for operand in event.operands:
             if operand.seen is not None and (old := self.before.get(operand.seen.content)):
                 operand.finite = not old.kinds()
-        for result in self.results:
+        for noted in self.results:
+            result = self._at_hand(noted)
+            if result is None or (result is not noted and result.is_overwritten()):
+                break  # a statistic that is gone
             event.add_result(result)
         kinds = list(map(_kinds, event.results, self.extents))
         if not self.op.plain_result and not kinds[0] and kinds[-1] == NAN:

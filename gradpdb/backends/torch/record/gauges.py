@@ -51,15 +51,14 @@ class Gauges:
     def measure(self, tensor: Tensor, stream: Stream, exactly: bool = False) -> Extent:
         """Of a dense tensor that `stream` is writing. Call `launch` before it is written again."""
         extent, dtype = Extent(), tensor.dtype
-        on_cpu = stream is None and tensor.is_cpu
+        if stream is None and tensor.is_cpu and tensor.numel() > _FUSED_ON_CPU:
+            self._launched.append((extent, *extremes(tensor)))
+            return extent
         with self._lock:
-            if exactly or dtype not in _FUSED_TYPES or (on_cpu and tensor.numel() > _FUSED_ON_CPU):
-                if on_cpu:
+            if exactly or dtype not in _FUSED_TYPES:
+                with devices.running_on(stream):
                     self._launched.append((extent, *extremes(tensor)))
-                else:
-                    with devices.running_on(stream):
-                        self._launched.append((extent, *extremes(tensor)))
-                    self._streams.add(stream)
+                self._streams.add(stream)
                 return extent
             # The tensor itself is about to join a graph, which it would keep alive.
             self._waiting.setdefault((stream, dtype), []).append((tensor.detach(), extent))
@@ -95,13 +94,14 @@ class Gauges:
         """Fill in every extent, and give the values of other one-element tensors too."""
         with self._lock, quiet():
             self.launch()
-            launched, self._launched = self._launched, []
+            launched = self._launched[:]
+            del self._launched[: len(launched)]  # another thread may be adding to it
             streams, self._streams = self._streams, set()
             for stream in filter(None, streams):
                 if stream != devices.current_beside(stream):
                     stream.synchronize()
             lows = [low for _, low, _ in launched if low is not None]
-            values = read([*others, *(high for _, _, high in launched), *lows])
+            values = _read_together([*others, *(high for _, _, high in launched), *lows])
         highs_end = len(others) + len(launched)
         exact = iter(values[highs_end:])
         for (extent, low, _), high in zip(launched, values[len(others) : highs_end], strict=True):
@@ -127,9 +127,15 @@ def norms_of(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def read(numbers: Sequence[Tensor]) -> list[float]:
-    """The values of one-element tensors, with one host read for each device."""
-    if all(map(_is_cpu, numbers)):
-        return list(map(Tensor.item, numbers))
+    """The values of one-element tensors, with one host read for each accelerator."""
+    return (
+        list(map(Tensor.item, numbers)) if all(map(_is_cpu, numbers)) else _read_together(numbers)
+    )
+
+
+def _read_together(numbers: Sequence[Tensor]) -> list[float]:
+    if len({*map(Tensor.get_device, numbers)}) == 1 == len({*map(_dtype, numbers)}):
+        return torch.stack(tuple(numbers)).tolist()
     groups: dict[tuple[int, torch.dtype], list[int]] = {}
     for position, number in enumerate(numbers):
         groups.setdefault((number.get_device(), number.dtype), []).append(position)

@@ -25,7 +25,7 @@ from ..compat import autodiff, dispatch, dynamo
 from .recording import AnomalyMode, RunningPass, recording
 from .tokens import Token
 
-_store, _has_function_mode = frames.store, dispatch.has_function_mode
+_store, _nodes, _has_function_mode = frames.store, recording.nodes, dispatch.has_function_mode
 _metadata, _token_in = attrgetter("metadata"), methodcaller("get", "traceback_")
 _COMPOSITE_CODE = dispatch.call_composite.__code__
 
@@ -147,6 +147,37 @@ def capture(depth: int = 1, has_made_node: bool = False) -> Snapshot | None:
         return _store.capture(frame, not has_made_node)
 
 
+def _snapshot_at(frame: FrameType | None) -> Snapshot | None:
+    """For a new node. None if the engine has made it, and no line of Python."""
+    if frame is None or (code := frame.f_code) is autodiff.ENGINE_CODE:
+        return None
+    _nodes.last_made_at = code, frame.f_lasti
+    caller = frame
+    while code is _COMPOSITE_CODE:
+        frame = frame.f_back and frame.f_back.f_back  # two frames of gradpdb's
+        if frame is None or (code := frame.f_code) is autodiff.ENGINE_CODE:
+            return None
+    if not _has_function_mode():
+        return _store.capture(frame)
+    _nodes.last_made_at = instruction_at(caller)
+    with dispatch.no_torch_function():
+        return _store.capture(frame)
+
+
+def _token_in_pass(frame: FrameType | None, number: int) -> Token:
+    """For a node that is made while some thread is in a backward pass."""
+    passes = recording.passes
+    if len(passes) == 1 and (frame is None or frame.f_code is autodiff.ENGINE_CODE):
+        (only,) = passes  # the usual case: a derivative's node
+        return new_token(only.call, only.call, number, only.order)
+    snapshot = _snapshot_at(frame)
+    if (running := current_pass()) is not None:
+        return new_token(snapshot or running.call, running.call, number, running.order)
+    if get_ident() in _nodes.shared_snapshots:
+        _nodes.shared_snapshots[get_ident()] = snapshot
+    return new_token(snapshot, None, number)
+
+
 def install(undo: ExitStack) -> None:
     original = getattr(*autodiff.FORMAT_STACK)
     nodes, passes, regions = recording.nodes, recording.passes, recording.regions
@@ -158,38 +189,24 @@ def install(undo: ExitStack) -> None:
             return new_token(snapshot, None, nodes.count)
         if dispatch.is_preserving_meta():  # torch.compile is tracing, and wants its own answer
             return original()  # type: ignore[no-any-return]
+        nodes.count += 1
         if regions and (region := regions.get(get_ident())) is not None:
-            nodes.count += 1
             token = new_token(region.call, None, nodes.count)
             token.region = region
             return token
-        snapshot = call = None
-        order = 0
+        if session.pauses or dispatch.is_tracing():
+            return new_token(None, None, nodes.count)
+        number, snapshot = nodes.count, None
         try:
-            if not session.pauses and not dispatch.is_tracing():
-                frame = caller = sys._getframe().f_back
-                while frame is not None and frame.f_code is _COMPOSITE_CODE:
-                    frame = frame.f_back and frame.f_back.f_back  # two frames of gradpdb's
-                by_engine = frame is None or frame.f_code is autodiff.ENGINE_CODE
-                if by_engine and len(passes) == 1:  # the usual case for a derivative's node
-                    call, order = passes[0].call, passes[0].order
-                elif passes and (running := current_pass()) is not None:
-                    call, order = running.call, running.order
-                if by_engine:
-                    snapshot = call
-                elif _has_function_mode():
-                    nodes.last_made_at = instruction_at(caller)
-                    with dispatch.no_torch_function():
-                        snapshot = _store.capture(frame)
-                else:
-                    nodes.last_made_at = caller and (caller.f_code, caller.f_lasti)
-                    snapshot = _store.capture(frame)
-                if whole and call is None and not by_engine and get_ident() in whole:
-                    whole[get_ident()] = snapshot
+            frame = sys._getframe().f_back
+            if passes:
+                return _token_in_pass(frame, number)
+            snapshot = _snapshot_at(frame)
+            if whole and get_ident() in whole:
+                whole[get_ident()] = snapshot
         except Exception as error:
             report_fault("recording a node", error)
-        nodes.count += 1
-        return new_token(snapshot, call, nodes.count, order)
+        return new_token(snapshot, None, number)
 
     dynamo.hide(format_stack)
     patch(undo, *autodiff.FORMAT_STACK, format_stack)

@@ -107,6 +107,15 @@ class Op:
             for name in ("running_mean", "running_var", "training")
             if not self.plain_result
         ]
+        #: `may_be_value` without those.
+        self.may_be_sighted: Iterable[bool] = (
+            [
+                is_value and n not in self.statistics_at
+                for n, is_value in enumerate(self.may_be_value)
+            ]
+            if self.statistics_at
+            else self.may_be_value
+        )
         self.is_foreach = self.name.startswith("foreach_")
         self.is_pointwise = torch.Tag.pointwise in tags or self.name in ("to_copy", "dropout")
         self.has_indices = [r.name for r in getattr(schema, "returns", ())] == ["values", "indices"]
@@ -147,6 +156,9 @@ class Op:
         self.is_simple = (is_view or self.is_pointwise) and not self.is_composite
         #: On real numbers its kernel has no use for lazy conjugation.
         self.is_simple_if_real = self.name in _WORKHORSES and not self.is_composite
+        #: Torch marks each optimizer's step for the profiler, with ops that touch no tensor.
+        self.is_mark = namespace == "profiler"
+        self.may_be_idle = self.is_mark or self.is_detach or self.label == "add_"
         self.can_rerun = namespace == "aten" and torch.Tag.nondeterministic_seeded not in tags
 
 
