@@ -17,13 +17,14 @@ from ....runtime.faults import contained, own_frames_hidden
 from .. import FRAMEWORK
 from ..compat import autodiff, dynamo
 from ..compat import training as optimizers
+from ..detect.spike import Terms
 from ..forward import replacements
 from ..record import node_stacks
 from ..record.gauges import norms_of, read
 from ..record.recording import recording
 from ..tensors import floats, quiet
 from . import starvation
-from .state import Course, Training, current
+from .state import Course, current
 
 _KEY = "gradpdb checks"
 
@@ -109,7 +110,7 @@ def _finding_at(optimizer: Any) -> Finding | None:
     spiked = None
     if "spike" in checks:
         gradients = [each for each in (floats(p.grad) for p in parameters) if each is not None]
-        spiked = judge(training, optimizer, _norm_of(gradients, optimizer))
+        spiked = judge(course, training.terms, _norm_of(gradients, optimizer))
     if spiked is None:
         course.suspect = None
         return starved
@@ -125,12 +126,12 @@ def _norm_of(gradients: list[Tensor], optimizer: Any) -> float:
     return math.hypot(*norms) / divisor
 
 
-def judge(training: Training, optimizer: Any, norm: float) -> Spiked | None:
+def judge(course: Course, terms: Terms, norm: float) -> Spiked | None:
     """Note an update with this norm over its gradients."""
-    norms = training.course_of(optimizer).norms
-    if (usual := norms.judge(norm, training.terms)) is None:
+    norms = course.norms
+    if (usual := norms.judge(norm, terms)) is None:
         return None
-    return Spiked(optimizer=type(optimizer).__name__, update=norms.updates, norm=norm, usual=usual)
+    return Spiked(optimizer=course.hunger.optimizer, update=norms.updates, norm=norm, usual=usual)
 
 
 def spike_finding(course: Course, spiked: Spiked, stack: Stack) -> Finding:

@@ -17,10 +17,10 @@ from ....runtime.options import Options
 from ..compat import dispatch, training
 from ..compat.autodiff import BackwardCall
 from ..compat.training import Arguments, closure_in, parameters_of, with_closure
-from ..tensors import floats, quiet
+from ..tensors import are_plain_floats, floats, quiet
 from .arrivals import Arrivals
 from .check import Alarm, check
-from .silent_checks import Reading, SilentChecks, Spike
+from .silent_checks import UNREAD, SilentChecks, Spike
 from .step import TrainingStep
 from .undo import Undo
 
@@ -143,9 +143,8 @@ class Observer:
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Arguments | None:
         closure = closure_in(args[1:], kwargs)
-        if closure is None:
-            self.look_for_silent(optimizer)
-        if closure is None or self._unchecked:
+        is_cleared = closure is None and self.look_for_silent(optimizer)
+        if not is_cleared and (closure is None or self._unchecked):
             self.gate(optimizer)
         update = Update(optimizer)
         self.updates.append(update)
@@ -181,12 +180,15 @@ class Observer:
     def before_scaled_update(self, optimizer: Any) -> None:
         self.gate(optimizer)
 
-    def look_for_silent(self, optimizer: Any, is_update: bool = True) -> None:
-        """Before an update; or, where steps make none, after the step."""
+    def look_for_silent(self, optimizer: Any, is_update: bool = True) -> bool:
+        """Before an update; or, where steps make none, after the step.
+
+        True if it has shown, along the way, that all is finite.
+        """
         if self.silent is None or self.alarm is not None or session.ignoring():
-            return
+            return False
         self.silent.sees_updates |= is_update
-        reading = Reading()
+        reading = UNREAD
         with contained("checking a step"):
             # A fused optimizer is handed the scale. Any other gets its gradients unscaled.
             scale = getattr(optimizer, "grad_scale", None)
@@ -196,12 +198,14 @@ class Observer:
             reading = self.silent.at_update(optimizer, self.losses.get(self.passes, ()), scale)
         if reading.failure is not None:
             self.alarm = Alarm(0, [], reading.failure)
-            return
+            return False
         is_whole = reading.finite >= len(self.parameters) and self._is_covered(optimizer)
         has_more = self._results or self.together or self.arrivals or len(self._losses) != 1
-        if is_whole and not has_more:  # finite norms have shown what `look` would find out
-            self._losses, self._unchecked, self._excused = [], False, False
-            self.cleared = self.passes
+        if not is_whole or has_more:
+            return False
+        self._losses, self._unchecked, self._excused = [], False, False
+        self.cleared = self.passes
+        return True
 
     def end(self) -> Alarm | None:
         """The step has returned."""
@@ -259,9 +263,11 @@ class Observer:
 
 
 def losses_of(call: BackwardCall) -> list[Tensor]:
-    losses = []
+    roots, losses = list(call.roots), []
+    if not (dispatch.mode_count() or dispatch.has_function_mode()) and are_plain_floats(roots):
+        return [each.data for each in roots if each.numel() == 1]  # this runs no op
     with quiet():
-        for root in call.roots:
+        for root in roots:
             if (loss := floats(root)) is not None and root.numel() == 1:
                 losses.append(loss.detach())
     return losses

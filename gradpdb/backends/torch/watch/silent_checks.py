@@ -52,6 +52,9 @@ class Reading(NamedTuple):
     failure: Spike | Finding | None = None
 
 
+UNREAD = Reading()
+
+
 class SilentChecks:
     """Those of one watched step. With `judges_recorded`, recording leaves the updates to them."""
 
@@ -88,7 +91,7 @@ class SilentChecks:
             if starved is not None:
                 return Reading(failure=starved)
         if "spike" not in self._checks:
-            return Reading()
+            return UNREAD
         weight_keys: list[int] = []
         with quiet():
             keys, tensors = _readable(keys, list(map(_grad, parameters)))
@@ -103,10 +106,10 @@ class SilentChecks:
         if scale is not None:
             divisor = numbers.pop()
             norms = [each / divisor for each in norms]
-        if (symptom := updates.judge(training, optimizer, math.hypot(*norms))) is not None:
+        if (symptom := updates.judge(course, training.terms, math.hypot(*norms))) is not None:
             return Reading(failure=Spike(course, symptom))
         if not math.isfinite(sum(numbers)):
-            return Reading()
+            return UNREAD
         if not is_recorded:  # else the backward call has logged itself
             by_weight = dict(zip(weight_keys, numbers[len(keys) :], strict=False))
             loss = numbers[-1] if losses else None
