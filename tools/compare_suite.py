@@ -17,7 +17,8 @@ from xml.etree import ElementTree
 def run(folder: Path, arguments: list[str], results: Path) -> None:
     # In a worker, so that a test which kills its process fails alone.
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-n", "1"]
-    command += ["--max-worker-restart", "100", "--timeout", "300", "--tb", "short"]
+    # pytest's own tracebacks parse the whole file for each failure, which can take seconds.
+    command += ["--max-worker-restart", "100", "--timeout", "300", "--tb", "native"]
     results.unlink(missing_ok=True)
     with results.with_suffix(".log").open("w") as log:
         command += ["--junit-xml", str(results), *arguments]

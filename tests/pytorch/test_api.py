@@ -358,7 +358,7 @@ LAYERS = [
     "frames.held.hold_all",
     "backends.torch.forward.op_mode.Recorder.observe",
     "backends.torch.forward.writes.before",
-    "backends.torch.backward.passes.Pass._walk",
+    "backends.torch.backward.walk.Walk.__init__",
     "backends.torch.backward.hook_sampling.all_is_ordinary",
     "backends.torch.backward.gradients.GradientFlow.observe",
     "backends.torch.detect.arrivals.check_gradients",

@@ -28,10 +28,11 @@ from ..record.recording import recording
 from ..record.taints import BadTensor
 from ..record.tokens import Freeing, Token
 from ..tensors import quiet
-from . import deep_graphs, hook_sampling
+from . import hook_sampling
 from .gradients import Edge, GradientFlow
 from .graph import TorchGraph, leads_to
 from .late_nodes import Window
+from .walk import Walk
 
 _HIDE_WARNING: Any = ("ignore", messages.ANOMALY_WARNING, UserWarning, None, 0)
 
@@ -73,15 +74,14 @@ class Pass:
         self.serial = recording.nodes.count
         #: The scale of the `GradScaler` that the loss went through.
         self.scale: Scale | None = self.outer.scale if self.outer else None
-        self.nodes: list[Any] = []
         self.leaves: dict[int, Any] = {}
-        self._unrecorded: list[Any] = []
-        self._tokens: list[Any] = []
-        self._python_nodes: list[Any] = []
-        self._feeding_leaves: list[Any] = []
-        self._walk()
+        starts = (edge[0] for edge in map(self.edge_of, self.roots) if edge)
+        self._walk = walk = Walk(starts, self.accumulates and bool(recording.checks.waiting))
+        self.nodes, self.leaves, self._tokens = walk.nodes, walk.leaves, walk.tokens
+        if (scale := walk.scale()) is not None:
+            self.scale = Scale(scale)
         #: Whether the program has code that will run in it, other than hooks that it always has.
-        self.runs_python = bool(self._python_nodes) or not hook_sampling.has_no_new_hooks()
+        self.runs_python = bool(self._walk.python_nodes) or not hook_sampling.has_no_new_hooks()
         self.flow = GradientFlow(self.call, set(filter(None, map(self.edge_of, call.inputs))))
         # Without `create_graph`, a node that is made is one of a forward pass run again.
         self.order: int = self._order() if self.makes_graph else 0
@@ -109,30 +109,6 @@ class Pass:
         self._hooks_before = -1
         self._bare = self._is_unobserved = False
         self._graph: TorchGraph | None = None
-
-    def _walk(self) -> None:
-        nodes = self.nodes
-        nodes += dict.fromkeys(edge[0] for edge in map(self.edge_of, self.roots) if edge)
-        seen, leaf_type = {None, *nodes}, autodiff.AccumulateGrad
-        is_late = self.accumulates and bool(recording.checks.waiting)
-        for node in nodes:  # it grows meanwhile
-            for earlier, _ in node.next_functions:
-                if earlier not in seen:
-                    seen.add(earlier)
-                    nodes.append(earlier)
-                if is_late and type(earlier) is leaf_type:
-                    self._feeding_leaves.append(node)
-        self.leaves = {id(n.variable): n for n in filter(autodiff.is_accumulate_grad, nodes)}
-        self._tokens = tokens = node_stacks.tokens_of(nodes)
-        if type(None) in map(type, tokens):
-            self._unrecorded = [n for n, token in zip(nodes, tokens, strict=True) if token is None]
-        if recording.nodes.scaled >= 0:
-            for token in tokens:
-                if (scale := getattr(token, "scale", None)) is not None:
-                    self.scale = Scale(scale)
-        if any(issubclass(cls, autodiff.PythonNode) for cls in set(map(type, nodes))):
-            self._python_nodes = [n for n in nodes if isinstance(n, autodiff.PythonNode)]
-        deep_graphs.protect(nodes)
 
     def _order(self) -> int:
         if self.outer is not None and self.outer.makes_graph:
@@ -187,7 +163,7 @@ class Pass:
         if not self.is_nested:
             undo.enter_context(device_threads.calling(caller, self._in_each_thread))
         # A node with no token would make torch warn that it has no forward trace.
-        for node in self._unrecorded:
+        for node in self._walk.unrecorded:
             node.metadata["traceback_"] = node_stacks.new_token(None, None, 0)
         # Gradients can be read directly unless something would see that, or record it.
         self._is_unobserved = not (
@@ -195,13 +171,13 @@ class Pass:
         )
         self._bare = self._is_unobserved and not self.makes_graph
         self._hooks_before = autodiff.hooks_registered()
-        for node in self._python_nodes:
+        for node in self._walk.python_nodes:
             self._handles.append(node.register_prehook(partial(self._before_python, node)))
             self._handles.append(node.register_hook(self._after_python))
         self._sleeping = list(self.nodes)
         if self.follows and (recording.checks.waiting or recording.checks.forced):
             self.flow.window = (self.outer and self.outer.flow.window) or Window()
-            self.flow.window.feeding_leaves.update(self._feeding_leaves)
+            self.flow.window.feeding_leaves.update(self._walk.feeding_leaves)
         if self._predicate or session.node_listener:
             self.wake(leaves=True)
         elif self.follows and self._may_rest():
@@ -224,7 +200,7 @@ class Pass:
 
     def _may_rest(self) -> bool:
         # Under a deferred check nothing is known of any gradient until the pass has ended.
-        busy = self.is_nested or self.flow.window or self.flow.is_alert or self._unrecorded
+        busy = self.is_nested or self.flow.window or self.flow.is_alert or self._walk.unrecorded
         return (
             not (busy or (self.flow.slots and self.flow.slots.every_node))
             and hook_sampling.all_is_ordinary()
@@ -256,7 +232,7 @@ class Pass:
         self._handles, self._sleeping, self._sleeping_leaves = [], [], []
         if not self.is_nested:
             hook_sampling.pass_ended(self._hooks_before, self.keeps_graph)
-        for node in self._unrecorded:
+        for node in self._walk.unrecorded:
             node.metadata.pop("traceback_", None)
 
     def _before_python(self, node: Any, grad_out: tuple[Any, ...]) -> None:

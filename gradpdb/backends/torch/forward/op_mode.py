@@ -5,31 +5,34 @@ The mode is off during backward passes, where it would change which formulas tor
 
 import sys
 from itertools import compress
-from threading import get_ident
 from types import FrameType
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .... import frames
-from ....model.findings.graphs import HowCut
 from ....runtime import session
 from ....runtime.collector import pace
-from ....runtime.escapes import numpy_births
 from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, report_fault
-from ..compat import autodiff, dispatch, dynamo, memory, messages, saved, training
-from ..provenance import births, derived, late_ops, receipts, refusals
-from ..provenance.births import OpCall
+from ..compat import dispatch, dynamo, messages, saved, training
+from ..provenance import derived, late_ops, receipts, refusals
 from ..provenance.reading import is_surely_finite
 from ..record import node_stacks, ops
-from ..record.history import ATTACHED, HUGE, PARAMETER, TapeEntry
-from ..record.holding import HeldTensor
+from ..record.history import HUGE, TapeEntry
 from ..record.recording import recording
-from ..tensors import FLOATS, are_plain_floats, floats, kinds_of, kinds_of_number, quiet
+from ..tensors import FLOATS, quiet
 from . import writes
+from .results import (
+    check_later,
+    is_download,
+    is_filled_unseen,
+    is_lone_float32,
+    look_into,
+    note_size,
+)
+from .taping import describe, log_unusual, may_bring_item_back
 
-_Parameter = torch.nn.Parameter
 _store = frames.store
 _tape, _nodes = recording.history.tape, recording.nodes
 _checks, _waiting = recording.checks, recording.checks.waiting
@@ -39,7 +42,6 @@ _ops = ops.table
 _mode_count = dispatch.mode_count
 _is_grad_enabled = torch.is_grad_enabled
 _WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_ATTACHED_PARAMETER = ATTACHED | PARAMETER
 _NO_KEYWORDS: dict[str, Any] = {}
 
 
@@ -127,7 +129,7 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         if not _nodes.ops & 15:
             pace.look(serial)
         inputs: list[Any] = []
-        attached = op.reads_values and _describe(compress(args, op.may_be_value), inputs)
+        attached = op.reads_values and describe(compress(args, op.may_be_value), inputs)
         grad_off = not _is_grad_enabled()
         if op.is_usual and type(result) is Tensor:
             results: list[Tensor] = [result]
@@ -135,21 +137,21 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             if attached:
                 is_usual = not grad_off and result.dtype in FLOATS
                 if _history.follows_items and is_usual:
-                    is_usual = not _may_bring_item_back(inputs)
+                    is_usual = not may_bring_item_back(inputs)
             else:
-                is_usual = grad_off or not _may_bring_item_back(inputs)
+                is_usual = grad_off or not may_bring_item_back(inputs)
         elif op.writes_self and result is args[0] and before is not None and not before.bases:
             results, outputs = [result], (id(result),)
             is_usual = not op.is_collective and not (attached and grad_off)
             if _history.follows_items and is_usual:
-                is_usual = not _may_bring_item_back(inputs)
+                is_usual = not may_bring_item_back(inputs)
         else:
             returned = ops.results_of(op, args, kwargs, result)
             results = [each for each in returned if isinstance(each, Tensor)]
             outputs = tuple(map(id, results))
             is_usual = not op.plain_result and attached and not (grad_off or _history.follows_items)
             if before is not None and before.bases:  # writing through a view changes its base
-                _describe(before.bases, inputs)
+                describe(before.bases, inputs)
                 outputs += tuple(map(id, before.bases))
         # `TapeEntry(...)` would run a Python function for each op, which takes twice as long.
         entry = _new_tuple(
@@ -159,7 +161,7 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         if is_usual:
             _tape.append(entry)
         else:
-            _log_unusual(op, entry, attached, args, results, result)
+            log_unusual(op, entry, attached, args, results, result)
             if op.is_collective:
                 with quiet():
                     receipts.note(op, args, result)
@@ -173,26 +175,26 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             derived.note_share(args[0], results[0])
         size = None
         if _sizes.is_on and results:
-            size = _note_size(op, entry, args, results[0], before, attached and first <= serial)
+            size = note_size(op, entry, args, results[0], before, attached and first <= serial)
         if not op.is_checked or not results:
             return
         serials = range(first, serial + 1)
-        if op.is_blank and grad_off and _is_filled_unseen(op, inputs, results[0]):
+        if op.is_blank and grad_off and is_filled_unseen(op, inputs, results[0]):
             return
         if _checks.forced or not results[0].is_cpu:
-            _check_later(op, args, kwargs, results, before, serials, attached and not grad_off)
-        elif op.may_download and _is_download(op, args, kwargs):
+            check_later(op, args, kwargs, results, before, serials, attached and not grad_off)
+        elif op.may_download and is_download(op, args, kwargs):
             late_ops.note_download(args[op.writes_self], results[0])
         elif before is not None and before.part is not None:
             if not writes.spoils_nothing_new(before, args):
-                _look_into(op, args, kwargs, results, before, serials)
+                look_into(op, args, kwargs, results, before, serials)
         elif before is not None and (before.tainted or before.stays_finite):
             if before.tainted:
-                _look_into(op, args, kwargs, results, before, serials)
-        elif not (type(size) is float and size < HUGE and _is_lone_float32(results)):
+                look_into(op, args, kwargs, results, before, serials)
+        elif not (type(size) is float and size < HUGE and is_lone_float32(results)):
             for each in ops.worth_checking(op, results) if op.checks_first_only else results:
                 if not is_surely_finite(each):
-                    _look_into(op, args, kwargs, results, before, serials)
+                    look_into(op, args, kwargs, results, before, serials)
                     return
 
 
@@ -200,27 +202,6 @@ def leaving_op(error: BaseException) -> None:
     """For the `except` block of whatever has called an op's kernel, before a bare `raise`."""
     recording.op_error = type(error).__name__, messages.text_of(error)
     hide_own_frames(error)
-
-
-def _note_size(
-    op: ops.Op,
-    entry: TapeEntry,
-    args: Any,
-    result: Tensor,
-    before: writes.Before | None,
-    has_made_node: bool,
-) -> object:
-    """For the spike check. A view needs no size, unless it picks a part out of some data."""
-    snapshot = None
-    is_measured = op.is_checked or (op.selects and not has_made_node)
-    if is_measured and not op.is_uninitialised and not (before and before.part):
-        snapshot = before.snapshot if before else _nodes.shared_snapshots.get(get_ident())
-        snapshot = snapshot or node_stacks.capture(3, has_made_node)
-    return _sizes.note(op, entry, args, result, snapshot)
-
-
-def _is_lone_float32(results: list[Tensor]) -> bool:
-    return len(results) == 1 and results[0].dtype is torch.float32
 
 
 def _enters_lazy_device(device: object, args: Any) -> bool:
@@ -259,121 +240,8 @@ def _with_numbers_wrapped(op: ops.Op, args: Any, error: BaseException) -> tuple[
     return tuple(wrapped)
 
 
-def _is_filled_unseen(op: ops.Op, inputs: list[Any], blank: Tensor) -> bool:
-    """Whether a check of this new tensor would likely see what a custom kernel puts there."""
-    is_read_later = _checks.is_deferred(blank) and not any(map(kinds_of_number, inputs))
-    return (op.is_uninitialised or is_read_later) and _is_in_custom_function()
-
-
-def _is_download(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> bool:
-    """For a cast or a copy whose result is on the CPU: whether the device is still writing it."""
-    is_non_blocking = kwargs.get("non_blocking") or args[2:] == (True,)
-    return bool(is_non_blocking) and not args[op.writes_self].is_cpu
-
-
-def _may_bring_item_back(inputs: list[Any]) -> bool:
-    """Whether an op's scalar may be what `item` took out of a graph."""
-    return recording.history.took_item_at == _store.passes and float in map(type, inputs)
-
-
-def _is_in_custom_function() -> bool:
-    """Its forward runs without grad, and unlike `no_grad`, without forward mode too."""
-    return not (autodiff.forward_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 def _is_integer(result: Tensor) -> bool:
     return type(result) is Tensor and result.dtype not in FLOATS and result.dtype is not torch.bool
-
-
-def _log_unusual(
-    op: ops.Op,
-    entry: TapeEntry,
-    attached: bool,
-    args: Any,
-    results: list[Tensor],
-    result: Any,
-) -> None:
-    """Put an op on the tape that may have cut the graph, or let a value in or out."""
-    how: HowCut | Literal["entry"] | None = "entry" if op.is_entry else None
-    if op.is_entry and numpy_births.thread.pending is not None:
-        numpy_births.settle()
-    if attached:
-        how = _how_cut(op, results)
-    is_followed = _history.follows_items if attached else op.is_usual
-    if how is not None or op.is_item:
-        value = result if op.is_item else _entered(op, result)
-        snapshot = None if how is None else node_stacks.capture(3)
-        entry = entry._replace(how=how, snapshot=snapshot, value=value)
-        if how == "item":
-            recording.history.took_item_at = _store.passes
-    elif is_followed and _may_bring_item_back(list(entry.inputs)):
-        entry = entry._replace(snapshot=node_stacks.capture(3, attached))
-    _tape.append(entry)
-    if attached and op.has_indices and how is None and _is_grad_enabled():
-        indices = entry.outputs[1:]
-        _tape.append(
-            entry._replace(outputs=indices, how="integer", snapshot=node_stacks.capture(3))
-        )
-    if op.is_item and kinds_of_number(result):
-        recording.checks.flush()  # the program has just waited for the device itself
-        with quiet():
-            births.note_escape(args[0])
-
-
-def _check_later(
-    op: ops.Op,
-    args: Any,
-    kwargs: dict[str, Any],
-    results: list[Tensor],
-    before: writes.Before | None,
-    serials: range,
-    in_graph: bool,
-) -> None:
-    """For results on an accelerator."""
-    if before is not None and before.stays_finite:
-        late_ops.note_rectified(results[0])
-        return
-    if not are_plain_floats(results):
-        with quiet():
-            results = [each for each in map(floats, results) if each is not None]
-        if not results:
-            return
-    if before is None:
-        call, part = late_ops.start(op, args, kwargs, results[0]), None
-    else:
-        call = before.late or late_ops.start(op, args, kwargs, results[0])
-        part = before.part and before.part[0]
-    if call is not None:
-        snapshot = before.snapshot if before else node_stacks.capture(3, in_graph and bool(serials))
-        call.finish(results, snapshot, serials, in_graph, part)
-
-
-def _look_into(
-    op: ops.Op,
-    args: Any,
-    kwargs: dict[str, Any],
-    results: list[Tensor],
-    before: writes.Before | None,
-    serials: range,
-) -> None:
-    """A result on the CPU may not be finite, or has replaced a bad value."""
-    with quiet():
-        tensors = [each for each in map(floats, results) if each is not None and each.is_cpu]
-        if not tensors:
-            return
-        recording.history.note_unusual()
-        kinds = [0 if is_surely_finite(each) else kinds_of(each) for each in tensors]
-        if not (any(kinds) or any(map(recording.storages.taint_of, tensors))):
-            return
-        _checks.flush()  # its operands may have come from an accelerator
-        event = OpCall(op, args, kwargs)
-        if before is not None:
-            event.restore_old_values(before.old)
-        event.snapshot, event.serials = node_stacks.capture(3), serials
-        for tensor in tensors:
-            event.add_result(tensor)
-        event.settle(kinds)
-        recording.storages.sweep(when_grown=True)
 
 
 def run(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -386,55 +254,6 @@ def run(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.is_foreach or (op.is_composite and torch.is_inference_mode_enabled()):
             dispatch.set_key_excluded(dispatch.VERSION_KEY, False)
     return op.call(*args, **kwargs)
-
-
-def _describe(values: Any, into: list[Any]) -> bool:
-    """Put the ids of tensors, and floats, on a list. True if any tensor is part of a graph."""
-    attached = False
-    for value in values:
-        cls = type(value)
-        if cls is Tensor or cls is _Parameter:
-            if value.requires_grad:
-                attached = True
-                into.append(id(value) | (ATTACHED if cls is Tensor else _ATTACHED_PARAMETER))
-            else:
-                into.append(id(value))
-        elif cls is float:
-            into.append(value)
-            if not -HUGE < value < HUGE:
-                recording.history.note_unusual()
-        elif cls is list or cls is tuple:
-            if value and type(value[-1]) is not int:
-                attached |= _describe(value, into)
-        elif value is not None and issubclass(cls, Tensor):
-            with dispatch.no_torch_function():
-                attached |= value.requires_grad
-                into.append(id(value) | (ATTACHED if value.requires_grad else 0))
-    return attached
-
-
-def _how_cut(op: ops.Op, results: list[Tensor]) -> HowCut | None:
-    """How an op on a tensor of a graph gave a result outside it, if it did."""
-    if not torch.is_grad_enabled():
-        if _is_in_custom_function():
-            return None  # its result joins the graph
-        if op.writes and (not results or _describe(results, [])):
-            return None  # a parameter's update
-        return "item" if op.is_item else "no-grad"
-    if op.is_detach:
-        return "detach"
-    if op.is_item:
-        return "item"
-    if op.writes or not results or type(results[0]) is not Tensor or results[0].dtype in FLOATS:
-        return None
-    return "integer"
-
-
-def _entered(op: ops.Op, result: Any) -> HeldTensor | None:
-    """Small data that entered is kept: it may be a number that `.item()` took out."""
-    if op.is_entry and type(result) is Tensor and memory.is_dense(result):
-        return HeldTensor(result) if result.untyped_storage().nbytes() <= frames.SMALL else None
-    return None
 
 
 dynamo.hide(Recorder.__torch_dispatch__)
