@@ -76,6 +76,26 @@ def test_an_error_in_torchscript_keeps_its_message(program):
         assert message() == plain
 
 
+class WithADeadBranch(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.ones(2)
+
+    def forward(self, x, is_taken: bool):
+        if is_taken:
+            return x + torch.ones(2)[5] + self.table[7]
+        return x + 1
+
+
+@pytest.mark.parametrize("prepare", [lambda each: each, torch.jit.freeze], ids=["plain", "frozen"])
+def test_torchscript_with_a_branch_that_would_raise(prepare):
+    with gradpdb.record():
+        module = prepare(torch.jit.script(WithADeadBranch().eval()))
+        assert [module(torch.ones(()), False).item() for _ in range(4)] == [2] * 4
+        with pytest.raises(RuntimeError, match="index 5 out of range"):
+            module(torch.ones(()), True)
+
+
 def test_tracing_a_method_on_a_parameter():
     class Net(torch.nn.Conv2d):
         def total(self, weight):

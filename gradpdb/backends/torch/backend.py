@@ -20,7 +20,15 @@ from .compat import autodiff, dispatch, node_hooks, saved
 from .compat.training import MODULE_CALL_CODES
 from .compiled import regions
 from .distributed import ranks
-from .forward import checkpoints, compat_patches, composites, loaders, optimizers, parameters
+from .forward import (
+    checkpoints,
+    compat_patches,
+    composites,
+    loaders,
+    optimizers,
+    parameters,
+    scripted,
+)
 from .forward.op_mode import recorder
 from .record import node_stacks
 from .record.holding import hold_tensor
@@ -52,6 +60,7 @@ def install(undo: ExitStack) -> None:
         optimizers,
         composites,
         compat_patches,
+        scripted,
         regions,
         parameters,
         checkpoints,

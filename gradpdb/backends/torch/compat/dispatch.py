@@ -5,16 +5,8 @@ from typing import Any
 
 import torch
 
-from .lookup import answer, exists, need, or_else
+from .lookup import answer, need, or_else
 
-#: What `torch.jit.trace` calls, in whichever way the program imported it.
-JIT_TRACE = (
-    (torch.jit._trace, "_trace_impl") if exists("jit._trace._trace_impl") else (torch.jit, "trace")
-)
-#: And what `torch.jit.trace_module` calls.
-JIT_TRACE_METHOD = (torch._C.ScriptModule, "_create_method_from_trace")
-#: Calling one of these runs TorchScript's interpreter.
-SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 DispatchMode: Any = need("utils._python_dispatch.TorchDispatchMode")
 OpOverload = need("_ops.OpOverload")
 Key = need("_C.DispatchKey")
@@ -103,6 +95,10 @@ def _restack(modes: list[Any]) -> None:
         _pop_mode(None)
     for mode in modes:
         push_mode(mode)
+
+
+def is_alone(mode: Any) -> bool:
+    return bool(mode_count() == 1 and _mode_at(0) is mode)
 
 
 def pop_if_alone(mode: Any) -> bool:

@@ -10,21 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, say_once
+from ....runtime.faults import contained, own_frames_hidden, say_once
 from ....runtime.patching import for_each_subclass, patch
-from ..compat import dispatch, dynamo, messages, training
+from ..compat import dispatch, script, training
 from ..record import holding
 from ..record.patches import patch_eager
-from ..record.recording import recording
 from .op_mode import recorder
 
 
 def install(undo: ExitStack) -> None:
-    for owner, name in (dispatch.JIT_TRACE, dispatch.JIT_TRACE_METHOD):
+    for owner, name in script.COMPILERS:
         if hasattr(owner, name):
             patch(undo, owner, name, _without_mode(getattr(owner, name)))
-    for cls in dispatch.SCRIPT_CALLABLES:
-        patch(undo, cls, "__call__", _keeping_messages(cls.__call__))
     # Through the module that `swap_tensors` asks, since the program may have imported it by name.
     patch(undo, torch.utils, "weakref", _WeakrefModule("weakref"))
     own = undo.enter_context(ExitStack())  # a subclass may be defined much later
@@ -61,24 +58,6 @@ def _construct_unwatched(undo: ExitStack, cls: Any) -> None:
                 return super(cls, given).__new__(given, *args, **kwargs)
 
         patch_eager(undo, cls, "__new__", staticmethod(new))
-
-
-def _keeping_messages(call: Callable[..., Any]) -> Callable[..., Any]:
-    """TorchScript quotes an op's error in its own, but cannot read one that came through Python."""
-
-    @functools.wraps(call)
-    def call_script(*args: Any, **kwargs: Any) -> Any:
-        recording.op_error = None
-        try:
-            return call(*args, **kwargs)
-        except BaseException as error:
-            if type(error) is RuntimeError and recording.op_error is not None:
-                messages.restore_in_script_error(error, *recording.op_error)
-            hide_own_frames(error)
-            raise
-
-    dynamo.hide(call_script, and_callees=False)
-    return call_script
 
 
 def _with_notice(start: Callable[..., Any]) -> Callable[..., Any]:

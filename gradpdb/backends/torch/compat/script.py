@@ -1,0 +1,27 @@
+"""Private names of TorchScript."""
+
+from typing import Any
+
+import torch
+
+from .lookup import exists
+
+_FOLDING = "_jit_pass_constant_propagation"
+#: These trace a function, or run its ops to fold constants. Each is an owner and a name.
+COMPILERS: list[tuple[Any, str]] = [
+    (torch.jit._trace, "_trace_impl") if exists("jit._trace._trace_impl") else (torch.jit, "trace"),
+    (torch._C.ScriptModule, "_create_method_from_trace"),
+    (torch._C, "_freeze_module"),
+    (torch._C, "_jit_pass_optimize_frozen_graph"),
+    (torch._C, "_jit_pass_optimize_for_inference"),
+    (torch._C, _FOLDING),
+]
+#: Calling one of these runs the interpreter.
+CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+_fold = getattr(torch._C, _FOLDING, None)
+
+
+def fold_constants_in_a_copy(function: Any) -> None:
+    """As the interpreter does with the function itself, at its first call."""
+    if _fold is not None:
+        _fold(function.inlined_graph)
