@@ -8,7 +8,7 @@ import pytest
 from support import assert_blames, diagnosis_of
 
 import gradpdb
-from gradpdb.backends.jax import postponed
+from gradpdb.backends.jax import blame, postponed
 
 FORWARD, BACKWARD = "forward-nonfinite", "backward-nonfinite"
 GOOD, FLAT, NEGATIVE = np.float32([[1, 1], [0, 1], [-1, 1]])
@@ -145,3 +145,69 @@ def test_a_guarded_step_may_log_its_gradient_until_the_guard_gives_up():
     assert_blames(diagnosis_of(lambda: step(params, state)), BACKWARD)
     unguarded = jax.jit(lambda params: optax.tree.norm(jax.grad(loss)(params)))
     assert_blames(diagnosis_of(lambda: unguarded(params)), BACKWARD)
+
+
+def cost_of_row(w, row):
+    offset = jnp.log(row[1])  # culprit
+    return jnp.sqrt(w * row[0]).sum() + offset
+
+
+def scanned(summary):
+    def body(carry, row):
+        w, state, total = carry
+        loss, gradient = jax.value_and_grad(cost_of_row)(w, row)
+        return (*update(w, state, gradient / 100)[:2], total + loss), loss
+
+    def epoch(w, rows):
+        (w, _, total), losses = jax.lax.scan(body, (w, GUARD.init(w), 0.0), rows)
+        return w, summary(total, losses)
+
+    return jax.jit(epoch)
+
+
+SUMMARIES = {
+    "each": lambda total, losses: losses,
+    "mean": lambda total, losses: losses.mean(),
+    "carried": lambda total, losses: total,
+}
+
+
+@pytest.mark.parametrize("steps", [6, 400], ids=["interpreted", "compiled"])
+@pytest.mark.parametrize("summary", SUMMARIES.values(), ids=SUMMARIES)
+def test_a_skipped_step_does_not_excuse_another_of_its_epoch(summary, steps, capsys):
+    epoch, w, rows = scanned(summary), jnp.ones(2), np.ones((steps, 2), np.float32)
+    rows[[1, 3], 0] = -1
+    with gradpdb.record():
+        assert np.isnan(epoch(w, rows)[1]).any()
+    assert capsys.readouterr().err == ""
+    rows[-2, 1] = -1
+    diagnosis = diagnosis_of(lambda: epoch(w, rows))
+    assert_blames(diagnosis, FORWARD)
+    assert diagnosis.culprit.position == [steps - 2]
+
+
+def test_an_epoch_with_too_many_skipped_steps_to_examine_gets_a_warning(monkeypatch, capsys):
+    monkeypatch.setattr(blame, "MOST_OPS_FOR_LOGS", 100)
+    rows = np.ones((400, 2), np.float32)
+    rows[::3, 0] = -1
+    with gradpdb.record():
+        scanned(SUMMARIES["each"])(jnp.ones(2), rows)
+    assert "the rest were not examined" in capsys.readouterr().err
+
+
+def test_nor_does_it_excuse_another_member_or_a_later_step_of_the_same_call():
+    step = step_of(jax.value_and_grad(cost_of_row), update)
+
+    @jax.jit
+    def ensemble(ws, rows):
+        return jax.vmap(step)(ws, jax.vmap(GUARD.init)(ws), rows)[-1]
+
+    @jax.jit
+    def unrolled(ws, rows):
+        return sum(step(ws[0], GUARD.init(ws[0]), row)[-1] for row in rows)
+
+    for call in (ensemble, unrolled):
+        with gradpdb.record():
+            call(jnp.ones((2, 2)), np.stack([NEGATIVE, GOOD]))
+        rows = np.stack([NEGATIVE, NEGATIVE[::-1]])
+        assert_blames(diagnosis_of(lambda: call(jnp.ones((2, 2)), rows)), FORWARD)  # noqa: B023

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...model import Kind
+from ...runtime.faults import say_once
 from ...runtime.options import Options
 from . import guards, libraries
 from .calls import CheckedCall, Leaf
@@ -17,6 +18,8 @@ from .walk import Element, find_made, first, is_made, trace
 
 Way = list[Element]
 _ANY = Options("nonfinite")
+#: What it may take to show, step by step, that the guard has skipped each bad loss of an epoch.
+MOST_OPS_FOR_LOGS = 50_000
 
 
 @dataclass
@@ -50,8 +53,11 @@ def judge(run: Run, call: CheckedCall, options: Options) -> BadResult | None:
     ]
     starts.sort(key=lambda start: (not start[1].is_made, start[1].value.since))
     undecided = False
-    for leaf, element in starts:
-        way = trace(element)
+    excused: list[Way] = []
+    logs = guards.Logs(tape)
+    ways = ((leaf, way) for leaf, start in starts for way in _ways(run, call, start, logs, excused))
+    for leaf, way in ways:
+        element = way[-1]
         if guards.is_born_under(options.ignore, way):
             continue
         returned = {each.value: each.role for each in tape.returned}
@@ -63,13 +69,33 @@ def judge(run: Run, call: CheckedCall, options: Options) -> BadResult | None:
             or "tangent" in roles
             or ("loss" in roles and not _on_purpose(way))
         ):
-            if leaf.role == "output" and guards.is_logged_only(tape, way):
+            if leaf.role == "output" and logs.excuses(way):
+                excused.append(way)
                 continue
             return BadResult(*settle(tape, way, leaf), leaf, element)
         undecided |= any(each.value.op and each.value.op.where.differentiated for each in way)
     if undecided and run.detail == "cached" and call.split is None:
         raise UndecidedError
     return None
+
+
+def _ways(
+    run: Run, call: CheckedCall, start: Element, logs: guards.Logs, excused: list[Way]
+) -> Iterator[Way]:
+    """The way of an element. One that is put in `excused` is followed by those that it hid."""
+    yield trace(start)
+    most, followed = len(run.tape.ops) + MOST_OPS_FOR_LOGS, 0
+    while excused:
+        for other, rest in logs.hidden_by(excused.pop()):
+            if len(run.tape.ops) + followed > most:
+                say_once(
+                    f"{call.name} gave NaN or inf for many steps. apply_if_finite skipped "
+                    "the first of them, and the rest were not examined"
+                )
+                excused.clear()
+                return
+            followed += len(way := [*trace(other), *rest])
+            yield way
 
 
 def bad_elements(value: TapeValue, options: Options = _ANY) -> Iterator[Element]:

@@ -113,18 +113,18 @@ def returns_arguments(file: str) -> bool:
     return file.endswith(os.path.join("flax", "nnx", "transforms", "compilation.py"))
 
 
-def _is_guard(code: CodeType) -> bool:
+def is_guard(code: CodeType) -> bool:
     return code.co_qualname.startswith("apply_if_finite.") and _OPTAX in code.co_filename
 
 
 def is_in_guard(mark: Mark) -> bool:
     """Whether the op was written under the `update` of `optax.apply_if_finite`."""
-    return any(_is_guard(shot.code) for shot in mark.shots)
+    return any(is_guard(shot.code) for shot in mark.shots)
 
 
 def is_guard_running() -> bool:
     frame: Any = sys._getframe()
-    while frame is not None and not _is_guard(frame.f_code):
+    while frame is not None and not is_guard(frame.f_code):
         frame = frame.f_back
     return frame is not None
 

@@ -8,6 +8,7 @@ there is always seen op by op.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -52,6 +53,9 @@ class _After(NamedTuple):
 
     def earliest(self, slot: int, among: np.ndarray) -> np.ndarray:
         return self.loop.earliest(self.done, slot, among)
+
+    def relapses(self, slot: int, index: Index) -> Iterator[TapeValue]:
+        return self.loop.relapses(self.done, slot, index)
 
     def last(self, slot: int, among: Any) -> TapeValue | None:
         return self.loop.last(self.done, slot, among)
@@ -135,6 +139,22 @@ class CompiledLoop:
         if np.isfinite(value.numbers[index]):
             raise CannotRerunError(Obstacle.ITERATION_DIFFERS, f"{self.number_of(count):,}")
         return value, index
+
+    def relapses(self, done: int, slot: int, index: Index) -> Iterator[TapeValue]:
+        def healed(carry: Sequence[Any]) -> list[Any]:
+            array = np.array(to_host(carry[slot]))
+            array[index] = 0
+            return [*carry[:slot], array, *carry[slot + 1 :]]
+
+        # A carry that was kept on the way has only iterations before the element went bad.
+        kept = sorted(self._carries) if slot < len(self.initial) and done == self.length else []
+        for start, stop in pairwise(kept):
+            carry: Sequence[Any] = self._arrays_at(start)
+            if _sort(index, self._advance(healed(carry), start, stop)[slot]) != _FINITE:
+                for count in range(start, stop):
+                    carry = self._advance(healed(carry), count, count + 1)
+                    if _sort(index, carry[slot]) != _FINITE:
+                        yield self.results_of(count)[slot]
 
     def last(self, done: int, slot: int, among: Any) -> TapeValue | None:
         if slot >= len(self.initial):

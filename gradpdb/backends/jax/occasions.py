@@ -42,7 +42,7 @@ class Occasion:
     def event(self, sort: type[_Event], **fields: Any) -> _Event:
         """An event about this element."""
         numbers = [each.number for each in self.operands]
-        numbers += [int(self._params["y"])] if numbers and self.inner == "integer_pow" else []
+        numbers += [int(self.primal.params["y"])] if numbers and self.inner == "integer_pow" else []
         # `jnp.arccos` is no more than `acos`, but `softmax` is more than the `sub` inside it.
         is_whole = self.inner.lstrip("a").replace("integer_", "") in self.name
         usual = {
@@ -60,7 +60,7 @@ class Occasion:
         elif sort is Made and self.op.name == "gather":
             table, indices = self.op.inputs
             usual["out_of_range"] = indexing.in_gather(
-                self._params,
+                self.primal.params,
                 table.shape,
                 indices.numbers,
                 self.element.index,
@@ -77,10 +77,6 @@ class Occasion:
     def shape(self) -> tuple[int, ...]:
         """Empty under `vmap`, where the index is not one into this element's own array."""
         return tuple(self.element.value.shape) if self.spot.index == self.element.index else ()
-
-    @property
-    def _params(self) -> Any:
-        return self.primal.evaluate.args[1]  # type: ignore[attr-defined]
 
     def facts(self) -> Iterator[str]:
         """What the hints want to know of the forward op."""

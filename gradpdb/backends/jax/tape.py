@@ -191,6 +191,9 @@ class Skipped(Protocol):
     def earliest(self, slot: int, among: np.ndarray) -> np.ndarray:
         """Of these bad elements of a result, the ones that went bad first."""
 
+    def relapses(self, slot: int, index: Index) -> Iterator[TapeValue]:
+        """A carried result, from each later iteration that would have spoiled this element too."""
+
     def last(self, slot: int, among: Any) -> TapeValue | None:
         """A carried result as the last iteration gave it; for one float, the last to change it.
 
@@ -224,6 +227,10 @@ class Equation:
     outputs: Sequence[TapeValue] = ()
     #: For the results of a loop that ran compiled.
     skipped: Skipped | None = None
+
+    @property
+    def params(self) -> Any:
+        return self.evaluate.args[1]  # type: ignore[attr-defined]
 
     @property
     def place(self) -> Execution | None:
