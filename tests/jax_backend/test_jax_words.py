@@ -33,6 +33,8 @@ def summed_in_a_scan(f):
         (lambda f: jax.jit(jax.jacrev(jax.jacfwd(jax.jit(f)))), 1.5, 2),
         (lambda f: jax.grad(jax.grad(summed_in_a_scan(jax.checkpoint(f)))), 1.5, 2),
         (lambda f: jax.jit(jax.grad(jax.grad(jax.grad(f)))), 2.5, 3),
+        (lambda f: jax.jit(jax.grad(jax.grad(jax.grad(jax.checkpoint(f))))), 2.5, 3),
+        (lambda f: jax.grad(jax.grad(jax.grad(jax.checkpoint(f)))), 1.5, 2),
     ],
 )
 def test_the_order_is_that_of_the_first_derivative_to_fail(derivative, exponent, order):
@@ -45,7 +47,13 @@ def test_the_order_is_that_of_the_first_derivative_to_fail(derivative, exponent,
 
 @pytest.mark.parametrize(
     ("wrap", "scale", "calls", "order"),
-    [(jax.jit, 1e13, 3, 3), (lambda f: f, 1e13, 4, 3), (jax.checkpoint, 1e20, 2, 2)],
+    [
+        (jax.jit, 1e13, 3, 3),
+        (lambda f: f, 1e13, 4, 3),
+        (jax.checkpoint, 1e20, 2, 2),
+        (jax.checkpoint, 1e20, 3, 2),
+        (jax.checkpoint, 1e13, 3, 3),
+    ],
 )
 def test_the_order_when_an_op_of_a_lower_derivative_runs_again(wrap, scale, calls, order):
     def derive():

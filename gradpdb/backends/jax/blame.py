@@ -65,7 +65,7 @@ def judge(run: Run, call: CheckedCall, options: Options) -> BadResult | None:
         if (
             leaf.role == "gradient"
             or (is_made(way) and (element.is_nan or leaf.role == "loss"))
-            or any(each.is_cotangent for each in way)
+            or any(each.is_in_backward_pass for each in way)
             or "tangent" in roles
             or ("loss" in roles and not _on_purpose(way))
         ):
@@ -157,9 +157,10 @@ def _beginning(way: Way) -> object:
 def _losses(tape: Tape, way: Way) -> list[Returned] | None:
     """The results of the first function whose derivative is on the way; None if there is none."""
     tangents = {each.value: each for each in tape.returned if each.role == "tangent"}
+    is_plain = any(each.is_cotangent or each.value in tangents for each in way)
     for element in way:
         op, tangent = element.value.op, tangents.get(element.value)
-        if op and element.is_cotangent:
+        if op and (element.is_cotangent if is_plain else element.is_in_backward_pass):
             time, path = op.time, op.where.path
         elif tangent:
             time, path = tangent.time, tangent.path

@@ -101,7 +101,7 @@ class _Events:
         """A higher derivative may fail in an op's first one, as `model.failed_order` explains."""
         ops = (each.value.op for each in self.way)
         failed = next((op for op in ops if op and op.where.order), None)
-        if failed is None or not failed.where.transposed:
+        if failed is None or not (failed.where.transposed or failed.where.depth):
             return 1
         higher = {op for op in self.run.tape.ops if op.where.order > failed.where.order}
         order, waiting = failed.where.order, [failed] if higher else []
@@ -315,10 +315,8 @@ class _Events:
 
 def _depth(op: Equation) -> int:
     """`checkpoint` repeats names in a name stack. There the calls on the stack set a limit."""
-    turns = (turn.mark.primitive for turn in op.where.path if turn.mark)
-    if op.place and "remat2" in turns:
-        return min(op.where.depth, len(derivative_depths(op.place)))
-    return op.where.depth
+    calls = len(derivative_depths(op.place)) if op.place else 0
+    return min(op.where.depth, calls - op.where.around) if calls else op.where.depth
 
 
 def _line_of(stack: Stack) -> tuple[str, int] | None:

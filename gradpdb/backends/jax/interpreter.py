@@ -71,6 +71,8 @@ def inside(where: Where, name_stack: Any) -> Where:
                 transposed = where.transposed or entry.name == "transpose"
                 depth = where.depth + (transposed and entry.name == "jvp")
                 where = where._replace(differentiated=True, transposed=transposed, depth=depth)
+                if not (transposed or depth):
+                    where = where._replace(around=where.around + 1)
             elif entry.name == "vmap":
                 where = where._replace(maps=where.maps + 1)
         elif entry.name == RECOMPUTED:

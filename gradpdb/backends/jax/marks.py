@@ -268,6 +268,8 @@ class Marker(Marks):
                 # JAX may paste this trace into its caller's. Used twice, it would show the
                 # second caller with the variables of the first.
                 private.cache_key.set_local(object())
+        else:
+            scope.derivatives = sum(id(code) in _DIFFERENTIATING for code in beyond)
         return scope
 
     def _snapshot(self, frame: FrameType, callee: FrameType | None) -> _Seen:

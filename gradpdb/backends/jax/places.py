@@ -172,9 +172,10 @@ def user_of_rule(place: Execution | None) -> Execution | None:
 
 def derivative_depths(place: Execution) -> list[int]:
     """For each `grad` or the like around it, innermost first: how many frames lie outside it."""
-    depths: list[int] = []
+    chain = callers(place)
+    depths = [0] * chain[-1].mark.scope.derivatives
     outside = 0
-    for mark, _ in reversed(callers(place)):
+    for mark, _ in reversed(chain):
         depths[:0] = [outside + depth for depth in mark.derivatives]
         outside += len(mark.shots)
     return depths

@@ -47,6 +47,8 @@ class TracedScope:
     has_tangents: bool = False
     #: Its outermost frame at its first op, when the arguments were not yet rebound.
     entry: Shot | None = None
+    #: If it has no caller: how many `grad` calls or the like lie around it.
+    derivatives: int = 0
 
 
 @dataclass(eq=False)
@@ -94,6 +96,8 @@ class Where(NamedTuple):
     #: In a backward pass: how many `grad` calls lie around the line, up to the one of that pass.
     #: Under `checkpoint` it may be more.
     depth: int = 0
+    #: How many more derivatives lie around that pass.
+    around: int = 0
     #: How many levels of `vmap` lie around it.
     maps: int = 0
     #: What chose the branch of the innermost `cond`.

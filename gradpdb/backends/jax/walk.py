@@ -59,6 +59,11 @@ class Element(NamedTuple):
     def is_cotangent(self) -> bool:
         return self.value.op is not None and self.value.op.where.transposed
 
+    @property
+    def is_in_backward_pass(self) -> bool:
+        """Also what `checkpoint` repeats there, which in a higher derivative has cotangents."""
+        return self.is_cotangent or (self.value.op is not None and self.value.op.where.depth > 0)
+
 
 def first(value: TapeValue, mask: Any) -> Element | None:
     if not np.any(mask):
