@@ -1,5 +1,7 @@
 """Diffrax, Equinox, Optimistix and NumPyro: healthy, and with a planted fault."""
 
+from functools import partial
+
 import diffrax as dx
 import equinox as eqx
 import jax
@@ -10,6 +12,7 @@ import numpyro.distributions as dist
 import optax
 import optimistix as optx
 import pytest
+from jax.experimental.ode import odeint
 from numpyro.infer import SVI, Trace_ELBO, init_to_uniform, init_to_value
 from numpyro.infer.util import initialize_model
 from support import assert_blames, diagnosis_of, failure_of, line_at
@@ -263,3 +266,29 @@ def test_an_ignored_module_is_forgiven_inside_a_jitted_call_too():
     step = jax.jit(lambda w: adam.update(0 * w, adam.init(w))[0])
     with gradpdb.record(ignore="optax"):
         assert np.isnan(step(jnp.ones(2))).all()
+
+
+def dosed(level, t, rate):
+    return jnp.where(t < 0.5, jnp.sqrt(rate * (0.5 - t)), 0.0) - level  # culprit
+
+
+def leaking(level, t, floor):
+    return -jnp.sqrt(level - floor)  # culprit
+
+
+def test_odeint_does_not_hide_a_nan_that_spoiled_only_its_step_size():
+    def total(field, rate):
+        return odeint(field, 1.0, jnp.linspace(0, 1, 3), rate, rtol=1e-2, atol=1e-2).sum()
+
+    batch = jax.jit(jax.vmap(partial(total, leaking)))
+    with gradpdb.record():
+        assert np.isfinite(batch(jnp.array([0.0, -1]))).all()
+    # The first element overshoots into NaN too, but odeint extrapolates to finite numbers there.
+    diagnosis = diagnosis_of(lambda: batch(jnp.array([0.0, 2])))
+    assert_blames(diagnosis, FORWARD)
+    assert diagnosis.culprit.position == [1]
+    failure = failure_of(lambda: jax.jit(jax.grad(partial(total, dosed)))(1.0))
+    assert_blames(failure.diagnosis, BACKWARD)
+    assert (failure.diagnosis.order, failure.diagnosis.culprit.position) == (1, None)
+    assert blamed_frame(failure.culprit.stack).locals["t"] == 1
+    assert "2nd" not in str(failure.diagnosis)

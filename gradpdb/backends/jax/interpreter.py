@@ -85,6 +85,10 @@ def _is_cotangent(value: TapeValue) -> bool:
     return op is not None and not op.moves and op.where.transposed and op.where.order > 0
 
 
+def _with_nan(values: Values) -> TapeValue | None:
+    return next((each for each in values if each.has_bad and np.isnan(each.numbers).any()), None)
+
+
 def _turn(where: Where, kind: Any, number: int = 0) -> Where:
     return where._replace(path=(*where.path, Turn(where.mark, kind, number)))
 
@@ -162,6 +166,9 @@ class Interpreter:
             results: Values
             if name in jaxprs.STEPPED_INTO:
                 results = yield from self._step_into(name, params, operands, here, shard)
+                if name == "while" and libraries.is_odeint_loop(params):
+                    # It ends at a step size of NaN, and what follows divides by a step of zero.
+                    where = where._replace(echoing=_with_nan(jaxprs.tested(params, results)))
             elif name in jaxprs.UNCHANGING:
                 results = operands
             elif name in COLLECTIVES and any(type(a) is not int for a in params.get("axes", "?")):
@@ -210,8 +217,7 @@ class Interpreter:
         if name == "jit":
             where = where._replace(internal=jaxprs.op_file(jaxpr))
             if where.internal and _ECHOING.match(params["name"]):
-                nans = (v for v in inputs if v.has_bad and np.isnan(v.numbers).any())
-                where = where._replace(echoing=next(nans, where.echoing))
+                where = where._replace(echoing=_with_nan(inputs) or where.echoing)
         # `checkpoint` makes of a scan a call that has its mark, around a scan that has none.
         wraps_scan = where.mark is not None and where.mark.primitive == "scan"
         where = where if name == jaxprs.PASTED or wraps_scan else _turn(where, "call")

@@ -41,6 +41,14 @@ def callee(name: str, params: dict[str, Any], operands: Sequence[_T]) -> tuple[A
     return jaxpr, list(operands)
 
 
+def tested(params: dict[str, Any], carry: Sequence[_T]) -> list[_T]:
+    """Those parts of the carry of a `while` that its condition reads."""
+    jaxpr = params["cond_jaxpr"].jaxpr
+    read = {id(atom) for eqn in jaxpr.eqns if not is_passed_over(eqn) for atom in eqn.invars}
+    pairs = zip(jaxpr.invars[params["cond_nconsts"] :], carry, strict=True)
+    return [value for variable, value in pairs if id(variable) in read]
+
+
 def op_file(jitted: Any) -> str:
     """For the jaxpr of a function of JAX's that a program sees as one op, that function's file."""
     file = jitted.jaxpr.debug_info.func_filename or ""

@@ -19,6 +19,7 @@ from .tape import Mark
 
 _EQUINOX = f"-packages{os.sep}equinox{os.sep}"
 _OPTAX = f"{os.sep}optax{os.sep}"
+_ODEINT = os.path.join(private.DIRECTORY, "experimental", "ode.py")
 _EQUINOX_LAYERS = os.path.join("equinox", "nn", "")
 _LOOPS = os.path.join("equinox", "internal", "_loop", "")
 #: Where a library passes a derivative rule of the user's on to JAX.
@@ -73,6 +74,15 @@ def counts_steps(code: CodeType) -> bool:
 def solves_backwards(mark: Mark | None) -> bool:
     """Whether the op was written under the backward rule of Diffrax's `BacksolveAdjoint`."""
     return any(_is_diffrax(s.code, "_loop_backsolve_bwd") for s in (mark.shots if mark else ()))
+
+
+def is_odeint(code: CodeType) -> bool:
+    return code.co_filename == _ODEINT
+
+
+def is_odeint_loop(params: dict[str, Any]) -> bool:
+    """Whether a `while` is the one over the steps of `jax.experimental.ode.odeint`."""
+    return bool(params["cond_jaxpr"].jaxpr.debug_info.func_filename == _ODEINT)
 
 
 def orients_time(code: CodeType) -> bool:

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ def _name(codes: list[CodeType], primitive: str, args: Any, params: dict[str, An
     """What the user called, given the frames between that line and `bind`, innermost first."""
     for code in reversed(codes):
         name = code.co_name
-        if name in ("scan", "while_loop", "fori_loop", "map") or (
+        if name in ("scan", "while_loop", "fori_loop", "map", "odeint") or (
             code.co_filename.startswith(private.OP_DIRECTORIES)
             and not code.co_filename.endswith("array_methods.py")
             and name not in _PLUMBING
@@ -113,6 +113,7 @@ def read_traceback(traceback: Any) -> Mark:
         (),
         (),
         scipy,
+        any(map(libraries.is_odeint, inside)),
     )
 
 
@@ -168,10 +169,13 @@ class Marker(Marks):
         while _hidden(frame):
             code = frame.f_code
             if id(code) in _REPLAYING:
+                if any(map(libraries.is_odeint, inside)):
+                    return self._in_odeints_rule()
                 return self._derived(primitive) if _DERIVING & set(map(id, inside)) else None
             if _starts_scope(code):  # JAX's own code, maybe one of its derivative rules
                 in_rule = any(each.co_name == private.JVP_RULE for each in inside)
-                return Mark(primitive.name), int(in_rule and primitive.name != "custom_jvp_call")
+                mark = Mark(primitive.name, in_odeint=any(map(libraries.is_odeint, inside)))
+                return mark, int(in_rule and primitive.name != "custom_jvp_call")
             inside.append(code)
             frame = frame.f_back
         mark, tracers = self._user_mark(frame, primitive.name, inside)
@@ -200,6 +204,11 @@ class Marker(Marks):
             return None
         _, mark, order = self._marks.get(id(private.current_source().traceback), (0, None, 0))
         return mark, order + 1
+
+    def _in_odeints_rule(self) -> tuple[Mark | None, int]:
+        """It differentiates the user's function itself, and that is what raises the order."""
+        mark = self._marks.get(id(private.current_source().traceback), (0, None))[1]
+        return mark and replace(mark, in_odeint=True), 0
 
     def _user_mark(
         self, frame: Any, primitive: str | None, inside: list[CodeType]

@@ -102,8 +102,7 @@ def position_of(
     rounds = [
         turn
         for at, turn in enumerate(op.where.path)
-        if turn.kind == "shard"
-        or (turn.kind == "loop" and at < depth and not libraries.solves_backwards(turn.mark))
+        if turn.kind == "shard" or (turn.kind == "loop" and at < depth and _is_counted(turn.mark))
     ]
     counts = list(_forward_steps(tape, place, batch)) or _plain_steps(place, rounds)
     nesting = place.mark.nesting if place else ()
@@ -122,6 +121,10 @@ def position_of(
         if source:
             ordered.append(source.popleft())
     return [(word, number) for word, number in (*ordered, *turns, *maps) if number is not None]
+
+
+def _is_counted(loop: Mark | None) -> bool:
+    return not (loop and (loop.in_odeint or libraries.solves_backwards(loop)))
 
 
 def _forward_steps(tape: Tape, place: Execution | None, batch: Batch) -> Iterator[int]:

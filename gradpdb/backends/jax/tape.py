@@ -65,6 +65,8 @@ class Mark:
     #: "map" or "loop" for each one around it, outermost first.
     nesting: tuple[str, ...] = ()
     in_scipy: bool = False
+    #: Whether `odeint` has written it. Its loops count nothing that the user knows of.
+    in_odeint: bool = False
     #: For each `grad` or the like among those frames, innermost first: how many lie outside it.
     derivatives: tuple[int, ...] = ()
 

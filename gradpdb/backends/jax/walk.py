@@ -179,8 +179,13 @@ def _cause(element: Element) -> Element | None:
         cause = _search(op, element)
     if cause is not None and not cause.value.verdict:
         return cause
-    echoed = op.where.echoing
-    return first(echoed, np.isnan(echoed.numbers)) if echoed else None
+    if (echoed := op.where.echoing) is None:
+        return None
+    nan, rank = np.isnan(echoed.numbers), len(echoed.shape)
+    if op.where.maps == rank and element.value.shape[:rank] == echoed.shape:
+        own = Element(echoed, element.index[:rank])  # one number for each batch element
+        return own if own.is_nan else None
+    return first(echoed, nan)
 
 
 def _rank(effect: Element, cause: Element) -> tuple[Any, ...]:
