@@ -91,6 +91,14 @@ def test_a_solver_that_runs_out_of_steps_is_explained_only_by_a_nan_that_stopped
     assert gradpdb.diagnose(caught.value) is None
 
 
+def test_what_a_solvers_own_control_divides_by_zero_explains_nothing():
+    # The estimate of the error is exactly zero, and the controller takes its reciprocal.
+    steps = {"stepsize_controller": dx.PIDController(1e-3, 1e-3), "max_steps": 2}
+    with pytest.raises(eqx.EquinoxRuntimeError) as caught, gradpdb.record():
+        dx.diffeqsolve(dx.ODETerm(lambda t, y, _: 0 * y), dx.Heun(), 0, 9, 0.01, 1.0, **steps)
+    assert gradpdb.diagnose(caught.value) is None
+
+
 def test_a_batch_element_that_is_stuck_is_blamed_at_its_first_step(monkeypatch):
     monkeypatch.setattr(interpreter, "LONG_LOOP_OPS", 1000)
 
