@@ -73,6 +73,27 @@ def stochastic_paths():
     return jax.jit(jax.grad(loss)), 0.1, 0.9, [0, 3]
 
 
+def stiff_reactions():
+    """An implicit solver, whose gradient JAX itself takes many seconds to trace and compile."""
+
+    def field(t, y, k):
+        first, second = k[0] * jnp.sqrt(k[1] * jnp.abs(t - k[2])) * y[0], 30 * y[1] ** 2
+        back = 10 * y[1] * y[2]
+        return jnp.stack([back - first, first - back - second, second])
+
+    def path(k, start):
+        steps, saved = dx.PIDController(1e-3, 1e-5), dx.SaveAt(ts=jnp.linspace(0, 2, 4))
+        settings = {"stepsize_controller": steps, "saveat": saved}
+        return dx.diffeqsolve(dx.ODETerm(field), dx.Kvaerno5(), 0, 2, 0.01, start, k, **settings).ys
+
+    def loss(k):
+        return (jax.vmap(partial(path, k))(jnp.eye(3)[:2]) ** 2).mean()
+
+    return jax.jit(jax.grad(loss)), jnp.array([0.4, 1, -1]), jnp.array([0.4, 1, 0]), [0, 0]
+
+
+#: It is known to miss the limit on a busy machine, so it runs only if it is named.
+AT_THE_LIMIT = "Diffrax, Kvaerno5 under vmap"
 WORKLOADS = {
     "50,000 small steps, bad at 7": partial(training_scan, 50_000, 3, 4, 7),
     "50,000 small steps, bad at the last": partial(training_scan, 50_000, 3, 4, 49_999),
@@ -81,6 +102,7 @@ WORKLOADS = {
     "48 layers, scanned": partial(residual_network, jax.jit, True),
     "48 layers, eager": partial(residual_network, lambda f: f, False),
     "Diffrax, an SDE under vmap": stochastic_paths,
+    AT_THE_LIMIT: stiff_reactions,
 }
 
 
@@ -113,7 +135,9 @@ def main():
     if arguments.here:
         print(json.dumps(measure(arguments.here)))
         return 0
-    names = [name for name in WORKLOADS if any(word in name for word in arguments.only or [""])]
+    names = [name for name in WORKLOADS if any(word in name for word in arguments.only)]
+    if not arguments.only:
+        names = [name for name in WORKLOADS if name != AT_THE_LIMIT]
     if not names:
         parser.error(f"no workload has any of {arguments.only}")
     print("| workload | plain call | diagnosis | allowed | peak memory, plain | with diagnosis |")

@@ -245,3 +245,18 @@ def test_numpy_moves_elements_as_jax_does():
     run = rerun.rerun(lambda: jax.jit(moves)(x), "cached")
     for got, wanted in zip(run.output, jax.jit(moves)(x), strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_an_op_that_is_compiled_in_haste_gives_the_same_bits():
+    def ops(x, matrix):
+        a, b = jnp.meshgrid(x, x)
+        pairs = [op(a, b) for op in (lax.div, lax.rem, lax.max, lax.min, lax.nextafter)]
+        converted = [x.astype(dtype).astype(x.dtype) for dtype in (jnp.bfloat16, jnp.int32)]
+        single = [op(x) for op in (lax.sqrt, lax.sign, lax.abs, lax.sort)]
+        return *pairs, *converted, *single, jnp.linalg.solve(matrix, matrix[0] + 1)
+
+    x = np.array([0, -0.0, 1 / 3, -2.5, 3e38, 2e-38, 1e-40, np.inf, -np.inf, np.nan], np.float32)
+    matrix = np.random.default_rng(0).standard_normal((4, 4), np.float32)
+    run = rerun.rerun(lambda: jax.jit(ops)(x, matrix), "cached")
+    for got, wanted in zip(run.output, ops(jnp.asarray(x), matrix), strict=True):
+        assert repr(got.tolist()) == repr(wanted.tolist())

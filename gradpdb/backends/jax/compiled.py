@@ -4,8 +4,7 @@ The jaxpr is staged anew and not just called, to leave out prints, notes and sha
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from . import private
+from . import hasty, private
 from .arrays import floats, to_host
 from .jaxprs import CALLS, UNCHANGING, callee, is_passed_over, op_file, size_of
 from .primitives import on_one_device
@@ -26,9 +25,7 @@ _TAGS: dict[Any, Any] = {
     np.dtype(np.float32): np.uint32(0x7FC0_5A5A),
     np.dtype(np.float64): np.uint64(0x7FF8_0B4B_4000_0000),
 }
-#: These halve the time to compile. A body of many ops on small arrays runs no slower for them,
-#: since its time goes into starting each op.
-_HASTY: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+#: A body of many ops on small arrays takes longer to compile than to run.
 _MANY_OPS, _FEW_BYTES = 500, 1024
 
 
@@ -146,15 +143,4 @@ def while_stretch(params: dict[str, Any], internal: bool) -> Callable[..., Any]:
 
     size = size_of(params["body_jaxpr"])
     is_like_a_solver = size.ops > _MANY_OPS and size.bytes < size.ops * _FEW_BYTES
-    return jax.jit(advance, compiler_options=_hasty_options() if is_like_a_solver else None)
-
-
-@cache
-def _hasty_options() -> dict[str, Any]:
-    """Those that this version of XLA knows."""
-    known = {}
-    for name, value in _HASTY.items() if jax.default_backend() == "cpu" else ():
-        with suppress(jax.errors.JaxRuntimeError):
-            jax.jit(lambda: 0).lower().compile({name: value})
-            known[name] = value
-    return known
+    return jax.jit(advance, compiler_options=hasty.options() if is_like_a_solver else None)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from . import hasty
 from .arrays import is_key, to_host
 from .with_numpy import with_numpy
 
@@ -29,7 +30,10 @@ def _evaluate(primitive: Any, params: dict[str, Any], *operands: Any) -> Sequenc
         operands = tuple(map(as_operand, operands))
     elif (by_numpy := with_numpy(primitive.name, params, operands)) is not None:
         return by_numpy
-    results = primitive.impl(*operands, **params)
+    if not is_foreign(primitive) and (function := hasty.one_op(primitive, params, operands)):
+        results = function(*operands)
+    else:
+        results = primitive.impl(*operands, **params)
     return results if primitive.multiple_results else [results]
 
 
