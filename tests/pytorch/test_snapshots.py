@@ -114,6 +114,50 @@ sum(losses).backward()
     assert (root.globals["epoch"], root.globals["step"]) == (1, 2)
 
 
+def test_each_node_has_the_frames_of_a_traceback_through_nested_modules():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(torch.nn.Conv1d(1, 1, 1), torch.nn.Tanh())
+
+        def forward(self, x):
+            return self.layers(self.layers(x).sin())
+
+    def stacks():
+        node, found = model(torch.ones(1, 1)).grad_fn, []
+        while node is not None:
+            lines = list(node.metadata["traceback_"])
+            start = next(n for n, line in enumerate(lines) if "in stacks" in line)
+            found.append([line.splitlines()[0] for line in lines[start:] if "/fx/" not in line])
+            node = node.next_functions[0][0]
+        return found
+
+    model = torch.nn.Sequential(Block(), torch.nn.Sequential(torch.nn.ReLU(), Block()))
+    with pytest.warns(UserWarning, match="Anomaly"), torch.autograd.detect_anomaly():
+        expected = stacks()
+    with gradpdb.record():
+        assert stacks() == expected
+
+
+def test_a_global_that_is_rebound_below_several_frames():
+    source = """
+def count():
+    global calls
+    calls += 1
+class Root(torch.nn.Module):
+    def forward(self, x):
+        for _ in range(4):
+            count()
+            x = x + (zero() + abs(calls - 3)).sqrt()
+        return x
+calls = 0
+torch.nn.Sequential(Root())(zero()).sum().backward()
+"""
+    stack = failure_of(lambda: exec(source, {"zero": zero, "torch": torch})).culprit.stack
+    module = next(frame for frame in reversed(stack) if frame.function == "<module>")
+    assert (module.locals["calls"], module.line, stack[-1].globals["calls"]) == (3, 12, 3)
+
+
 def test_closures_generators_and_coroutines():
     def closure():
         count = 0

@@ -1,5 +1,6 @@
 """The usual shapes of a training step: healthy, failing, and with the bad batch skipped."""
 
+import random
 import runpy
 
 import numpy as np
@@ -275,20 +276,25 @@ def test_a_healthy_step_is_not_recorded_and_reads_the_device_once(monkeypatch):
     assert len(reads) == 3
 
 
-def test_numpys_spare_normal_number_is_put_back():
+@pytest.mark.parametrize(
+    ("draw", "state"),
+    [(np.random.randn, np.random.get_state), (random.gauss, random.getstate)],
+    ids=["numpy", "Python"],
+)
+def test_a_spare_normal_number_is_put_back(draw, state):
     model, (_, good), (_, bad) = network(), *batches(2, bad=[2])
 
     @gradpdb.watch(model)
     def step(x):
-        np.random.randn()
+        draw()
         (model(x).abs() * x).sqrt().sum().backward()
 
     for count in (1, 2, 3):
         for _ in range(count):
             step(good)
-        before = np.random.get_state()
+        before = state()
         diagnosis_from(step, bad)
-        assert_same(np.random.get_state(), before)
+        assert_same(state(), before)
 
 
 def test_a_model_that_changes_between_steps():
