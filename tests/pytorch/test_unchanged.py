@@ -90,8 +90,9 @@ class WithADeadBranch(torch.nn.Module):
 @pytest.mark.parametrize("prepare", [lambda each: each, torch.jit.freeze], ids=["plain", "frozen"])
 def test_torchscript_with_a_branch_that_would_raise(prepare):
     with gradpdb.record():
-        module = prepare(torch.jit.script(WithADeadBranch().eval()))
-        assert [module(torch.ones(()), False).item() for _ in range(4)] == [2] * 4
+        for _ in range(30):  # until Python has specialised gradpdb's own calls
+            module = prepare(torch.jit.script(WithADeadBranch().eval()))
+            assert [module(torch.ones(()), False).item() for _ in range(4)] == [2] * 4
         with pytest.raises(RuntimeError, match="index 5 out of range"):
             module(torch.ones(()), True)
 

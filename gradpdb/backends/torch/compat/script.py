@@ -1,5 +1,6 @@
 """Private names of TorchScript."""
 
+import operator
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ _fold = getattr(torch._C, _FOLDING, None)
 
 
 def fold_constants_in_a_copy(function: Any) -> None:
-    """As the interpreter does with the function itself, at its first call."""
+    """As the interpreter does with the function itself, at its first call.
+
+    If an op's error is left set, this raises `SystemError`. A direct call would do that only until
+    Python has specialised it, and then let the error surface somewhere later.
+    """
     if _fold is not None:
-        _fold(function.inlined_graph)
+        operator.call(_fold, function.inlined_graph)
