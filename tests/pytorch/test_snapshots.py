@@ -457,9 +457,9 @@ def test_training_does_not_grow(both_paths):
         return history
 
     with gradpdb.record():
-        tensors, size = growth(step, 50, 100)
+        tensors, size = growth(step, 300, 300)  # numbers above 256 take memory
     assert tensors <= 0
-    assert size < 10_000
+    assert size < 15_000  # the history of norms swings by a third of that
 
 
 def test_a_run_that_never_calls_backward_is_bounded():

@@ -23,6 +23,14 @@ def fresh_compiler():
     counters.clear()
 
 
+@pytest.fixture
+def no_collections():
+    """Dynamo counts as a frame whatever a collection happens to run, such as JAX's callback."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 def compile(function, **options):
     return torch.compile(function, **{"backend": "aot_eager", **options})
 
@@ -68,7 +76,7 @@ def training(arrangement):
 @pytest.mark.parametrize(
     "arrangement", ["fullgraph", "graph break", "optimizer", "whole step", "inductor"]
 )
-def test_a_healthy_run_is_compiled_just_the_same(arrangement):
+def test_a_healthy_run_is_compiled_just_the_same(arrangement, no_collections):
     def run(recorded):
         torch.compiler.reset()
         counters.clear()
