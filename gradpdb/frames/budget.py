@@ -60,11 +60,15 @@ class Budget:
         self._held.clear()
         self._used = self._lent = 0
 
+    def tidy(self) -> None:
+        """Stop counting what has gone with its snapshots."""
+        self._held = OrderedDict([pair for pair in list(self._held.items()) if pair[1][0]()])
+        self._used = sum([size for _, size in list(self._held.values())])
+        self._tidy_at = max(1024, 2 * len(self._held))
+
     def _shrink(self) -> None:
         if len(self._held) > self._tidy_at:  # under a huge budget, the dead would pile up
-            self._held = OrderedDict(pair for pair in list(self._held.items()) if pair[1][0]())
-            self._used = sum(size for _, size in list(self._held.values()))
-            self._tidy_at = max(1024, 2 * len(self._held))
+            self.tidy()
         with suppress(KeyError):  # another thread emptied it
             while self._used + self._lent > self.limit:
                 reference, size = self._held.popitem(last=False)[1]

@@ -218,6 +218,7 @@ class Store:
         self._next_generation()
         self._compact_at = 1024
         settle_loans()
+        self.budget.tidy()
 
     def _next_generation(self) -> None:
         young, self._young = self._young, []

@@ -374,6 +374,22 @@ def test_a_graph_that_the_program_drops_is_freed(wrap):
         assert marker() is None
 
 
+@pytest.mark.parametrize("activate", [torch.tanh, torch.relu_], ids=["saves its result", "writes"])
+def test_a_steps_activations_do_not_outlive_the_next(activate, both_paths):
+    layer, memories = nn.Linear(64, 64), []
+
+    def forward():
+        hidden = layer(torch.ones(64, 64))
+        memories.append(weakref.ref(hidden.untyped_storage()))
+        return activate(hidden).sum()
+
+    with gradpdb.record():
+        for _ in range(2):
+            forward().backward()
+        is_gone = memories[0]() is None
+    assert is_gone
+
+
 def test_the_work_on_nested_containers_is_bounded():
     def held(value):
         items = frames.held_items(frames.hold(value))

@@ -198,7 +198,7 @@ def _age(run: Pass) -> None:
     # Passes that keep their graph are often one step's inner ones, so they age snapshots slowly.
     recording.history.kept_graphs = recording.history.kept_graphs + 1 if run.keeps_graph else 0
     if recording.history.kept_graphs % 256 == 0:
-        recording.history.end_of_pass()
+        recording.history.end_of_pass(recording.storages.has_tensors)
         pace.end_of_step()
 
 

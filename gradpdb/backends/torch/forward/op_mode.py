@@ -43,6 +43,8 @@ _mode_count = dispatch.mode_count
 _is_grad_enabled = torch.is_grad_enabled
 _WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _NO_KEYWORDS: dict[str, Any] = {}
+#: What a mode gets as `types` for plain tensors. The second is for `detach`.
+_NO_SUBCLASS = ((), (Tensor,))
 
 
 class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
@@ -66,7 +68,7 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
             kwargs = _NO_KEYWORDS
         elif (device := kwargs.get("device")) is not None and _enters_lazy_device(device, args):
             dispatch.set_key_excluded(dispatch.Key.Functionalize, False)
-        if op.may_be_idle and not types and _is_idle(op, args, sys._getframe().f_back):
+        if op.may_be_idle and types in _NO_SUBCLASS and _is_idle(op, args, sys._getframe().f_back):
             try:
                 return op.call(*args, **kwargs)
             except BaseException as error:

@@ -1,6 +1,8 @@
 """Short logs of what the program did lately. They hold numbers and snapshots, never a graph."""
 
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import dropwhile, islice
 from typing import Literal, NamedTuple
 
@@ -111,7 +113,13 @@ class History:
         #: The pass before which `item` last took a number out of a graph.
         self.took_item_at = -2
 
-    def end_of_pass(self) -> None:
+    def end_of_pass(self, has_tensors: Callable[[int], bool]) -> None:
+        """`has_tensors` takes the id of a storage."""
+        # A write to what has gone with the graph can explain nothing now, and its snapshot would
+        # keep the step's activations.
+        newest = _take_since(self.writes, frames.store.passes)
+        self.writes.extend([each for each in newest if any(map(has_tensors, each.targets))])
+        del newest
         frames.store.end_of_pass()
         now = frames.store.passes
         _drop_before(self.tape, now - _TAPE_PASSES)
@@ -161,6 +169,14 @@ class History:
         """Newest first."""
         earlier = (entry for entry in reversed(list(self.tape)) if entry.serial <= serial)
         return list(islice(earlier, _LATELY))
+
+
+def _take_since(log: deque[Write], passes: int) -> list[Write]:
+    taken = []
+    with suppress(IndexError):
+        while log[-1].passes >= passes:
+            taken.append(log.pop())
+    return taken[::-1]
 
 
 def _drop_before(

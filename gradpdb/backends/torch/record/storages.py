@@ -104,6 +104,12 @@ class Storages:
         record = self._records.get(id(storage))
         return record is not None and record.written > clock
 
+    def has_tensors(self, key: int) -> bool:
+        """Of the storage with this id. One that only snapshots hold has none."""
+        record = self._records.get(key)
+        storage = None if record is None else record()
+        return storage is not None and memory.has_tensors(storage)
+
     def sweep(self, when_grown: bool = False) -> None:
         """Drop the taints of memory that only snapshots hold, which may be the taint's own."""
         if when_grown and len(self._tainted) < self._sweep_at:
