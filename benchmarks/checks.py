@@ -6,12 +6,11 @@ so includes the first updates, in which the checks do the most.
 
 import argparse
 import contextlib
-import statistics
 import warnings
 from functools import partial
 
 import torch
-from steps import seconds_per_step
+from steps import paired_ratio, seconds_per_step
 from workloads import WORKLOADS
 
 import gradpdb
@@ -47,16 +46,11 @@ def main():
         torch.manual_seed(0)
         model, optimizer, step = build()
         recorded = (gradpdb.record, step), (partial(gradpdb.record, check="all"), step)
-        watched = [
-            (contextlib.nullcontext, gradpdb.watch(model, optimizer, check=check)(step))
-            for check in (None, "nonfinite,spike")
-        ]
-        seconds = min(seconds_per_step(*mode, 1, 20) for mode in watched)
-        count = max(1, round(0.05 / seconds))
-        rounds = args.rounds if seconds < 0.1 else 2
+        checks = (None, "nonfinite,spike")
+        spike = paired_ratio(*(gradpdb.watch(model, optimizer, check=c)(step) for c in checks))
+        rounds = args.rounds if seconds_per_step(contextlib.nullcontext, step, 1, 0) < 0.1 else 2
         # In total, since a full garbage collection falls into some blocks and not into others.
         usual, checked = map(sum, zip(*times(*recorded, rounds, STEPS), strict=True))
-        spike = statistics.median(b / a for a, b in times(*watched, 12 * rounds, count))
         print(f"| {title} | {checked / usual:.2f} | {spike:.3f} |", flush=True)
 
 

@@ -131,7 +131,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(WORKLOADS)}")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--only", choices=["time", "counts"])
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):

@@ -1,7 +1,8 @@
 """Time and peak memory of a training step, as ratios to plain.
 
-Time: one thread, CPU time. The four modes take turns on one model, round after round, and each
-round gives a ratio to its own plain block; the table has the medians.
+Time: one thread, CPU time. The modes take turns on one model, round after round, and each round
+gives a ratio to its own plain block; the table has the medians. `watch()` needs no scope, so it
+takes turns with a plain step one step at a time, once its first steps are over.
 Memory: each mode in a fresh process, with the allocator returning large blocks at once. The figure
 is the peak resident size over five steps, less the resident size after the imports (Linux only).
 """
@@ -51,7 +52,7 @@ def interleaved_ratios(modes, rounds, clock=time.process_time, seconds=0.1, warm
     once = seconds_per_step(*modes["plain"], 1, 2, clock)
     count = max(1, round(seconds / once))
     taken, order = {mode: [] for mode in modes}, deque(modes)
-    for _ in range(rounds if once < 1 else max(3, rounds // 3)):
+    for _ in range(rounds if once < 1 else max(3, rounds // 6)):
         for mode in order:
             taken[mode].append(seconds_per_step(*modes[mode], count, warm_up and once < 1, clock))
         order.rotate(-1)
@@ -60,6 +61,23 @@ def interleaved_ratios(modes, rounds, clock=time.process_time, seconds=0.1, warm
         for mode in modes
     }
     return statistics.median(taken["plain"]), ratios
+
+
+def paired_ratio(base, other, seconds=6.0):
+    """Of two steps: the median ratio of the second's time to that of the first, run beside it."""
+
+    def timed(step):
+        return seconds_per_step(contextlib.nullcontext, step, 1, 0)
+
+    once = min(timed(base), timed(base))
+    # `watch()` does more at steps 1, 2, 4, 8 and so on.
+    for _ in range(max(4, min(64, round(seconds / once / 4)))):
+        base(), other()
+    ratios = []
+    for number in range(max(6 if once > 1 else 60, round(seconds / once / 2))):
+        taken = {step: timed(step) for step in ((base, other) if number % 2 else (other, base))}
+        ratios.append(taken[other] / taken[base])
+    return statistics.median(ratios)
 
 
 def resident(field):
@@ -88,7 +106,7 @@ def peak(name, mode):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--only", choices=["time", "memory"])
     parser.add_argument("--peak-of", choices=MODES, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -105,9 +123,11 @@ def main():
         print("|---|---|---|---|---|---|")
         for name in names:
             title, build = WORKLOADS[name]
-            plain, ratio = interleaved_ratios(steps_by_mode(build), args.rounds)
+            modes = steps_by_mode(build)
+            watched = paired_ratio(modes["plain"][1], modes.pop("watch")[1])
+            plain, ratio = interleaved_ratios(modes, args.rounds)
             added = (ratio["record"] - 1) / (ratio["detect_anomaly"] - 1)
-            cells = [ratio["detect_anomaly"], ratio["record"], added, ratio["watch"]]
+            cells = [ratio["detect_anomaly"], ratio["record"], added, watched]
             print(f"| {title} | {plain * 1e3:.1f} ms |", *(f"{x:.2f} |" for x in cells), flush=True)
     if args.only != "time":
         print("\n| peak memory | plain | `detect_anomaly` | `record()` | `watch()` |")
