@@ -288,7 +288,8 @@ def test_odeint_does_not_hide_a_nan_that_spoiled_only_its_step_size():
     def total(field, rate):
         return odeint(field, 1.0, jnp.linspace(0, 1, 3), rate, rtol=1e-2, atol=1e-2).sum()
 
-    batch = jax.jit(jax.vmap(partial(total, leaking)))
+    # By the version of JAX, odeint gives NaN or inf. The sine of either is NaN.
+    batch = jax.jit(jax.vmap(lambda floor: jnp.sin(total(leaking, floor))))
     with gradpdb.record():
         assert np.isfinite(batch(jnp.array([0.0, -1]))).all()
     # The first element overshoots into NaN too, but odeint extrapolates to finite numbers there.

@@ -170,7 +170,7 @@ class Marker(Marks):
             code = frame.f_code
             if id(code) in _REPLAYING:
                 if any(map(libraries.is_odeint, inside)):
-                    return self._in_odeints_rule()
+                    return self._in_odeints_rule(primitive)
                 return self._derived(primitive) if _DERIVING & set(map(id, inside)) else None
             if _starts_scope(code):  # JAX's own code, maybe one of its derivative rules
                 in_rule = any(each.co_name == private.JVP_RULE for each in inside)
@@ -205,10 +205,10 @@ class Marker(Marks):
         _, mark, order = self._marks.get(id(private.current_source().traceback), (0, None, 0))
         return mark, order + 1
 
-    def _in_odeints_rule(self) -> tuple[Mark | None, int]:
+    def _in_odeints_rule(self, primitive: Any) -> tuple[Mark, int]:
         """It differentiates the user's function itself, and that is what raises the order."""
         mark = self._marks.get(id(private.current_source().traceback), (0, None))[1]
-        return mark and replace(mark, in_odeint=True), 0
+        return replace(mark or Mark(primitive.name), in_odeint=True), 0
 
     def _user_mark(
         self, frame: Any, primitive: str | None, inside: list[CodeType]

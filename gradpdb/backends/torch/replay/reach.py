@@ -110,8 +110,8 @@ class Reach:
     def add(self, name: str, start: object) -> None:
         """Walk from a value. What it holds is named `name.key`; in a thorough walk, `key`."""
         seen, thorough = self.seen, self.limits.thorough
-        waiting, depth = deque[tuple[str, object, int]](), 0
-        value = start
+        waiting: deque[tuple[str, object, int]] = deque()
+        value, depth = start, 0
         while True:
             if type(value) not in _PLAIN and id(value) not in seen:
                 members = self._note(name, value, depth)
