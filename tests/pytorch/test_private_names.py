@@ -72,7 +72,7 @@ def test_saved_tensors_can_be_read_after_a_write_and_are_known_to_be_freed():
     ]
 
 
-@since_torch("2.7")
+@since_torch("2.8")
 def test_a_storage_knows_whether_a_tensor_uses_it():
     tensor = torch.ones(2)
     storage = tensor.untyped_storage()

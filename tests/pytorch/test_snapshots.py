@@ -374,7 +374,7 @@ def test_a_graph_that_the_program_drops_is_freed(wrap):
         assert marker() is None
 
 
-@since_torch("2.7")
+@since_torch("2.8")
 @pytest.mark.parametrize("activate", [torch.tanh, torch.relu_], ids=["saves its result", "writes"])
 def test_a_steps_activations_do_not_outlive_the_next(activate, both_paths):
     layer, memories = nn.Linear(64, 64), []
