@@ -299,6 +299,54 @@ def test_a_gan_is_healthy_and_its_deliberate_detach_is_never_blamed(both_paths):
     assert_blames(found_in(lambda: gan(True)), "no-gradient")
 
 
+DIFFERENCES = {
+    "two calls": lambda score, good, bad: score(bad).mean() - score(good).mean(),
+    "one call": lambda score, good, bad: (
+        score(torch.cat([good, bad])).view(2, -1).diff(dim=0).sum()
+    ),
+    "a ranking": lambda score, good, bad: -F.logsigmoid(score(good) - score(bad)).mean(),
+    "sequences": lambda score, good, bad: (score(bad[None]) - score(good[None])).mean(),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+@pytest.mark.parametrize("critic_first", [True, False])
+def test_the_last_bias_of_a_critic_is_healthy(name, critic_first, both_paths):
+    maker, critic = nn.Linear(3, 3), nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+    losses = {
+        critic: lambda fake: DIFFERENCES[name](critic, torch.randn(8, 3) + 1, fake.detach()),
+        maker: lambda fake: -critic(fake).mean(),
+    }
+    order = [critic, maker] if critic_first else [maker, critic]
+    optimizers = {each: torch.optim.SGD(each.parameters(), lr=0.01) for each in order}
+
+    def program():
+        for _ in range(22):
+            for model, optimizer in optimizers.items():
+                optimizer.zero_grad()
+                losses[model](maker(torch.randn(8, 3))).backward()
+                optimizer.step()
+
+    bias = critic[2].bias.clone()
+    assert is_healthy(program)
+    assert torch.equal(critic[2].bias, bias)
+
+
+def test_a_score_less_itself_starves_the_weight():
+    layer = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+
+    def program():
+        for _ in range(20):
+            x = torch.randn(8, 3)
+            (layer(x) - layer(x)).sum().backward()  # culprit
+            optimizer.step()
+
+    found = found_in(program)
+    assert_blames(found, "no-gradient")
+    assert list(found.parameters) == ["layer.weight"]
+
+
 def test_an_optimizer_that_takes_a_closure():
     def program(between):
         model = Net(between)

@@ -1,5 +1,7 @@
 """`--check spike`: stop before the update, at the line whose value or derivative grew."""
 
+from statistics import median
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -216,6 +218,32 @@ def test_a_vector_of_weights_for_stacked_terms():
         return (torch.tensor([1.0, 1e4 * (step >= BAD)]) * terms).sum()
 
     assert_healthy(lambda: train(loss_of, BAD + 1))
+
+
+@pytest.mark.parametrize("spoils", [False, True])
+def test_a_hard_sample_of_a_sure_classifier_is_healthy_and_a_bad_one_is_not(spoils):
+    torch.manual_seed(0)
+    model, norms = network(), []
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
+
+    def loss_of(model, x, step):
+        labels = torch.randint(2, (16,))
+        x = x + (labels[:, None] * 2 - 1) * 1.4
+        if spoils and step == 149:
+            x = x * -1e3  # culprit
+        return F.cross_entropy(model(x), labels)
+
+    def program():
+        def note(model):
+            norms.append(sum(p.grad.square().sum().item() for p in model.parameters()) ** 0.5)
+
+        train(loss_of, 150, model, note, optimizer)
+
+    if spoils:
+        assert_blames(found_in(program), "spike", step=149)
+    else:
+        assert_healthy(program)
+        assert any(norms[n] > 100 * median(norms[n - 50 : n]) for n in range(50, 150))
 
 
 def test_a_factor_on_the_whole_loss_is_no_such_weight():

@@ -35,6 +35,8 @@ class Cause(NamedTuple):
     facts: frozenset[str] = frozenset()
     #: For a value that left torch: where it came back.
     came_back: Snapshot | None = None
+    #: It is a bias, and the loss takes only differences of what it shifts, as a critic's does.
+    is_harmless: bool = False
 
     def line(self) -> Line:
         return None if self.snapshot is None else self.snapshot.origin()

@@ -13,6 +13,13 @@ from .places import op_of
 _PRODUCTS = frozenset(
     ("mul", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution", "addcmul")
 )
+#: The ops and slots whose operand is only added to the result.
+_OFFSETS = frozenset(
+    (
+        *(("add", 0), ("add", 1), ("sub", 0), ("sub", 1), ("addmm", 0), ("convolution", 2)),
+        *(("native_layer_norm", 2), ("native_batch_norm", 2), ("native_group_norm", 2)),
+    )
+)
 Shares = dict[Any, list[tuple[Any, int]]]
 
 
@@ -24,7 +31,23 @@ class Zeros:
         self._causes: dict[Any, Cause | None] = {}
 
     def cause_of(self, leaf: Any) -> Cause | None:
-        """Given the leaf's node. Nodes that an earlier call has walked are not walked again."""
+        """Given the leaf's node."""
+        cause = self._search(leaf)
+        return cause and cause._replace(is_harmless=self._is_offset(leaf))
+
+    def _is_offset(self, node: Any) -> bool:
+        """Whether it is only ever added to results that do get a gradient."""
+        for user, slot in self._shares[node]:
+            name = ops.built_in_name(user)
+            if name in ops.RESHAPES or name == "to_copy":
+                if not self._is_offset(user):
+                    return False
+            elif (name, slot) not in _OFFSETS or not self._was_fed(user):
+                return False
+        return bool(self._shares[node])
+
+    def _search(self, leaf: Any) -> Cause | None:
+        """Nodes that an earlier call has walked are not walked again."""
         waiting, seen = deque([leaf]), {leaf}
         found: list[Cause] = []
         while waiting:

@@ -14,6 +14,9 @@ from ..tensors import quiet
 
 FIRST_UPDATES, FACTOR = 20, 100
 _RECENT, _FEWEST = 50, 10
+#: Norms are scattered if the third largest is this many times their median. One is then a spike
+#: only if it is also this many times the second largest of the run's first ones.
+_SCATTERED, _OVER_FIRST = 3, 10
 _MOST_NODES, _RAMP = 32, 8
 #: A loss is put together from its terms by these, and by products with one number.
 _JOINING = frozenset(f"{op}Backward0" for op in ("Add", "Sub", "Neg", "Sum", "Mean", "Div"))
@@ -28,6 +31,7 @@ class Norms:
     def __init__(self) -> None:
         self.updates = 0
         self._recent: deque[tuple[float, Terms]] = deque(maxlen=_RECENT)
+        self._first: list[float] = []
         #: No norm up to this one can be a spike, so that most updates need no median.
         self._safe = 0.0
 
@@ -48,12 +52,23 @@ class Norms:
             usual, usual_terms = self._median()
             self._safe = FACTOR * min(self._recent)[0]
             if norm > FACTOR * usual * self._reweighting(terms, usual_terms):
-                spiked_over = usual
+                spiked_over = None if self._is_hard_sample(norm, usual) else usual
             elif norm > FACTOR * usual:  # another loss than before: its norms start afresh
                 self._recent.clear()
+                self._first.clear()
+        if len(self._first) < FIRST_UPDATES:
+            self._first.append(norm)
         self._safe = min(self._safe, FACTOR * norm)
         self._recent.append((norm, terms))
         return spiked_over
+
+    def _is_hard_sample(self, norm: float, usual: float) -> bool:
+        """A classifier that is sure of most samples has next to no gradient for most batches.
+
+        One that it gets wrong gives a norm far above the median, and no larger than at the start.
+        """
+        is_scattered = sorted(self._recent)[-3][0] > _SCATTERED * usual
+        return is_scattered and norm <= _OVER_FIRST * sorted(self._first)[-2]
 
     def _reweighting(self, terms: Terms, usual: Terms) -> float:
         """By how much the program has turned one term up, beside the others.

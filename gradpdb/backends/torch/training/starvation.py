@@ -40,6 +40,10 @@ def at_update(training: Training, hunger: Hunger, parameters: list[Tensor]) -> F
             is_kept = old is not None and old.rank() < cause.rank() and old.snapshot is None
             is_kept |= old is not None and old.is_proven() and cause.snapshot is None
             hunger.causes[key] = old if old is not None and is_kept else cause
+            if cause.is_harmless:
+                hunger.starving.remove(key)
+                del hunger.causes[key]
+        starving = [each for each in starving if id(each) in hunger.starving]
         hunger.names = names_of(training, starving, place)
         if any(map(Cause.is_proven, hunger.causes.values())) and hunger not in training.unfinished:
             training.unfinished.append(hunger)
