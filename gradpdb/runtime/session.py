@@ -28,7 +28,7 @@ from ..model.findings.doubts import Gap, MissingEvidence
 from ..model.findings.values import Arrival, Number
 from . import backends, collector, signals, swallowing
 from .escapes import numpy_births, plain_values, stops
-from .escapes.departures import departures
+from .escapes.departures import departures, is_a_librarys_own_inf
 from .faults import contained, say
 from .options import SILENT, Options
 from .splice import splice
@@ -360,9 +360,9 @@ def departed(history: ValueHistory, value: Number, way: str) -> None:
             departures.note(history, value, way)
         if "output" in options().checks and history.is_made and not ignoring():
             site = Site(frames.stack_of_frame(sys._getframe()))
-            finding = history.finding(
-                Arrival(place="departure", value=value, site=site, detail=way)
-            )
+            if way != "integer" or not is_a_librarys_own_inf(history, value, site.stack):
+                arrival = Arrival(place="departure", value=value, site=site, detail=way)
+                finding = history.finding(arrival)
     if finding is not None:
         arrived(finding)
 

@@ -332,6 +332,25 @@ def test_the_last_bias_of_a_critic_is_healthy(name, critic_first, both_paths):
     assert torch.equal(critic[2].bias, bias)
 
 
+@pytest.mark.parametrize("makes_graph", [True, False])
+def test_the_last_bias_of_an_energy_is_healthy_and_a_cut_force_is_not(makes_graph):
+    energy = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(energy.parameters(), lr=0.01)
+
+    def program():
+        for _ in range(20):
+            x = torch.randn(8, 3, requires_grad=True)
+            (force,) = torch.autograd.grad(energy(x).sum(), x, create_graph=makes_graph)  # culprit
+            (force - x).square().mean().backward()
+            optimizer.step()
+
+    if makes_graph:
+        assert is_healthy(program)
+        assert energy[2].bias.grad is None
+    else:
+        assert_blames(found_in(program), "no-gradient")
+
+
 def test_a_score_less_itself_starves_the_weight():
     layer = nn.Linear(3, 1)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)

@@ -246,6 +246,18 @@ def test_a_hard_sample_of_a_sure_classifier_is_healthy_and_a_bad_one_is_not(spoi
         assert any(norms[n] > 100 * median(norms[n - 50 : n]) for n in range(50, 150))
 
 
+def test_a_new_target_for_a_model_that_has_converged_is_healthy():
+    model, x, losses = nn.Linear(4, 4), torch.eye(4), []
+
+    def loss_of(model, _, step):
+        losses.append(F.mse_loss(model(x), x if step < 90 else x.roll(1, 0)))
+        return losses[-1]
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    assert_healthy(lambda: train(loss_of, 92, model, optimizer=optimizer))
+    assert losses[90] > 1e6 * losses[65]
+
+
 def test_a_factor_on_the_whole_loss_is_no_such_weight():
     def loss_of(model, x, step):
         return plain(model, x, step) * (1e5 if step == BAD else 1.0)  # culprit

@@ -41,6 +41,19 @@ def test_healthy_training_is_silent_and_has_the_same_bits(adapted, capsys):
     assert "gradpdb" not in capsys.readouterr().err
 
 
+def test_t5_may_cast_the_log_of_zero_and_a_program_may_not():
+    from transformers import T5Config, T5EncoderModel
+
+    sizes = {"vocab_size": 50, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = T5EncoderModel(T5Config(**sizes))
+
+    def program():
+        hidden = model(torch.randint(50, (2, 8))).last_hidden_state
+        return (hidden * 0).log().long()  # culprit
+
+    assert_blames(diagnosis_of(program, check="all"), "forward-nonfinite")
+
+
 def test_embeddings_that_are_replaced_after_the_optimizer_was_built():
     def program():
         model = language_model(False)

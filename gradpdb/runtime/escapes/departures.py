@@ -3,6 +3,7 @@
 Backends write to it. It is read only when the program raises or exits.
 """
 
+import cmath
 import sys
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from ... import frames
 from ...frames import Snapshot
-from ...model import ValueHistory
+from ...model import Stack, ValueHistory, blamed_frame
 from ...model.findings.values import Number
 
 _MOST_PLACES = 64
@@ -95,6 +96,17 @@ def position_now() -> Position:
         position.append((frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return tuple(position)
+
+
+def is_a_librarys_own_inf(history: ValueHistory, value: Number, stack: Stack) -> bool:
+    """Whether the library file that is running has made it.
+
+    T5 casts `log(0)` to an integer for each relative position of zero, and then selects the others.
+    """
+    frame, born = blamed_frame(stack), history.line()
+    if cmath.isnan(value) or frame is None or born is None:
+        return False
+    return frame.owner == "library" and frame.file == born[0]
 
 
 departures = Departures()

@@ -14,9 +14,10 @@ from ..tensors import quiet
 
 FIRST_UPDATES, FACTOR = 20, 100
 _RECENT, _FEWEST = 50, 10
-#: Norms are scattered if the third largest is this many times their median. One is then a spike
-#: only if it is also this many times the second largest of the run's first ones.
-_SCATTERED, _OVER_FIRST = 3, 10
+#: Recent norms are scattered if the third largest is this many times their median.
+_SCATTERED = 3
+#: A spike is also this many times the second largest of the run's first norms.
+_OVER_FIRST, _OVER_FIRST_IF_SCATTERED = 2, 10
 _MOST_NODES, _RAMP = 32, 8
 #: A loss is put together from its terms by these, and by products with one number.
 _JOINING = frozenset(f"{op}Backward0" for op in ("Add", "Sub", "Neg", "Sum", "Mean", "Div"))
@@ -52,7 +53,7 @@ class Norms:
             usual, usual_terms = self._median()
             self._safe = FACTOR * min(self._recent)[0]
             if norm > FACTOR * usual * self._reweighting(terms, usual_terms):
-                spiked_over = None if self._is_hard_sample(norm, usual) else usual
+                spiked_over = None if self._is_as_at_first(norm, usual) else usual
             elif norm > FACTOR * usual:  # another loss than before: its norms start afresh
                 self._recent.clear()
                 self._first.clear()
@@ -62,13 +63,16 @@ class Norms:
         self._recent.append((norm, terms))
         return spiked_over
 
-    def _is_hard_sample(self, norm: float, usual: float) -> bool:
-        """A classifier that is sure of most samples has next to no gradient for most batches.
+    def _is_as_at_first(self, norm: float, usual: float) -> bool:
+        """A model that has converged has next to no gradient, so anything new is far above that.
 
-        One that it gets wrong gives a norm far above the median, and no larger than at the start.
+        It may be a new target, or a sample that a classifier gets wrong while it is sure of most.
         """
-        is_scattered = sorted(self._recent)[-3][0] > _SCATTERED * usual
-        return is_scattered and norm <= _OVER_FIRST * sorted(self._first)[-2]
+        # Only the newer half, so that norms which fall fast do not count as scattered.
+        newer = list(self._recent)[len(self._recent) // 2 :]
+        is_scattered = sorted(newer)[-3][0] > _SCATTERED * usual
+        factor = _OVER_FIRST_IF_SCATTERED if is_scattered else _OVER_FIRST
+        return norm <= factor * sorted(self._first)[-2]
 
     def _reweighting(self, terms: Terms, usual: Terms) -> float:
         """By how much the program has turned one term up, beside the others.

@@ -91,6 +91,8 @@ def after(run: Pass) -> Finding | None:
         if "spike" in run.options.checks and math.isfinite(sum(norms.values())):
             _look_for_growth(training, run, norms)
         recording.sizes.end_of_pass()
+    elif run.makes_graph and "no-gradient" in run.options.checks:
+        training.differentiated.update(id(each) for each in _weights_of(run) if each.ndim == 1)
     if disagreement is None:
         return None
     node, function, mistake, call, gradients = disagreement

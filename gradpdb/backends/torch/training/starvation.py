@@ -40,7 +40,8 @@ def at_update(training: Training, hunger: Hunger, parameters: list[Tensor]) -> F
             is_kept = old is not None and old.rank() < cause.rank() and old.snapshot is None
             is_kept |= old is not None and old.is_proven() and cause.snapshot is None
             hunger.causes[key] = old if old is not None and is_kept else cause
-            if cause.is_harmless:
+            # A bias drops out of a derivative, as of a force from its energy.
+            if cause.is_harmless or (cause.how == "unreached" and key in training.differentiated):
                 hunger.starving.remove(key)
                 del hunger.causes[key]
         starving = [each for each in starving if id(each) in hunger.starving]

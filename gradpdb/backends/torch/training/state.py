@@ -81,6 +81,8 @@ class Training:
         #: By the id of a leaf whose gradient is exactly zero: the line, if one has been looked for.
         self.zeroed: dict[int, Cause | None] = {}
         self.has_new_zeros = False
+        #: The ids of the biases in graphs of which the program has taken a derivative to train on.
+        self.differentiated: set[int] = set()
         self.usual = Usual()
         #: How many backward calls each line has made, and how often each has applied a function.
         self.calls_from: Counter[Any] = Counter()
