@@ -4,6 +4,7 @@ import itertools
 import os
 import pickle
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -55,6 +56,42 @@ def test_a_generator_that_draws_random_numbers_and_a_batch_that_is_written_to():
     step(), step()
     assert_blames(diagnosis_from(step), "backward-nonfinite")
     step()
+
+
+@pytest.mark.parametrize("fetches_ahead", [False, True])
+def test_a_batch_that_an_executor_fetches(fetches_ahead, capsys):
+    model, data = network(), batches(12, bad=[5, 7])
+    with ThreadPoolExecutor(1) as executor:
+        ahead = executor.submit(next, data) if fetches_ahead else None
+
+        @gradpdb.watch(model, on_failure="skip")
+        def step():
+            nonlocal ahead
+            number, x = (ahead or executor.submit(next, data)).result()
+            if fetches_ahead:
+                ahead = executor.submit(next, data)
+            loss_of(model, number, x).backward()
+            return number
+
+        assert [step() for _ in range(10)] == [None if n in (5, 7) else n for n in range(1, 11)]
+    assert capsys.readouterr().err.count("starting in the derivative of sqrt") == 2
+
+
+def test_points_from_a_sobol_engine(tmp_path, capsys):
+    model, engine = network(), torch.quasirandom.SobolEngine(4)
+    points = torch.quasirandom.SobolEngine(4).draw(36).view(6, 6, 4)
+
+    def step():
+        x = engine.draw(6)
+        loss_of(model, 0, BAD if torch.equal(x, points[2]) else x + 1).backward()
+        return x
+
+    watched = gradpdb.watch(model, on_failure="skip", save=tmp_path / "step")(step)
+    drawn = [watched() for _ in points]
+    assert drawn.pop(2) is None
+    assert torch.equal(torch.stack(drawn), points[[0, 1, 3, 4, 5]])
+    assert "# culprit" in capsys.readouterr().err
+    assert_blames(diagnosis_from(lambda: watched.retry(tmp_path / "step")), "backward-nonfinite")
 
 
 def test_a_file_is_wound_back_and_a_log_is_written_once(tmp_path, capsys):

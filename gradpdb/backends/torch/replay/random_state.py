@@ -10,17 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 from ..compat import devices
 from ..tensors import quiet
 
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+GENERATORS = (
+    torch.Generator,
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    SobolEngine,
+)
 #: A device stands for its default generator, and `random` or `np.random` for its global one.
 Generator = (
     torch.Generator
     | random.Random
     | np.random.Generator
     | np.random.RandomState
+    | SobolEngine
     | torch.device
     | ModuleType
 )
@@ -120,6 +128,9 @@ def _state_of(generator: Generator) -> Any:
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
+    if isinstance(generator, SobolEngine):
+        with quiet():
+            return {"point": generator.quasi.clone(), "count": generator.num_generated}
     return None if isinstance(generator, random.SystemRandom) else generator.getstate()
 
 
@@ -162,6 +173,9 @@ def _set_state(generator: Generator, state: Any) -> None:
             getattr(torch, generator.type).set_rng_state(state, generator)
         elif isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
+        elif isinstance(generator, SobolEngine):
+            generator.quasi.copy_(state["point"])
+            generator.num_generated = state["count"]
         elif isinstance(generator, random.Random):
             generator.setstate(state)
         elif generator is random:

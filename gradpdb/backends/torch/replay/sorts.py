@@ -39,7 +39,8 @@ _STATEFUL = (nn.Module, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler
 _CHANNELS = {
     *("queue.Queue", "_queue.SimpleQueue", "_socket.socket"),
     *("multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue"),
-    "multiprocessing.connection._ConnectionBase",
+    *("multiprocessing.connection._ConnectionBase", "multiprocessing.pool.Pool"),
+    *("concurrent.futures._base.Executor", "concurrent.futures._base.Future"),
 }
 
 

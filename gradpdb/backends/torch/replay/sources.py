@@ -1,4 +1,4 @@
-"""Keep what a call takes from iterators and queues, and hand the same out when it runs again."""
+"""Keep what a call takes from iterators, queues and executors, for when it runs again."""
 
 import builtins
 import queue
@@ -24,6 +24,13 @@ from .reach import Limits, Named, Reach
 
 #: What a replay may call on a stand-in, to no effect.
 _OUTPUTS = ("write", "writelines", "flush", "put", "put_nowait", "task_done")
+#: Methods that give an item, by module and class. What an executor gives is a future.
+_TAKING = (
+    ("queue", "Queue", "get"),
+    ("multiprocessing.queues", "Queue", "get"),
+    ("concurrent.futures.thread", "ThreadPoolExecutor", "submit"),
+    ("concurrent.futures.process", "ProcessPoolExecutor", "submit"),
+)
 _next = next
 _NOTHING = nullcontext()
 
@@ -46,7 +53,7 @@ class Take:
 
 
 class Intake:
-    """What one run of a call takes, by `next` or `get`, from sources that were there before it."""
+    """What one run of a call takes, by `next` or such a method, from sources older than it."""
 
     def __init__(self, sources: Iterable[Named], random: RandomStates, limits: Limits) -> None:
         self._sources = {id(each): (name, each) for name, each in sources}
@@ -125,7 +132,7 @@ class Intake:
 
 
 class _Taps(threading.local):
-    """`next` and the queues' `get` are replaced while any thread has an intake."""
+    """`next` and the methods of `_TAKING` are replaced while any thread has an intake."""
 
     intake: Intake | None = None
     lock, undo, users = threading.Lock(), ExitStack(), []  # type: ignore[var-annotated]
@@ -135,9 +142,9 @@ class _Taps(threading.local):
         with self.lock:
             if not self.users:
                 patch(self.undo, builtins, "next", _tapped_next)
-                for module in ("queue", "multiprocessing.queues"):
-                    if (cls := getattr(sys.modules.get(module), "Queue", None)) is not None:
-                        patch(self.undo, cls, "get", _tapped_get(cls.get))
+                for module, owner, name in _TAKING:
+                    if (cls := getattr(sys.modules.get(module), owner, None)) is not None:
+                        patch(self.undo, cls, name, _tapped_method(getattr(cls, name)))
             self.users.append(None)
         try:
             yield
@@ -168,8 +175,8 @@ def _tapped_next(source: Any, /, *default: Any) -> Any:
 dynamo.hide(_tapped_next, and_callees=False)
 
 
-def _tapped_get(get: Callable[..., Any]) -> Callable[..., Any]:
-    def tapped(source: Any, *args: Any, **kwargs: Any) -> Any:
+def _tapped_method(get: Callable[..., Any]) -> Callable[..., Any]:
+    def tapped(source: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if (intake := _taps.intake) is None or not intake.knows(source):
                 return get(source, *args, **kwargs)
@@ -221,9 +228,9 @@ class _StandIn:
             return real
         if name in _OUTPUTS:
             return lambda *args, **kwargs: None
-        if name in ("__next__", "get", "get_nowait") and self._intake is not None:
+        if name in ("__next__", "get", "get_nowait", "submit") and self._intake is not None:
             return lambda *args, **kwargs: self._intake.take(self._source, real)
-        if name in ("qsize", "empty", "isatty", "tell"):
+        if name in ("qsize", "empty", "isatty", "tell", "result", "done"):
             return real
         raise Unrepeatable(self._name)
 
