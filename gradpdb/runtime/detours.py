@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ..source import StepStatements
-from ..source.blocks import index_at, lines_of
+from ..source.blocks import index_at, last_index_at, lines_of
 from ..source.edits import Alignment
 from ..source.loop_bodies import compile_body
 from .live_frames import (
@@ -51,7 +51,7 @@ class Detour:
         assert old.loop is not None and new.loop is not None
         self.old, self._loop = old, old.loop
         self.follow(new)
-        index = index_at(old.loop.body, frame.f_lineno) or 0
+        index = last_index_at(old.loop.body, frame.f_lineno) or 0
         rest = Alignment(old.loop.body, new.loop.body).span(index).stop
         self._current: range | None = lines_of(old.loop.body[index])
         self._rest = compile_body(old, new, rest, _leave) if new.loop.body[rest:] else None

@@ -132,6 +132,11 @@ def index_at(block: Sequence[ast.stmt], line: int) -> int | None:
     return next((index for index, each in enumerate(block) if line in lines_of(each)), None)
 
 
+def last_index_at(block: Sequence[ast.stmt], line: int) -> int | None:
+    """Unlike `index_at` where semicolons put several statements on that line."""
+    return max((index for index, each in enumerate(block) if line in lines_of(each)), default=None)
+
+
 def lines_of(statement: ast.stmt) -> range:
     first = min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ())))
     return range(first, (statement.end_lineno or statement.lineno) + 1)

@@ -8,7 +8,7 @@ from functools import cached_property
 from types import CodeType
 
 from . import blocks
-from .blocks import Loop, Scope, blocks_of, index_at, lines_of
+from .blocks import Loop, Scope, blocks_of, index_at, last_index_at, lines_of
 from .tree import parse
 
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await)
@@ -136,7 +136,7 @@ def step_between(
         return None
     block, around = definition.body, []
     while True:
-        start, end = index_at(block, first), index_at(block, last)
+        start, end = index_at(block, first), last_index_at(block, last)
         if start is None or end is None:
             return None
         inner = blocks_of(block[start]) if start == end else ()

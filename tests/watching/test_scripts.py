@@ -56,6 +56,12 @@ SCRIPTS = {
         for batch in data:
             LOG.append(Job().step(*batch))
     """,
+    "semicolons": """
+        for number, x in data:
+            loss = loss_of(model, number, x)
+            optimizer.zero_grad(); loss.backward(); optimizer.step()
+            LOG.append(recording())
+    """,
     "closure": """
         for number, x in data:
             def closure():
