@@ -21,6 +21,7 @@ class Fate(Enum):
     ALREADY_RUN = auto()
     NEW_FREE_VARIABLE = auto()
     DECORATORS = auto()
+    SCRIPTED = auto()
     NOT_FOUND = auto()
     RAISED = auto()
     COMPUTED = auto()

@@ -31,6 +31,10 @@ _FATES = {
         "or write the value out."
     ),
     Fate.DECORATORS: "Not applied: the decorators of {name} ({place}), which have run already.",
+    Fate.SCRIPTED: (
+        "Not applied: {name} ({place}) where TorchScript has compiled it. That copy stays as it "
+        "was."
+    ),
     Fate.NOT_FOUND: "Not applied: {name} is no longer in {file}, so it stays as it was.",
     Fate.RAISED: "Not applied: {name} ({place}) raised {detail}.",
     Fate.COMPUTED: "Not applied: your {name}. The step computes that anew: edit the line instead.",

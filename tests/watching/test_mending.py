@@ -220,6 +220,21 @@ def test_an_edit_reaches_functions_that_the_collector_has_frozen(run, mend):
         gc.unfreeze()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    ("definition", "name"),
+    [
+        (f"@torch.jit.script\n{FUNCTION}", "root"),
+        (f"{FUNCTION}\nroot = torch.jit.script(root)", "root"),
+        (f"{MODULE}root = torch.jit.script(root)", "Root.forward"),
+    ],
+    ids=["decorator", "call", "module"],
+)
+def test_an_edit_to_torchscript_is_not_called_loaded(mend, definition, name):
+    mend(STEP.format(definition), [4], "EDIT('.sqrt()', '.square()')", "retry", "skip", "c")
+    assert f"Not applied: {name}" in mend.said and "Loaded" not in mend.said, mend.said
+
+
 def test_a_closure_cannot_gain_a_variable(mend):
     mend(STEP.format(CLOSURE), [4], "EDIT('(floor).sq', '(other).sq')", "retry", "skip", "c")
     assert "cannot gain or lose other" in mend.said
@@ -305,6 +320,11 @@ SCRIPTS = {
         "    optimizer.step(closure)",
         BODY.replace("optimizer.step()", "return loss"),
     ),
+    "semicolons": script(
+        "for number, x in data:",
+        "",
+        BODY.replace("\nloss.backward()\n", "; loss.backward(); "),
+    ),
     "backward last": script("for number, x in data:", "", BODY.replace("optimizer.step()\n", "")),
 }
 
@@ -331,7 +351,9 @@ def test_an_edited_loop_is_watched_and_can_be_edited_again(run, mend, name):
     assert_same(mended, run(source.replace(BROKEN, FIXED), [2, 9], watched=False))
 
 
-@pytest.mark.parametrize("name", ["module level", "while", "a function for each step"])
+@pytest.mark.parametrize(
+    "name", ["module level", "while", "a function for each step", "semicolons"]
+)
 def test_a_script_skips_a_batch(run, mend, name):
     source = SCRIPTS[name]
     mended = mend(source, [2, 6], "skip", "c", "skip", "c", script=True)

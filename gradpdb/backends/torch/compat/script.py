@@ -1,11 +1,12 @@
 """Private names of TorchScript."""
 
 import operator
+from types import FunctionType
 from typing import Any
 
 import torch
 
-from .lookup import exists
+from .lookup import exists, optional
 
 _FOLDING = "_jit_pass_constant_propagation"
 #: These trace a function, or run its ops to fold constants. Each is an owner and a name.
@@ -30,3 +31,15 @@ def fold_constants_in_a_copy(function: Any) -> None:
     """
     if _fold is not None:
         operator.call(_fold, function.inlined_graph)
+
+
+def is_compiled(file: str, name: str) -> bool:
+    """Whether TorchScript has made its own copy of the function with this qualified name."""
+    functions = list(optional("jit._state._jit_caching_layer") or ())
+    for cls in optional("jit._recursive.concrete_type_store.type_store") or ():
+        functions += [method for base in cls.__mro__ for method in vars(base).values()]
+    codes = (each.__code__ for each in functions if type(each) is FunctionType)
+    return any(
+        (code.co_filename, code.co_qualname.replace(".<locals>", "")) == (file, name)
+        for code in codes
+    )

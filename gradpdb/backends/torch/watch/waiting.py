@@ -10,7 +10,7 @@ from ....explain import amend
 from ....model import Failure
 from ....model.mending import CannotMendError, Edit, Fate, Refusal, Retried, Shown
 from ....runtime import reloading
-from ..compat import dynamo
+from ..compat import dynamo, script
 from . import corrections
 from .attempt import Attempt, has_ranks
 from .corrections import Baseline, Correction
@@ -65,7 +65,12 @@ class WaitingStep:
         edits = reloading.reload()
         if any(each.fate is Fate.LOADED for each in edits) and dynamo.is_loaded():
             torch.compiler.reset()  # it does not look at the code of all that it has inlined
-        return edits
+        return [
+            each._replace(fate=Fate.SCRIPTED)
+            if each.fate is Fate.LOADED and script.is_compiled(each.file, each.name)
+            else each
+            for each in edits
+        ]
 
     def _correct(self, correction: Correction) -> Edit | None:
         return corrections.apply(correction, self.failed.step, self._intake.takes)
