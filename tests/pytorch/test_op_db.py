@@ -31,7 +31,10 @@ DELICATE = {
         "linalg.eigvals",
         "matmul",
     ),
+    *("nn.functional.max_pool1d", "unsafe_split", "sparse.sampled_addmm"),
 }
+# Under any mode these fill a new result by another route, so that its version starts at 0, not 1.
+OTHER_FIRST_VERSION = ("linalg.norm", "linalg.matrix_rank")
 # Their results are uninitialised memory, or vary between two plain runs.
 UNREPEATABLE = ("empty", "new_empty", "linalg.lstsq", "resize_", "resize_as_", "jiterator")
 
@@ -63,24 +66,24 @@ def copy(value):
     return (same.conj() if value.is_conj() else same).requires_grad_(value.requires_grad)
 
 
-def standing(result, given):
+def standing(result, given, with_version):
     """Which argument it is a view of, and its version."""
     if not isinstance(result, torch.Tensor):
         return None
     bases = [n for n, each in enumerate(given) if result._base is each]
-    return result._is_view(), bases, None if result.is_inference() else result._version
+    return result._is_view(), bases, with_version and not result.is_inference() and result._version
 
 
 def outcome(op, sample, mode):
     """All that a program could see: results, views, gradients, versions, errors, RNG state."""
     first, args, kwargs = tree_map(copy, (sample.input, sample.args, sample.kwargs))
     given = [t for t in tree_flatten((first, args, kwargs))[0] if isinstance(t, torch.Tensor)]
-    seen = []
+    seen, with_version = [], getattr(op, "name", None) not in OTHER_FIRST_VERSION
     torch.default_generator.manual_seed(0)
     try:
         with mode():
             results = tree_flatten(op(first, *args, **kwargs))[0]
-        seen += [(bits(each), standing(each, given)) for each in results]
+            seen += [(bits(each), standing(each, given, with_version)) for each in results]
         roots = [r for r in results if isinstance(r, torch.Tensor) and r.requires_grad]
         leaves = [t for t in given if t.requires_grad]
         if roots and leaves:

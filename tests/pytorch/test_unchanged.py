@@ -355,3 +355,27 @@ def test_a_subclass_finds_methods_in_a_table_that_it_made_before_recording():
     with gradpdb.record():
         assert [tensor.tolist(), tensor.numpy(), repr(tensor)] == list(table.values())
         assert tensor.set_() is tensor
+
+
+def test_pooling_without_gradients_gives_no_view():
+    with gradpdb.record():
+        pooled = torch.nn.functional.max_pool1d(torch.ones(2, 6), 3)
+        assert pooled.detach_() is pooled
+
+
+def test_a_write_that_a_custom_op_does_not_declare_is_counted():
+    @torch.library.custom_op("unchanged::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x.mul_(2).clone()
+
+    def program():
+        factor = torch.ones(1)
+        loss = zero() * factor
+        doubled(factor)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation") as caught:
+            loss.backward()
+        return str(caught.value).partition("Hint")[0]
+
+    with gradpdb.record():
+        recorded = program()
+    assert recorded == program()

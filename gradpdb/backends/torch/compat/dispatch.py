@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .lookup import answer, need, or_else
+from .lookup import answer, need, optional, or_else
 
 DispatchMode: Any = need("utils._python_dispatch.TorchDispatchMode")
 OpOverload = need("_ops.OpOverload")
@@ -55,12 +55,19 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def leaves_tracking(op: Any) -> bool:
+    """Whether it leaves the tracking of views and writes to the ops that its kernel calls."""
+    is_registered = _is_registered(op.name())  # `sym_size` is not: only TorchScript has it
+    return bool(is_registered and not op.has_kernel_for_dispatch_key(VERSION_KEY))
+
+
 def is_composite(op: Any) -> bool:
-    """Whether it is made of other ops, and leaves the tracking of views and writes to those."""
-    if not _is_registered(op.name()):  # such as `sym_size`, which only TorchScript has
-        return False
-    has_kernel = op.has_kernel_for_dispatch_key
-    return bool(has_kernel(COMPOSITE_KEY) and not has_kernel(VERSION_KEY))
+    return leaves_tracking(op) and bool(op.has_kernel_for_dispatch_key(COMPOSITE_KEY))
+
+
+def is_custom(op: Any) -> bool:
+    """Whether `torch.library.custom_op` made it. Autograd's kernel then leaves tracking on."""
+    return op.name() in (optional("_library.custom_ops.OPDEFS") or ())
 
 
 def kernel(op: Any) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ from ..record.recording import recording
 from ..tensors import PLAIN_TYPES, quiet
 from .op_mode import leaving_op, recorder
 
-MODE_SENSITIVE = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "matmul")
+MODE_SENSITIVE = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "matmul", "max_pool1d")
 MANY_SMALL = (
     *("linear", "dropout", "batch_norm", "scaled_dot_product_attention"),
     *("rnn_tanh_cell", "rnn_relu_cell", "gru_cell", "lstm_cell"),

@@ -151,11 +151,15 @@ class Op:
         self.is_usual = self.plain_result and not (
             self.writes or self.is_entry or self.is_detach or self.is_item or is_collective
         )
-        #: It reaches the mode whole only under `inference_mode`, which skips autograd's kernels.
-        self.is_composite = self.known and namespace == "aten" and dispatch.is_composite(func)
-        self.is_simple = (is_view or self.is_pointwise) and not self.is_composite
+        leaves_tracking = self.known and dispatch.leaves_tracking(func)
+        #: With no mode, the ops that its kernel calls would count versions and track views.
+        self.tracks_inside = self.is_foreach or (leaves_tracking and dispatch.is_custom(func))
+        self.tracks_inside_in_inference = leaves_tracking and namespace == "aten"
+        # Such an op reaches the mode only under `inference_mode`, which skips autograd's kernels.
+        is_composite = self.tracks_inside_in_inference and dispatch.is_composite(func)
+        self.is_simple = (is_view or self.is_pointwise) and not is_composite
         #: On real numbers its kernel has no use for lazy conjugation.
-        self.is_simple_if_real = self.name in _WORKHORSES and not self.is_composite
+        self.is_simple_if_real = self.name in _WORKHORSES and not is_composite
         #: Torch marks each optimizer's step for the profiler, with ops that touch no tensor.
         self.is_mark = namespace == "profiler"
         self.may_be_idle = self.is_mark or self.is_detach or self.label == "add_"
