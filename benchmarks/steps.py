@@ -2,7 +2,8 @@
 
 Time: one thread, CPU time. The modes take turns on one model, round after round, and each round
 gives a ratio to its own plain block; the table has the medians. `watch()` needs no scope, so it
-takes turns with a plain step one step at a time, once its first steps are over.
+takes turns with a plain step one step at a time, once its first steps are over. That ratio differs
+between processes by more than it does within one, so a small step's is the median of five.
 Memory: each mode in a fresh process, with the allocator returning large blocks at once. The figure
 is the peak resident size over five steps, less the resident size after the imports (Linux only).
 """
@@ -80,6 +81,11 @@ def paired_ratio(base, other, seconds=6.0):
     return statistics.median(ratios)
 
 
+def watch_ratio(name, processes):
+    command = [sys.executable, __file__, name, "--watch-here"]
+    return statistics.median(float(subprocess.check_output(command)) for _ in range(processes))
+
+
 def resident(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
@@ -109,6 +115,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--only", choices=["time", "memory"])
     parser.add_argument("--peak-of", choices=MODES, help=argparse.SUPPRESS)
+    parser.add_argument("--watch-here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
@@ -118,14 +125,19 @@ def main():
     if args.peak_of:
         print(peak_here(names[0], args.peak_of))
         return
+    if args.watch_here:
+        modes = steps_by_mode(WORKLOADS[names[0]][1])
+        print(paired_ratio(modes["plain"][1], modes["watch"][1], seconds=3))
+        return
     if args.only != "memory":
         print("| time | plain | `detect_anomaly` | `record()` | share of its cost | `watch()` |")
         print("|---|---|---|---|---|---|")
         for name in names:
             title, build = WORKLOADS[name]
             modes = steps_by_mode(build)
-            watched = paired_ratio(modes["plain"][1], modes.pop("watch")[1])
+            del modes["watch"]
             plain, ratio = interleaved_ratios(modes, args.rounds)
+            watched = watch_ratio(name, 5 if plain < 0.1 else 1)
             added = (ratio["record"] - 1) / (ratio["detect_anomaly"] - 1)
             cells = [ratio["detect_anomaly"], ratio["record"], added, watched]
             print(f"| {title} | {plain * 1e3:.1f} ms |", *(f"{x:.2f} |" for x in cells), flush=True)
