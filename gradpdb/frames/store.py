@@ -264,7 +264,7 @@ class Store:
             for generation in () if keep_locals else (*self._old, self._young):
                 _age(generation, [])
             self._old.clear()
-            self._young = []
+            self._young, self._compact_at = [], 1024
             self.budget.forget()
 
     def _read_running(self, thread: _Thread) -> None:
