@@ -71,7 +71,8 @@ def standing(result, given, with_version):
     if not isinstance(result, torch.Tensor):
         return None
     bases = [n for n, each in enumerate(given) if result._base is each]
-    return result._is_view(), bases, with_version and not result.is_inference() and result._version
+    version = result._version if with_version and not result.is_inference() else None
+    return result._is_view(), bases, version
 
 
 def outcome(op, sample, mode):
