@@ -19,6 +19,8 @@ from .snapshot import Between, Call, Snapshot
 KEPT_PASSES = 3
 #: With no backward pass, a generation ends when this many of its snapshots are alive.
 GENERATION = 100_000
+#: The list of young snapshots is not cleared of the dead until it is this long.
+_FIRST_COMPACTION = 1024
 #: Frames further out than this are left out of a stack.
 DEEPEST = 2000
 
@@ -114,7 +116,7 @@ class Store:
         self._local = threading.local()
         self._young: list[weakref.ref[Any]] = []
         self._old: deque[list[weakref.ref[Any]]] = deque()
-        self._compact_at = 1024
+        self._compact_at = _FIRST_COMPACTION
 
     def capture(self, frame: FrameType | None, has_moved: bool = True) -> Snapshot | None:
         """The stack from `frame` outwards, with each frame's variables as they are now.
@@ -210,13 +212,13 @@ class Store:
         self._young = [reference for reference in self._young if reference() is not None]
         if len(self._young) > GENERATION:
             self._next_generation()
-        self._compact_at = max(1024, 2 * len(self._young))
+        self._compact_at = max(_FIRST_COMPACTION, 2 * len(self._young))
 
     def end_of_pass(self) -> None:
         """A backward pass has used its graph up."""
         self.passes += 1
         self._next_generation()
-        self._compact_at = 1024
+        self._compact_at = _FIRST_COMPACTION
         settle_loans()
         self.budget.tidy()
 
@@ -264,7 +266,7 @@ class Store:
             for generation in () if keep_locals else (*self._old, self._young):
                 _age(generation, [])
             self._old.clear()
-            self._young, self._compact_at = [], 1024
+            self._young, self._compact_at = [], _FIRST_COMPACTION
             self.budget.forget()
 
     def _read_running(self, thread: _Thread) -> None:

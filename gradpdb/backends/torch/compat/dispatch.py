@@ -62,7 +62,8 @@ def leaves_tracking(op: Any) -> bool:
 
 
 def is_composite(op: Any) -> bool:
-    return leaves_tracking(op) and bool(op.has_kernel_for_dispatch_key(COMPOSITE_KEY))
+    """Of an op that `leaves_tracking`: whether it is made of other ops."""
+    return bool(op.has_kernel_for_dispatch_key(COMPOSITE_KEY))
 
 
 def is_custom(op: Any) -> bool:

@@ -40,7 +40,7 @@ _history, _sizes = recording.history, recording.sizes
 _new_tuple = tuple.__new__
 _ops = ops.table
 _mode_count = dispatch.mode_count
-_is_grad_enabled, _is_inference_mode = torch.is_grad_enabled, torch.is_inference_mode_enabled
+_is_grad_enabled = torch.is_grad_enabled
 _WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _NO_KEYWORDS: dict[str, Any] = {}
 #: What a mode gets as `types` for plain tensors. The second is for `detach`.
@@ -252,7 +252,9 @@ def run(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Any:
         # The handler's own guard puts these back.
         for key in dispatch.LAZY_KEYS:
             dispatch.set_key_excluded(key, False)
-        if op.tracks_inside or (op.tracks_inside_in_inference and _is_inference_mode()):
+        if op.tracks_inside or (
+            op.tracks_inside_in_inference and torch.is_inference_mode_enabled()
+        ):
             dispatch.set_key_excluded(dispatch.VERSION_KEY, False)
     return op.call(*args, **kwargs)
 
