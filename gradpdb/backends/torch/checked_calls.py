@@ -149,7 +149,7 @@ def _finished(run: Pass, results: Any) -> Finding | None:
         run.outer.nested.append(run)
         run.outer = None
         return None
-    recording.checks.flush()
+    recording.checks.flush_at_end_of_pass()
     if run.first_fired() is not None:
         run.catch_up()
     verdict = None
@@ -192,6 +192,7 @@ def _age(run: Pass) -> None:
     if run.is_nested:
         return
     run.forget_unread()
+    recording.checks.drafts.mark_cleared()
     recording.history.calls.append(run.serial)
     if not run.keeps_graph:
         run.mark_freed()

@@ -97,6 +97,11 @@ def is_backed(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()
 
 
+def are_backed(tensors: list[Tensor]) -> bool:
+    """For tensors that are not empty."""
+    return all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+
+
 def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in FLOAT8 else tensor
 

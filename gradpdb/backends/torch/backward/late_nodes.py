@@ -7,7 +7,7 @@ measured on the device, in batches, and let go of.
 import threading
 from collections import deque
 from collections.abc import Sequence
-from itertools import compress, filterfalse, repeat
+from itertools import chain, compress, repeat
 from operator import attrgetter, is_
 from typing import Any
 
@@ -27,7 +27,7 @@ _SHARE_OF_BUDGET = 0.75
 #: With a smaller window, nearly every node would need a kernel of its own.
 _LEAST_WINDOW = 256 << 10
 _LENT_AT_ONCE = 512 << 10
-_TENSOR, _nbytes, _is_cpu = repeat(Tensor), attrgetter("nbytes"), attrgetter("is_cpu")
+_TENSOR, _nbytes = repeat(Tensor), attrgetter("nbytes")
 _sightings, _budget = recording.checks.sightings, frames.store.budget
 
 
@@ -63,46 +63,66 @@ class Window:
         self._runs: deque[_Run] = deque()
         #: By address, of the tensors that the runs hold. Several often hold the same one.
         self._sizes: dict[int, int] = {}
-        #: No less than the sum of those; and how much of the budget has been set aside for them.
+        #: By node, what `read_ahead` took.
+        self._saved: dict[Any, tuple[Any, ...]] = {}
+        #: The sum of those sizes; and how much of the budget has been set aside for them.
         self._most = self._lent = 0
         #: The nodes that hand a gradient to a leaf's `grad`.
         self.feeding_leaves: set[Any] = set()
         self._limit = max(int(_budget.limit * _SHARE_OF_BUDGET), _LEAST_WINDOW)
 
+    def read_ahead(self, nodes: list[Any]) -> None:
+        """Before a pass: take what its nodes have saved, if all of that fits.
+
+        One loop is several times quicker than a read after each node, whose kernels have emptied
+        the processor's caches. Call it under `quiet`.
+        """
+        readers = zip(nodes, map(_readers.get, map(type, nodes)), strict=True)
+        saved = {node: reader.read(node) for node, reader in readers if reader is not None}
+        sizes = _sizes_of(list(chain.from_iterable(saved.values())))
+        if 2 * (self._most + sum(sizes.values())) <= self._limit:
+            self._saved.update(saved)
+            self._count(sizes)
+
     def add(
         self, into: list[LateNode], node: Any, grad_in: Sequence[Any], grad_out: Sequence[Any]
     ) -> None:
         """After a node has run. Every node of a pass comes through here."""
-        try:
-            reader = _readers[type(node)]
-        except KeyError:
-            reader = _reader_for(node)
-        if reader is None:
-            saved, values = (), grad_in
-        else:
-            saved = reader.read(node)
-            values = (*grad_in, *grad_out, *saved)
-        # A parameter lives on in any case.
-        tensors = list(compress(values, map(is_, map(type, values), _TENSOR)))
-        try:
-            sizes = list(map(_nbytes, tensors))
-            self._sizes.update(zip(map(Tensor.data_ptr, tensors), sizes, strict=True))
-        except RuntimeError:  # one is sparse, nested or batched
-            sizes = list(map(_size_of, tensors))
-            self._sizes.update(zip(map(id, tensors), sizes, strict=True))
-        stream = None
-        if not all(map(_is_cpu, tensors)):
-            stream = devices.stream_of(next(filterfalse(_is_cpu, tensors)))
+        saved = self._saved.get(node)
+        if saved is None:
+            saved = () if _readers.get(type(node), node) is None else self._read(node)
+        stream, sizes = None, self._sizes
+        for grad in (*grad_in, *grad_out):
+            if type(grad) is not Tensor:
+                continue
+            try:
+                if (address := grad.data_ptr()) not in sizes:
+                    sizes[address] = size = grad.nbytes
+                    self._most += size
+            except RuntimeError:  # it is sparse, nested or batched
+                self._count({id(grad): frames.SMALL})
+            if stream is None and not grad.is_cpu:
+                stream = devices.stream_of(grad)
         if node in self.feeding_leaves:
             # A leaf takes its gradient without a copy only if nobody else refers to that tensor.
-            grad_in = [each.detach() if type(each) is Tensor else each for each in grad_in]
+            grad_in = [each.data if type(each) is Tensor else each for each in grad_in]
         self._runs.append((into, node, grad_in, grad_out, saved, stream))
-        self._most += sum(sizes)
         if self._most > self._lent:
             self._make_room()
 
+    def _read(self, node: Any) -> tuple[Any, ...]:
+        reader = _readers.get(type(node)) or _reader_for(node)
+        saved = () if reader is None else reader.read(node)
+        self._count(_sizes_of(saved))
+        return saved
+
+    def _count(self, sizes: dict[int, int]) -> None:
+        for address, size in sizes.items():
+            if address not in self._sizes:
+                self._sizes[address] = size
+                self._most += size
+
     def _make_room(self) -> None:
-        self._most = sum(self._sizes.values())
         if self._most > self._limit:
             self.let_go()
         self._lent = min(self._most + _LENT_AT_ONCE, self._limit)
@@ -122,6 +142,7 @@ class Window:
                 into.append(runs[-1])
             self._most = self._lent = 0
             self._sizes.clear()
+            self._saved.clear()
             _budget.lend(0)
             self._measure(runs)
 
@@ -154,6 +175,7 @@ class Window:
 
     def close(self) -> None:
         self._runs.clear()
+        self._saved.clear()
         self.feeding_leaves.clear()
         self._gauges.clear()
         _budget.lend(0)
@@ -170,8 +192,14 @@ def _reader_for(node: Any) -> SavedReader | None:
     return reader
 
 
-def _size_of(tensor: Tensor) -> int:
-    return tensor.nbytes if memory.is_surely_dense(tensor) else frames.SMALL
+def _sizes_of(values: Sequence[Any]) -> dict[int, int]:
+    """By address, of the tensors among them. A parameter lives on in any case."""
+    tensors = list(compress(values, map(is_, map(type, values), _TENSOR)))
+    try:
+        return dict(zip(map(Tensor.data_ptr, tensors), map(_nbytes, tensors), strict=True))
+    except RuntimeError:  # one is sparse, nested or batched
+        is_dense = memory.is_surely_dense
+        return {id(each): each.nbytes if is_dense(each) else frames.SMALL for each in tensors}
 
 
 def _seen(value: object) -> Sighting | None:

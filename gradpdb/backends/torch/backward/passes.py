@@ -178,6 +178,8 @@ class Pass:
         if self.follows and (recording.checks.waiting or recording.checks.forced):
             self.flow.window = (self.outer and self.outer.flow.window) or Window()
             self.flow.window.feeding_leaves.update(self._walk.feeding_leaves)
+            with quiet():
+                self.flow.window.read_ahead(self.nodes)
         if self._predicate or session.node_listener:
             self.wake(leaves=True)
         elif self.follows and self._may_rest():

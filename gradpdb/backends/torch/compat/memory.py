@@ -24,7 +24,7 @@ unwrap_once = optional("_C._functorch.get_unwrapped")
 if unwrap_once is None:
     is_wrapped = answer(False)
 tree_leaves = or_else("utils._pytree.tree_leaves", answer([]), "tangents are not checked")
-_has_storage = or_else("_C._has_storage", answer(False))
+has_storage = or_else("_C._has_storage", answer(False))
 _is_legacy_batched = or_else("_C._functorch.is_legacy_batchedtensor", answer(False))
 _remove_batch_dim = or_else("_remove_batch_dim", lambda tensor, *_: tensor)
 #: Without it, the history of a bad value lasts for as long as a snapshot has its memory.
@@ -63,14 +63,14 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def is_surely_dense(tensor: torch.Tensor) -> bool:
     """A quicker test than `is_dense`, for a tensor that is no subclass. Empty ones fail it."""
     try:
-        return _has_storage(tensor) and not tensor.is_nested and tensor.data_ptr() > 0
+        return has_storage(tensor) and not tensor.is_nested and tensor.data_ptr() > 0
     except RuntimeError:  # a transform's wrapper
         return False
 
 
 def are_surely_dense(tensors: list[torch.Tensor]) -> bool:
     try:
-        has_memory = all(map(_has_storage, tensors)) and all(map(torch.Tensor.data_ptr, tensors))
+        has_memory = all(map(has_storage, tensors)) and all(map(torch.Tensor.data_ptr, tensors))
     except RuntimeError:
         return False
     return has_memory and not any(map(_is_nested, tensors))

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from .... import frames
 from ....runtime import session
-from ....runtime.faults import report_fault
+from ....runtime.faults import contained, report_fault
 from ..compat import devices, dispatch, dynamo
 from ..record import ops
 from ..record.recording import recording
 from ..tensors import PLAIN_TYPES, quiet
+from . import writes
 from .op_mode import leaving_op, recorder
 
 MODE_SENSITIVE = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "matmul", "max_pool1d")
@@ -80,11 +81,17 @@ def _whole(func: Any) -> Callable[..., Any]:
                 raise
         recording.nodes.shared_snapshots[thread := get_ident()] = None
         try:
+            if op.statistics_at and recording.checks.waiting:
+                with contained("recording a write"), dispatch.no_torch_function():
+                    writes.before(op, args, kwargs)
             result = dispatch.call_composite(func, *args, **kwargs)
             if recording.active and not session.pauses and result is not args[0]:
                 try:
-                    with quiet():
+                    if _is_only_noted(args[0]):
                         recorder.observe(op, args, kwargs, result, None)
+                    else:
+                        with quiet():
+                            recorder.observe(op, args, kwargs, result, None)
                 except Exception as error:
                     report_fault("recording an op", error)
             return result
@@ -97,6 +104,13 @@ def _whole(func: Any) -> Callable[..., Any]:
 
     dynamo.hide(kernel)
     return kernel
+
+
+def _is_only_noted(operand: Tensor) -> bool:
+    """Whether to observe an op on it runs no other op, and calls no function mode."""
+    if recording.sizes.is_on or dispatch.has_function_mode():
+        return False
+    return recording.checks.forced or not operand.is_cpu
 
 
 def _are_plain(args: tuple[Any, ...]) -> bool:

@@ -85,7 +85,7 @@ class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
         # Any mode below this one is torch's own, tracing with tensors that have no values.
         is_watched = recording.active and op.known and not (session.pauses or _mode_count())
         before = None
-        if is_watched and op.writes:
+        if is_watched and (op.writes or op.statistics_at):
             try:
                 before = writes.before(op, args, kwargs)
             except Exception as error:

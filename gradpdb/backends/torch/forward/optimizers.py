@@ -29,7 +29,16 @@ from ..record.patches import patch_eager
 from ..record.recording import recording
 from ..record.sightings import Sighting
 from ..record.taints import Part
-from ..tensors import SMALLEST_HALF, bad_mask, element, floats, floats_of, kinds_of, quiet
+from ..tensors import (
+    SMALLEST_HALF,
+    are_plain_floats,
+    bad_mask,
+    element,
+    floats,
+    floats_of,
+    kinds_of,
+    quiet,
+)
 from . import writes
 from .op_mode import recorder
 
@@ -99,9 +108,18 @@ class _Update:
         updated = self._updated()
         # A deferred check must not keep gradients that the program is about to drop.
         if recording.checks.waiting or recording.checks.is_deferred(self.weights[0]):
-            seen = recording.checks.sightings.of
-            self.grads = [None if each is None else seen(each) for each in floats_of(self.grads)]
+            held = None
+            if are_plain_floats(self.grads):
+                held = recording.checks.drafts.hold(self.grads, self._sight_gradients)
+            if held is None:
+                self._sight_gradients()
+            else:
+                self.grads = held
         reading.when_read(updated, self._settle)
+
+    def _sight_gradients(self) -> None:
+        seen = recording.checks.sightings.of
+        self.grads = [None if each is None else seen(each) for each in floats_of(self.grads)]
 
     def _updated(self) -> list[Tensor]:
         """The elements that are checked. A sparse gradient updates only a few rows of a table."""

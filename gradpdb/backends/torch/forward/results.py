@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..provenance import late_ops
+from ..provenance import drafted_ops, late_ops
 from ..provenance.births import OpCall
 from ..provenance.reading import is_surely_finite
 from ..record import node_stacks, ops
@@ -30,21 +30,21 @@ def check_later(
 ) -> None:
     """For results on an accelerator."""
     if before is not None and before.stays_finite:
-        late_ops.note_rectified(results[0])
         return
-    if not are_plain_floats(results):
-        with quiet():
+    are_plain = are_plain_floats(results)
+    draft = None if before is None else before.late
+    if before is None and are_plain:
+        draft = drafted_ops.start(op, args, kwargs, results)
+    snapshot = before.snapshot if before else node_stacks.capture(3, in_graph and bool(serials))
+    if isinstance(draft, drafted_ops.DraftedOp):
+        draft.finish(results, snapshot, serials, in_graph)
+        return
+    part = before.part[0] if before and before.part else None
+    with quiet():
+        if not are_plain:
             results = [each for each in map(floats, results) if each is not None]
-        if not results:
-            return
-    if before is None:
-        call, part = late_ops.start(op, args, kwargs, results[0]), None
-    else:
-        call = before.late or late_ops.start(op, args, kwargs, results[0])
-        part = before.part and before.part[0]
-    if call is not None:
-        snapshot = before.snapshot if before else node_stacks.capture(3, in_graph and bool(serials))
-        call.finish(results, snapshot, serials, in_graph, part)
+        if results and (late := draft or late_ops.start(op, args, kwargs, results[0])):
+            late.finish(results, snapshot, serials, in_graph, part)
 
 
 def look_into(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .... import frames
 from ..compat import memory
-from ..provenance import derived, late_ops, reading, taint
+from ..provenance import derived, drafted_ops, late_ops, reading, taint
 from ..record import node_stacks, ops, touched
 from ..record.history import Used, Write
 from ..record.recording import recording
@@ -27,7 +27,7 @@ class Before:
         #: The tensors that the targets are views of.
         self.bases: list[Tensor] = []
         #: For a deferred check: the operands, as they are before the write.
-        self.late: late_ops.LateOp | None = None
+        self.late: drafted_ops.DraftedOp | late_ops.LateOp | None = None
         self.snapshot: frames.Snapshot | None = None
         #: Each target whose values matter, with a copy; None for one that is large and finite.
         self.old: list[tuple[Tensor, Tensor | None]] = []
@@ -38,7 +38,9 @@ class Before:
 
 
 def before(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Before | None:
-    if op.is_entry:
+    if op.statistics_at and recording.checks.waiting:
+        _before_statistics(op, args)
+    if op.is_entry or not op.writes:
         return None
     if op.writes_self and type(args[0]) in PLAIN_TYPES and memory.is_surely_dense(args[0]):
         return _before(op, args, kwargs, [args[0]])
@@ -57,12 +59,10 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
     last = recording.history.tape[-1] if recording.history.tape else None
     just_checked = () if last is None or last.op in _UNSURE else last.outputs
     if deferred and op.name == "relu" and id(written[0]) in just_checked:
-        noted.stays_finite = late_ops.is_fresh(written[0])
-    if deferred and not noted.stays_finite and any(each.dtype in FLOATS for each in written):
-        noted.late = late_ops.start(op, args, kwargs, written[0])
-    if noted.late is not None:
-        noted.late.before_write(written, noted.part and noted.part[1])
-    elif not noted.stays_finite and recording.checks.waiting:
+        noted.stays_finite = drafted_ops.rectify(written[0])
+    if deferred and not noted.stays_finite:
+        noted.late = _start_late(op, args, kwargs, written, noted.part and noted.part[1])
+    if noted.late is None and not noted.stays_finite and recording.checks.waiting:
         recording.checks.before_write(written)
     for tensor in written:
         if (base := memory.base_of(tensor)) is not tensor:
@@ -84,6 +84,26 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
     noted.snapshot = node_stacks.capture(3, has_made_node and written[0].requires_grad)
     log(op.label, written, noted.snapshot)
     return noted
+
+
+def _before_statistics(op: ops.Op, args: Any) -> None:
+    """Before batch norm, which writes to its running statistics without declaring it."""
+    for position in op.statistics_at[:2]:
+        if type(statistic := args[position]) in PLAIN_TYPES and memory.has_storage(statistic):
+            recording.checks.before_undeclared_write(statistic.untyped_storage())
+
+
+def _start_late(
+    op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor], old_part: Tensor | None
+) -> drafted_ops.DraftedOp | late_ops.LateOp | None:
+    is_simple = op.writes_self and written[0] is args[0] and old_part is None
+    if is_simple and (draft := drafted_ops.start_write(op, args, kwargs)) is not None:
+        return draft
+    if not any(each.dtype in FLOATS for each in written):
+        return None
+    if (late := late_ops.start(op, args, kwargs, written[0])) is not None:
+        late.before_write(written, old_part)
+    return late
 
 
 def _part_of(op: ops.Op, args: Any, target: Tensor) -> tuple[touched.Touched, Tensor] | None:

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Iterable
 from itertools import compress, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,7 +17,7 @@ from ..record.gauges import Extent
 from ..record.links import Link, either
 from ..record.pending import is_captured
 from ..record.recording import recording
-from ..record.sightings import Content, Sighting
+from ..record.sightings import Content, Maker, Sighting
 from ..record.taints import Part
 from ..record.touched import Touched
 from ..tensors import FLOATS, INF, NAN, PLAIN_TYPES, dense, kinds_of, quiet
@@ -31,28 +31,26 @@ _checks, _storages = recording.checks, recording.storages
 _sight, _measure = _checks.sightings.of, _checks.gauges.measure
 
 
+class Alias(NamedTuple):
+    """A tensor that a draft holds, with what its alias cannot tell."""
+
+    tensor: Tensor
+    attached: bool
+    maker: Maker | None
+
+
 class LateOp:
     """One call of an op whose results cannot be read yet. It is made before the op writes."""
 
     __slots__ = (
-        *(
-            "args",
-            "before",
-            "clock",
-            "expects_mask",
-            "extents",
-            "kwargs",
-            "op",
-            "results",
-            "serials",
-        ),
-        *("snapshot", "stream"),
+        *("args", "before", "clock", "expects_mask", "extents", "kwargs", "op", "results"),
+        *("serials", "snapshot", "stream"),
     )
 
     def __init__(
-        self, op: ops.Op, args: Any, kwargs: dict[str, Any], stream: devices.Stream
+        self, op: ops.Op, args: Any, kwargs: dict[str, Any], stream: devices.Stream, clock: int
     ) -> None:
-        self.op, self.stream, self.clock = op, stream, _storages.clock
+        self.op, self.stream, self.clock = op, stream, clock
         self.expects_mask = False
         self.args = self._seen(args, op.may_be_sighted)
         for position in op.statistics_at[:2]:  # they live on as parameters do
@@ -82,6 +80,8 @@ class LateOp:
                 self.expects_mask |= content.may_hold_mask
                 if sighting.attached and not (content.is_result or content.maker):
                     content.maker = maker_of(value)
+            elif cls is Alias:
+                seen[position] = _seen_alias(value)
             elif cls is float:
                 self.expects_mask |= not math.isfinite(value)
             elif cls is list or cls is tuple:
@@ -115,12 +115,25 @@ class LateOp:
         part: Touched | None,
     ) -> None:
         """After the op, with those of its results that are dense and can hold a bad value."""
+        if part is None:
+            self.note_results(results, snapshot, serials, in_graph)
+            _checks.later((), self.settle)
+        else:
+            self.snapshot, self.serials = snapshot, serials
+            self._finish_part(results[0], part, self.expects_mask and self.op.carries_masks)
+
+    def note_results(
+        self,
+        results: list[Tensor],
+        snapshot: Snapshot | None,
+        serials: range,
+        in_graph: bool,
+        values: Tensor | None = None,
+    ) -> None:
+        """`values` has those of the first result, which may have been written over since."""
         op = self.op
         self.snapshot, self.serials = snapshot, serials
         carries = self.expects_mask and op.carries_masks
-        if part is not None:
-            self._finish_part(results[0], part, carries)
-            return
         # Memory that was never written must be checked before something unseen fills it.
         exactly = carries or op.is_entry or op.is_uninitialised
         self.results: list[Any] = []
@@ -132,10 +145,10 @@ class LateOp:
             content.is_measured, content.is_result = True, in_graph
             if exactly:
                 content.may_hold_mask |= carries or (op.is_entry and not seen.shape)
-            self.extents.append(_measure(result, self.stream, exactly))
+            measured = result if values is None or self.extents else values
+            self.extents.append(_measure(measured, self.stream, exactly))
         if has_statistics:
             self._note_statistics(results[1:])
-        _checks.later((), self._settle)
 
     def _note_statistics(self, statistics: list[Tensor]) -> None:
         """Of a normalisation. They are sighted only if the op is looked into."""
@@ -153,7 +166,8 @@ class LateOp:
         self.results, self.extents = [_sight(target, keep=False)], [extent]
         _checks.later((), lambda _: self._look_into() if extent.kinds() else None)
 
-    def _settle(self, _: list[float]) -> None:
+    def settle(self, _: list[float]) -> None:
+        """Once its extents have been read."""
         is_bad = False
         for extent in self.extents:
             if extent is not None and not -_INFINITY < extent.low <= extent.high < _INFINITY:
@@ -165,8 +179,8 @@ class LateOp:
         elif is_bad or (self.op.writes and any(each.content.record.taint for each in self.results)):
             self._look_into()
         elif not self.op.is_entry:
-            for each in self.results:
-                if type(each) is Sighting and each.is_whole():
+            for each, extent in zip(self.results, self.extents, strict=True):
+                if type(each) is Sighting and each.is_whole() and not extent.is_lost:  # type: ignore[union-attr]
                     each.content.record.checked = True
 
     def _is_scaled_too_far(self) -> bool:
@@ -188,6 +202,7 @@ class LateOp:
         return seen
 
     def _look_into(self) -> None:
+        _checks.drafts.note_bad_value()
         kwargs = {name: self._at_hand(value) for name, value in self.kwargs.items()}
         event = OpCall(self.op, self._at_hand(self.args), kwargs)
         event.snapshot, event.serials = self.snapshot, self.serials
@@ -219,26 +234,26 @@ def _seen_odd(value: Tensor | UntypedStorage) -> Sighting | None:
         return None if tensor is None else _sight(tensor)
 
 
+def _seen_alias(alias: Alias) -> Sighting | None:
+    seen = _seen_odd(alias.tensor)
+    if seen is not None and not (seen.content.is_result or seen.content.maker):
+        seen.content.maker = alias.maker
+    return seen and seen._replace(attached=alias.attached)
+
+
 def start(op: ops.Op, args: Any, kwargs: dict[str, Any], tensor: Tensor) -> LateOp | None:
     """For an op that gives or writes this tensor. None while a graph is being captured."""
     stream = devices.stream_of(tensor)
-    return None if is_captured(stream) else LateOp(op, args, kwargs, stream)
+    return None if is_captured(stream) else LateOp(op, args, kwargs, stream, _storages.clock)
 
 
-def is_fresh(tensor: Tensor) -> bool:
-    """Whether its check is still waiting, and no mask is expected in it."""
-    content = _checks.sightings.contents.get(id(tensor.untyped_storage()))
-    return content is not None and content.is_measured and not content.may_hold_mask
-
-
-def note_rectified(tensor: Tensor) -> None:
-    """After `relu_` on a fresh result, which needs no check and no copy of its own.
-
-    It leaves NaN and +inf where they were, so the result's own check still finds those.
-    """
-    content = _checks.sightings.contents.get(id(tensor.untyped_storage()))
-    if content is not None:
-        content.is_rectified = True
+def note_rectified(tensor: Tensor) -> bool:
+    """For `relu_`. False unless the tensor's check is still waiting, and expects no mask."""
+    content = _checks.sightings.known(tensor.untyped_storage())
+    if content is None or not content.is_measured or content.may_hold_mask:
+        return False
+    content.is_rectified = True
+    return True
 
 
 def note_download(source: Tensor, target: Tensor) -> None:

@@ -11,13 +11,13 @@ from torch import Tensor
 from .... import frames
 from ..compat import devices, memory
 from ..compat.devices import Stream
-from ..tensors import FLOAT8, extremes, kinds_between, quiet, widened
+from ..tensors import FLOAT8, are_backed, extremes, is_backed, kinds_between, quiet, widened
 
 #: Tensors wait for their kernel until there are this many, or until they have this many bytes.
 _MOST_TENSORS, _MOST_BYTES = 256, 8 << 20
 #: The CPU's fused norm is not vectorised: beyond this many elements, `aminmax` is quicker there.
 _FUSED_ON_CPU = 256
-_FUSED_TYPES = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+FUSED_TYPES = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _dtype, _is_cpu = attrgetter("dtype"), attrgetter("is_cpu")
 
 
@@ -28,10 +28,10 @@ class Extent:
     infinity has no known sign.
     """
 
-    __slots__ = ("high", "low")
-
     low: float
     high: float
+    #: Its owner freed the memory before it was measured. Both ends are then 0.
+    is_lost = False
 
     def kinds(self) -> int:
         return kinds_between(self.low, self.high)
@@ -55,7 +55,7 @@ class Gauges:
             self._launched.append((extent, *extremes(tensor)))
             return extent
         with self._lock:
-            if exactly or dtype not in _FUSED_TYPES:
+            if exactly or dtype not in FUSED_TYPES:
                 with devices.running_on(stream):
                     self._launched.append((extent, *extremes(tensor)))
                 self._streams.add(stream)
@@ -64,8 +64,7 @@ class Gauges:
             self._waiting.setdefault((stream, dtype), []).append((tensor.detach(), extent))
             self._count += 1
             self._bytes += tensor.nbytes
-            most_bytes = min(_MOST_BYTES, frames.store.budget.limit // 2 + (64 << 10))
-            if self._count >= _MOST_TENSORS or self._bytes > most_bytes:
+            if self._count >= _MOST_TENSORS or self._bytes > most_waiting_bytes():
                 self.launch()
         return extent
 
@@ -75,7 +74,9 @@ class Gauges:
             return
         with self._lock, quiet():
             waiting, self._waiting, self._count, self._bytes = self._waiting, {}, 0, 0
-            for (stream, _), batch in waiting.items():
+            for (stream, _), whole_batch in waiting.items():
+                if not (batch := _without_lost(whole_batch)):
+                    continue
                 with devices.running_on(stream):
                     peaks = memory.foreach_norm([tensor for tensor, _ in batch], math.inf)
                 self._streams.add(stream)
@@ -112,6 +113,19 @@ class Gauges:
         with self._lock:
             self._waiting, self._launched, self._streams = {}, [], set()
             self._count = self._bytes = 0
+
+
+def most_waiting_bytes() -> int:
+    return min(_MOST_BYTES, frames.store.budget.limit // 2 + (64 << 10))
+
+
+def _without_lost(batch: list[tuple[Tensor, Extent]]) -> list[tuple[Tensor, Extent]]:
+    if are_backed([tensor for tensor, _ in batch]):
+        return batch
+    for tensor, extent in batch:
+        if not is_backed(tensor):
+            extent.low, extent.high, extent.is_lost = 0.0, 0.0, True
+    return [pair for pair in batch if not pair[1].is_lost]
 
 
 def norms_of(tensors: list[Tensor]) -> list[Tensor]:

@@ -151,6 +151,8 @@ class Op:
         self.is_usual = self.plain_result and not (
             self.writes or self.is_entry or self.is_detach or self.is_item or is_collective
         )
+        #: A check on an accelerator needs nothing of it that cannot wait.
+        self.may_be_drafted = not (self.writes or self.is_entry or self.is_uninitialised)
         leaves_tracking = self.known and dispatch.leaves_tracking(func)
         #: With no mode, the ops that its kernel calls would count versions and track views.
         self.tracks_inside = self.is_foreach or (leaves_tracking and dispatch.is_custom(func))

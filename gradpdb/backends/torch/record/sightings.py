@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 from .... import frames
 from ..compat import memory
 from ..tensors import over_memory, quiet
+from .drafts import Drafts
 from .storages import StorageRecord, Storages
 from .tokens import Token
 
@@ -80,8 +81,8 @@ class Sighting(NamedTuple):
 class Sightings:
     """The contents that have been seen since checks were last read, by the id of each storage."""
 
-    def __init__(self, storages: Storages) -> None:
-        self._record_of = storages.record_of
+    def __init__(self, storages: Storages, drafts: Drafts) -> None:
+        self._record_of, self._drafts = storages.record_of, drafts
         self.contents: dict[int, Content] = {}
 
     def of(self, tensor: Tensor, keep: bool = True) -> Sighting:
@@ -92,6 +93,9 @@ class Sightings:
         storage = tensor.untyped_storage()
         content = self.contents.get(id(storage))
         if content is None or content.record() is not storage:  # that id has been used again
+            if self._drafts.writers.get(id(storage)):  # its earlier contents come first
+                self._drafts.complete()
+                return self.of(tensor, keep)
             content = self.contents[id(storage)] = Content()
             content.record = content.memory = record = self._record_of(storage)
             content.size = size = storage.nbytes()
@@ -107,6 +111,10 @@ class Sightings:
             Sighting, (content, shape, stride, offset, tensor.dtype, tensor.requires_grad)
         )
 
+    def known(self, storage: UntypedStorage) -> Content | None:
+        content = self.contents.get(id(storage))
+        return content if content is not None and content.record() is storage else None
+
     def before_write(self, targets: list[Tensor], copy: bool) -> list[Content]:
         """End their contents, and give those. With `copy`, keep a lone target's if it is cheap."""
         ended = []
@@ -120,14 +128,21 @@ class Sightings:
             affordable = max(frames.SMALL, min(2 * target.nbytes, _budget.limit))
             if copy and len(targets) == 1 and storage.nbytes() <= affordable:
                 with quiet():
-                    old = memory.copy_of_storage(target)
-                is_small = content.size <= frames.SMALL
-                content.pin = old if is_small else _budget.keep(old, content.size)
-                content.memory = weakref.ref(old)
+                    _keep_copy(content, memory.copy_of_storage(target))
         return ended
+
+    def note_copy(self, target: Tensor, copy: Tensor) -> None:
+        """`before_write` for a write that is over: all the target's memory was copied before it."""
+        for content in self.before_write([target], copy=False):
+            _keep_copy(content, copy.untyped_storage())
 
     def clear(self) -> None:
         self.contents.clear()
+
+
+def _keep_copy(content: Content, copy: UntypedStorage) -> None:
+    content.pin = copy if content.size <= _SMALL else _budget.keep(copy, content.size)
+    content.memory = weakref.ref(copy)
 
 
 def _overwritten() -> None:
