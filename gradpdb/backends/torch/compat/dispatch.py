@@ -49,6 +49,18 @@ UNSEEN = _keys(
 LAZY_KEYS = tuple(map(key_named, ("Conjugate", "Negative", "ZeroTensor")))
 VERSION_KEY = key_named("ADInplaceOrView")
 COMPOSITE_KEY = key_named("CompositeImplicitAutograd")
+_FUNCTIONS = """
+    convolution mm addmm bmm native_layer_norm embedding add.Tensor sub.Tensor mul.Tensor relu relu_
+    tanh sigmoid t transpose.int permute select.int unsqueeze detach
+"""
+_METHODS = "add_.Tensor mul_.Tensor view"
+#: Common overloads, each with torch's own function that takes the same arguments and runs just it.
+#: That is quicker than an overload's call, which boxes every argument and then unboxes it.
+_BINDINGS = {
+    f"aten::{name}": optional(f"_C.{owner}.{name.partition('.')[0]}")
+    for owner, names in (("_VariableFunctions", _FUNCTIONS), ("TensorBase", _METHODS))
+    for name in names.split()
+}
 
 
 def schema(op: Any) -> Any:
@@ -73,6 +85,8 @@ def is_custom(op: Any) -> bool:
 
 def kernel(op: Any) -> Callable[..., Any]:
     """What calling the overload calls, without its Python frame."""
+    if type(op) is OpOverload and (binding := _BINDINGS.get(op.name())) is not None:
+        return binding  # type: ignore[no-any-return]
     is_direct = type(op) is OpOverload or (
         isinstance(op, OpOverload) and op.namespace == "profiler"
     )

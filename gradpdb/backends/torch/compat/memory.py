@@ -24,7 +24,6 @@ unwrap_once = optional("_C._functorch.get_unwrapped")
 if unwrap_once is None:
     is_wrapped = answer(False)
 tree_leaves = or_else("utils._pytree.tree_leaves", answer([]), "tangents are not checked")
-has_storage = or_else("_C._has_storage", answer(False))
 _is_legacy_batched = or_else("_C._functorch.is_legacy_batchedtensor", answer(False))
 _remove_batch_dim = or_else("_remove_batch_dim", lambda tensor, *_: tensor)
 #: Without it, the history of a bad value lasts for as long as a snapshot has its memory.
@@ -39,6 +38,7 @@ _ODD = [
     )
 ]
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+_STRIDED = torch.strided
 _is_nested = attrgetter("is_nested")
 _is_dense: dict[int, bool] = {}
 _Weak = TypeVar("_Weak")
@@ -63,15 +63,15 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def is_surely_dense(tensor: torch.Tensor) -> bool:
     """A quicker test than `is_dense`, for a tensor that is no subclass. Empty ones fail it."""
     try:
-        return has_storage(tensor) and not tensor.is_nested and tensor.data_ptr() > 0
+        return tensor.layout is _STRIDED and not tensor.is_nested and tensor.data_ptr() > 0
     except RuntimeError:  # a transform's wrapper
         return False
 
 
 def are_surely_dense(tensors: list[torch.Tensor]) -> bool:
     try:
-        has_memory = all(map(has_storage, tensors)) and all(map(torch.Tensor.data_ptr, tensors))
-    except RuntimeError:
+        has_memory = all(map(torch.Tensor.data_ptr, tensors))
+    except RuntimeError:  # one is sparse, or a wrapper
         return False
     return has_memory and not any(map(_is_nested, tensors))
 

@@ -89,7 +89,7 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
 def _before_statistics(op: ops.Op, args: Any) -> None:
     """Before batch norm, which writes to its running statistics without declaring it."""
     for position in op.statistics_at[:2]:
-        if type(statistic := args[position]) in PLAIN_TYPES and memory.has_storage(statistic):
+        if type(statistic := args[position]) in PLAIN_TYPES and memory.is_surely_dense(statistic):
             recording.checks.before_undeclared_write(statistic.untyped_storage())
 
 

@@ -84,9 +84,10 @@ class DraftedOp:
             _screened[id(others[-1])] = others[-1]
             # Any bad element of the input gives NaN in the result, so one screen serves for both.
             given = self.args[0]
-            key = id(given.tensor.untyped_storage()) if type(given) is Alias else 0
-            if key in _screened and _screened[key].is_set_to(given.tensor):
-                del _screened[key]
+            if type(given) is Alias and given.tensor.is_contiguous():
+                storage = given.tensor.untyped_storage()
+                if given.tensor.nbytes == storage.nbytes():
+                    _screened.pop(id(storage), None)
 
     def _complete(self) -> None:
         late = LateOp(self.op, self.args, self.kwargs, _drafts.stream, self.clock)

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from .... import frames
@@ -14,6 +15,10 @@ from ..tensors import PLAIN_TYPES, dtype_name, over_memory, quiet
 from .recording import recording
 
 _budget, _storages = frames.store.budget, recording.storages
+#: These are neither complex, which may be conjugated lazily, nor quantized.
+_USUAL = frozenset(
+    (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool)
+)
 
 
 class HeldTensor(frames.Held):
@@ -111,9 +116,7 @@ def hold_tensor(tensor: Tensor, previous: Any = None, depth: int = 0) -> frames.
             return previous if is_same and previous.is_as(tensor) else _hold_odd(tensor, previous)  # type: ignore[no-any-return]
     if type(previous) is HeldTensor and previous.original() is tensor and previous.is_as(tensor):
         return previous
-    if memory.is_surely_dense(tensor) and not (
-        tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
-    ):
+    if tensor.dtype in _USUAL and memory.is_surely_dense(tensor) and not tensor.is_neg():
         return HeldTensor(tensor)
     return _hold_odd(tensor, previous)
 
