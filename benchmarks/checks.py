@@ -6,6 +6,9 @@ so includes the first updates, in which the checks do the most.
 
 import argparse
 import contextlib
+import statistics
+import subprocess
+import sys
 import warnings
 from functools import partial
 
@@ -28,15 +31,32 @@ def times(base, other, rounds, count):
     return pairs
 
 
+def spike_ratio_here(name):
+    torch.manual_seed(0)
+    model, optimizer, step = WORKLOADS[name][1]()
+    watched = (gradpdb.watch(model, optimizer, check=c)(step) for c in (None, "nonfinite,spike"))
+    return paired_ratio(*watched)
+
+
+def spike_ratio(name, processes):
+    """It differs between processes by more than it does within one."""
+    command = [sys.executable, __file__, name, "--spike-here"]
+    return statistics.median(float(subprocess.check_output(command)) for _ in range(processes))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
         "workloads", nargs="*", default=[n for n in WORKLOADS if n != "checkpointed"]
     )
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--spike-here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    if args.spike_here:
+        print(spike_ratio_here(args.workloads[0]))
+        return
     print(
         '| time | `record(check="all")` over `record()` | `watch()` with `spike`, over `watch()` |'
     )
@@ -44,11 +64,10 @@ def main():
     for name in args.workloads:
         title, build = WORKLOADS[name]
         torch.manual_seed(0)
-        model, optimizer, step = build()
+        step = build()[2]
         recorded = (gradpdb.record, step), (partial(gradpdb.record, check="all"), step)
-        checks = (None, "nonfinite,spike")
-        spike = paired_ratio(*(gradpdb.watch(model, optimizer, check=c)(step) for c in checks))
-        rounds = args.rounds if seconds_per_step(contextlib.nullcontext, step, 1, 0) < 0.1 else 2
+        is_small = seconds_per_step(contextlib.nullcontext, step, 1, 1) < 0.1
+        spike, rounds = spike_ratio(name, 5), args.rounds if is_small else 2
         # In total, since a full garbage collection falls into some blocks and not into others.
         usual, checked = map(sum, zip(*times(*recorded, rounds, STEPS), strict=True))
         print(f"| {title} | {checked / usual:.2f} | {spike:.3f} |", flush=True)

@@ -67,6 +67,59 @@ def test_a_spike_is_found_unrecorded_and_its_line_by_a_replay(accumulates):
     assert set(failure.history[-1].gradients) == {"0", "1"}
 
 
+def deep_trainer(layers, spoil):
+    """It notes each layer's true gradient norm. `spoil` may change the model or its gradients."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)))
+    model[1].requires_grad_(False)
+    optimizer, true_norms = torch.optim.SGD(model.parameters(), 1e-3), {}
+
+    def step(x, number):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        spoil(model, number)
+        true_norms[number + 1] = {
+            name: torch.cat([layer.weight.grad.flatten(), layer.bias.grad]).norm().item()
+            for name, layer in model.named_children()
+            if layer.weight.grad is not None
+        }
+        optimizer.step()
+
+    watched = gradpdb.watch(model, optimizer, check="nonfinite,spike")(step)
+    with pytest.raises(gradpdb.GradientError) as caught:
+        for number, (x, _) in enumerate(batches()):
+            watched(x, number)
+    return session.failure_of(caught.value), true_norms
+
+
+@pytest.mark.parametrize("layers", [3, 12])
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize(("value", "kind"), [(1e6, "spike"), (torch.nan, "backward-nonfinite")])
+def test_one_element_of_any_gradient_is_seen_and_the_history_is_exact(layers, name, value, kind):
+    def spoil(model, number):
+        if number == BAD:
+            getattr(model[2], name).grad.view(-1)[-1] = value
+
+    failure, true_norms = deep_trainer(layers, spoil)
+    assert failure.diagnosis.kind == kind
+    assert failure.diagnosis.summary.startswith(f"in step {BAD + 1}, ")
+    healthy = [each for each in failure.history if each.number <= BAD]
+    assert len(healthy) == BAD
+    for moment in healthy:
+        assert moment.gradients == pytest.approx(true_norms[moment.number], rel=1e-4)
+
+
+def test_a_spike_in_a_layer_that_has_just_been_unfrozen():
+    def spoil(model, number):
+        model[1].requires_grad_(number >= BAD - 2)
+        if number == BAD:
+            model[1].bias.grad[0] = 1e6
+
+    failure, _ = deep_trainer(12, spoil)
+    assert failure.diagnosis.kind == "spike"
+    assert next(each.number for each in failure.history if "1" in each.gradients) == BAD
+
+
 @pytest.mark.parametrize("check", ["spike", "all"])
 def test_a_skipped_spike_leaves_the_weights_of_a_run_without_that_batch(check, capsys):
     model, step, _ = trainer(check=check, on_failure="skip")

@@ -99,3 +99,8 @@ def backward_call(
 
 def hook_table(leaf: torch.Tensor) -> Any:
     return leaf._backward_hooks
+
+
+def node_class(op: str) -> type | None:
+    """That of the derivative of an op's first overload, as in `node_class("Add")`."""
+    return optional(f"_C._functions.{op}Backward0")  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compat import dispatch, memory
+from ..compat import autodiff, dispatch, memory
 from ..compat.saved import SavedValues
 from ..tensors import quiet
 
@@ -20,7 +20,8 @@ _SCATTERED = 3
 _OVER_FIRST, _OVER_FIRST_IF_SCATTERED = 2, 10
 _MOST_NODES, _RAMP = 32, 8
 #: A loss is put together from its terms by these, and by products with one number.
-_JOINING = frozenset(f"{op}Backward0" for op in ("Add", "Sub", "Neg", "Sum", "Mean", "Div"))
+_JOINING = frozenset(map(autodiff.node_class, ("Add", "Sub", "Neg", "Sum", "Mean", "Div")))
+_PRODUCT = autodiff.node_class("Mul")
 
 #: The weight of each term of a loss.
 Terms = tuple[float, ...]
@@ -45,6 +46,9 @@ class Norms:
     def judge(self, norm: float, terms: Terms) -> float | None:
         """Note an update. Returns the median if this norm is a spike beside it."""
         self.updates += 1
+        if 0 < norm <= self._safe <= FACTOR * norm and len(self._first) == FIRST_UPDATES:
+            self._recent.append((norm, terms))  # the usual update
+            return None
         if not 0 < norm < math.inf:
             return None
         spiked_over = None
@@ -94,17 +98,21 @@ def terms_of(roots: Sequence[Any]) -> Terms:
     """Before the backward pass, which frees the weights."""
     terms: list[float] = []
     waiting: list[tuple[Any, float]] = []
-    with dispatch.no_torch_function():
-        for root in roots:
-            waiting += [(root.grad_fn, 1.0)] if isinstance(root, Tensor) else []
-    for _ in range(_MOST_NODES):
-        if not waiting:
-            break
+    for root in roots:
+        if type(root) is Tensor and not dispatch.has_function_mode():
+            waiting.append((root.grad_fn, 1.0))
+        elif isinstance(root, Tensor):
+            with dispatch.no_torch_function():
+                waiting.append((root.grad_fn, 1.0))
+    room = _MOST_NODES
+    while waiting and room:
+        room -= 1
         node, weight = waiting.pop()
-        if (name := type(node).__name__) in _JOINING:
-            for earlier, _ in reversed(node.next_functions):
-                waiting += [] if earlier is None else [(earlier, weight)]
-        elif name == "MulBackward0" and (weighted := _weighted_by(node)):
+        if (cls := type(node)) in _JOINING:
+            for earlier, _ in node.next_functions[::-1]:
+                if earlier is not None:
+                    waiting.append((earlier, weight))
+        elif cls is _PRODUCT and (weighted := _weighted_by(node)):
             waiting += [(each, weight * factor) for each, factor in reversed(weighted)]
         else:
             terms.append(weight)

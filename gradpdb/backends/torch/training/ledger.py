@@ -36,7 +36,7 @@ class Ledger:
         self, loss: float | None, gradients: Mapping[int, float], weights: Mapping[int, float]
     ) -> None:
         self.calls += 1
-        self._newest.append(Row(self.calls, loss, gradients, weights))
+        self._newest.append(tuple.__new__(Row, (self.calls, loss, gradients, weights)))
         if len(self._newest) > _ROWS and (old := self._newest.popleft()):
             if len(self._fed) > _MOST_PARAMETERS:
                 self._fed.clear()

@@ -14,6 +14,7 @@ from ..detect.spike import Norms, Terms
 from ..detect.wrong_gradient import Mistake
 from ..record.recording import recording
 from .ledger import Ledger
+from .quick_norms import QuickNorms
 
 
 @dataclass(eq=False)
@@ -47,6 +48,8 @@ class Course:
     suspect: tuple[float, Finding] | None = None
     #: In a replay: the first run has shown that there is a spike.
     has_spiked: bool = False
+    #: In watch mode, if its gradients allow it.
+    quick_norms: QuickNorms | None = None
 
 
 class Disagreement(NamedTuple):

@@ -22,6 +22,7 @@ from ..record.gauges import norms_of, read
 from ..tensors import are_strided, floats, quiet
 from ..training import starvation, updates
 from ..training.passes import SAMPLED_CALLS
+from ..training.quick_norms import quick_norms_for
 from ..training.state import Course, Training
 
 #: After the first ones, one step in this many is recorded to learn what is usual.
@@ -84,20 +85,52 @@ class SilentChecks:
         training, parameters = self.training, parameters_of(optimizer)
         course, keys = training.course_of(optimizer), list(map(id, parameters))
         course.parameters, training.has_updated = keys, True
-        is_recorded = session.recording()
-        if is_recorded and "no-gradient" in self._checks:
+        if session.recording():
+            return self._read_recorded(course, parameters, losses, scale)
+        quick = course.quick_norms
+        if quick and scale is None and len(losses) == 1 and course.norms.updates % _WEIGH_EVERY:
             with quiet():
-                starved = starvation.at_update(training, course.hunger, parameters)
+                norms, loss = quick.read(keys, list(map(_grad, parameters))), losses[0].item()
+            if norms is not None and norms.total + abs(loss) < math.inf:
+                if (symptom := updates.judge(course, training.terms, norms.total)) is not None:
+                    return Reading(failure=Spike(course, symptom))
+                training.ledger.add(loss, norms, {})
+                return tuple.__new__(Reading, (len(keys), None))
+        return self._read_fully(course, parameters, losses, scale)
+
+    def _read_recorded(
+        self,
+        course: Course,
+        parameters: list[Tensor],
+        losses: Sequence[Tensor],
+        scale: Tensor | None,
+    ) -> Reading:
+        if "no-gradient" in self._checks:
+            with quiet():
+                starved = starvation.at_update(self.training, course.hunger, parameters)
             if starved is not None:
                 return Reading(failure=starved)
+        return self._read_fully(course, parameters, losses, scale)
+
+    def _read_fully(
+        self,
+        course: Course,
+        parameters: list[Tensor],
+        losses: Sequence[Tensor],
+        scale: Tensor | None,
+    ) -> Reading:
+        """On any device, for any sort of gradient, and now and then with the weights."""
         if "spike" not in self._checks:
             return UNREAD
+        training = self.training
         weight_keys: list[int] = []
         with quiet():
-            keys, tensors = _readable(keys, list(map(_grad, parameters)))
+            gradients = list(map(_grad, parameters))
+            keys, tensors = _readable(course.parameters, gradients)
             if course.norms.updates % _WEIGH_EVERY == 0:
                 weight_keys, weights = _readable(course.parameters, parameters)
                 tensors = tensors + weights
+                course.quick_norms = quick_norms_for(course.parameters, gradients)
             on_device = norms_of(tensors)
             for each in losses if scale is None else (*losses, scale):
                 on_device.append(each.sum() if each.ndim else each)
@@ -110,7 +143,7 @@ class SilentChecks:
             return Reading(failure=Spike(course, symptom))
         if not math.isfinite(sum(numbers)):
             return UNREAD
-        if not is_recorded:  # else the backward call has logged itself
+        if not session.recording():  # else the backward call has logged itself
             by_weight = dict(zip(weight_keys, numbers[len(keys) :], strict=False))
             loss = numbers[-1] if losses else None
             training.ledger.add(loss, dict(zip(keys, norms, strict=True)), by_weight)
