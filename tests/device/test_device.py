@@ -26,7 +26,8 @@ def test_what_only_a_device_shows():
 
 
 def test_every_kind_of_failure():
-    files = [f"tests/pytorch/test_{name}.py" for name in ("nonfinite", "graph_errors", "hints")]
+    names = "nonfinite", "late_checks", "graph_errors", "hints"
+    files = [f"tests/pytorch/test_{name}.py" for name in names]
     passes(
         "-p", "accelerator", "-k", "not jax and not scipy", *files, "tests/escapes/test_stops.py"
     )

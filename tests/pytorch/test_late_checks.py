@@ -28,7 +28,7 @@ HEALTHY = [
     "{a} = {b} - torch.var_mean({c}, 2, keepdim=True)[1].tanh()",
     "{a} = F.layer_norm({b}, (width,))",
     "{a} = {b}.double().cos().float()",
-    "{a} = {b} + 0 * {c}.sum().item()",
+    "{a} = {b} + min(0.0, {c}.abs().sum().item())",
     "{a} = {b} * 1; {a}.data = {a}.data.flip(0)",
 ]
 FAULTS = [
