@@ -137,7 +137,7 @@ class GradientFlow:
         runs = self.unread[:]
         del self.unread[: len(runs)]
         for run, norms in zip(runs, self.window.read(runs), strict=True):
-            ends = [(each.low, each.high) for each in run.extents]
+            ends = [(each.extent.low, each.extent.high) for each in run.measured]
             # Where the squares left the range of their dtype, the largest element stands in.
             sizes = [
                 norm if _FAINT < norm < math.inf else max(-low, high)

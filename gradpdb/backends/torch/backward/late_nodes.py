@@ -11,6 +11,7 @@ from itertools import chain, compress, repeat
 from operator import attrgetter, is_
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .... import frames
@@ -27,18 +28,28 @@ _SHARE_OF_BUDGET = 0.75
 #: With a smaller window, nearly every node would need a kernel of its own.
 _LEAST_WINDOW = 256 << 10
 _LENT_AT_ONCE = 512 << 10
+#: Between these, no square in a float32 norm has left the range that matters.
+_ORDINARY = 1e-12, 1e18
 _TENSOR, _nbytes = repeat(Tensor), attrgetter("nbytes")
 _sightings, _budget = recording.checks.sightings, frames.store.budget
+
+
+class Measured:
+    """A gradient's extent, and its norm, which is still on the device."""
+
+    __slots__ = ("extent", "norm")
+
+    extent: Extent
+    norm: Tensor
 
 
 class LateNode:
     """One run of a node. Its tensors are replaced with `Sighting`s when they are measured."""
 
-    __slots__ = ("extents", "grad_in", "grad_out", "node", "norms", "saved", "stream")
+    __slots__ = ("grad_in", "grad_out", "measured", "node", "saved", "stream")
 
-    #: Once measured, for each of `grad_in` that is a tensor. The norms are still on the device.
-    extents: list[Extent]
-    norms: list[Tensor]
+    #: Once measured, for each of `grad_in` that is a tensor.
+    measured: list[Measured]
 
     def __init__(
         self, node: Any, grad_in: Sequence[Any], grad_out: Sequence[Any], saved: dict[str, Any]
@@ -147,31 +158,36 @@ class Window:
             self._measure(runs)
 
     def _measure(self, runs: list[LateNode]) -> None:
-        batches: dict[tuple[devices.Stream, object], list[tuple[LateNode, Tensor]]] = {}
+        # Most nodes only hand a gradient on, or a view of it: each memory is measured once.
+        known: dict[object, Measured] = {}
+        batches: dict[tuple[devices.Stream, object], list[tuple[Measured, Tensor]]] = {}
         for run in runs:
-            run.extents, run.norms = [], []
-            grads = list(map(floats, run.grad_in))
+            grads, run.measured = list(map(floats, run.grad_in)), []
             for grad in grads:
-                if grad is not None:
-                    run.extents.append(self._gauges.measure(grad, run.stream))
-                    batches.setdefault((run.stream, grad.dtype), []).append((run, grad))
+                if grad is None:
+                    continue
+                if (measured := known.get(key := _elements_of(grad))) is None:
+                    measured = known[key] = Measured()
+                    batches.setdefault((run.stream, grad.dtype), []).append((measured, grad))
+                run.measured.append(measured)
             run.grad_in = list(map(_seen, grads))
             run.grad_out = list(map(_seen, run.grad_out))
             run.saved = {
                 name: _seen(each) if isinstance(each, Tensor) else _packed(each)
                 for name, each in run.saved.items()
             }
-        self._gauges.launch()
         for (stream, _), batch in batches.items():
             with devices.running_on(stream):
                 norms = norms_of([grad for _, grad in batch])
-            for (run, _), norm in zip(batch, norms, strict=True):
-                run.norms.append(norm)
+            for (measured, grad), norm in zip(batch, norms, strict=True):
+                measured.norm = norm
+                measured.extent = _bound_of(grad, norm) or self._gauges.measure(grad, stream)
+        self._gauges.launch()
 
     def read(self, runs: list[LateNode]) -> list[list[float]]:
         """Fill in the extents of runs that it has let go of, and give the norms of each."""
-        values = iter(self._gauges.read([norm for run in runs for norm in run.norms]))
-        return [[next(values) for _ in run.norms] for run in runs]
+        values = iter(self._gauges.read([each.norm for run in runs for each in run.measured]))
+        return [[next(values) for _ in run.measured] for run in runs]
 
     def close(self) -> None:
         self._runs.clear()
@@ -200,6 +216,26 @@ def _sizes_of(values: Sequence[Any]) -> dict[int, int]:
     except RuntimeError:  # one is sparse, nested or batched
         is_dense = memory.is_surely_dense
         return {id(each): each.nbytes if is_dense(each) else frames.SMALL for each in tensors}
+
+
+def _bound_of(grad: Tensor, norm: Tensor) -> Extent | None:
+    """A norm on the CPU can be read at once. An ordinary one says enough of every element."""
+    if not (grad.is_cpu and grad.dtype is torch.float32):
+        return None
+    if not _ORDINARY[0] < (size := norm.item()) < _ORDINARY[1]:
+        return None
+    extent = Extent()
+    extent.low, extent.high = -size, size
+    return extent
+
+
+def _elements_of(tensor: Tensor) -> object:
+    """A key that tensors share if each is all of the same memory, in whatever order."""
+    storage = tensor.untyped_storage()
+    is_whole = tensor.nbytes == storage.nbytes() and 0 not in tensor.stride()
+    if is_whole and not (tensor.is_neg() or tensor.is_conj()):
+        return storage, tensor.dtype
+    return object()
 
 
 def _seen(value: object) -> Sighting | None:
