@@ -232,7 +232,8 @@ def _with_numbers_wrapped(op: ops.Op, args: Any, error: BaseException) -> tuple[
     and most ops will not take that back.
     """
     numbers = [n for n in op.tensor_positions if n < len(args) and type(args[n]) in _WRAPPED]
-    if not numbers or messages.EXPECTED_A_TENSOR not in messages.text_of(error):
+    is_refused = type(error) is TypeError or messages.EXPECTED_A_TENSOR in messages.text_of(error)
+    if not (numbers and is_refused):
         return None
     other = next((each for each in args if isinstance(each, Tensor)), None)
     wrapped = list(args)
