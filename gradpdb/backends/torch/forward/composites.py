@@ -81,7 +81,7 @@ def _whole(func: Any) -> Callable[..., Any]:
                 raise
         recording.nodes.shared_snapshots[thread := get_ident()] = None
         try:
-            if op.statistics_at and recording.checks.waiting:
+            if op.statistics_at and recording.checks.has_seen_buffers():
                 with contained("recording a write"), dispatch.no_torch_function():
                     writes.before(op, args, kwargs)
             result = dispatch.call_composite(func, *args, **kwargs)

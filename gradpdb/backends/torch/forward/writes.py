@@ -38,7 +38,7 @@ class Before:
 
 
 def before(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Before | None:
-    if op.statistics_at and recording.checks.waiting:
+    if op.statistics_at and recording.checks.has_seen_buffers():
         _before_statistics(op, args)
     if op.is_entry or not op.writes:
         return None

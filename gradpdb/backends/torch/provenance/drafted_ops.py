@@ -63,6 +63,8 @@ class DraftedOp:
             _writers[key], _screened[key] = self, self.result
             if len(results) > 1:
                 self._hold_others(results[1:])
+            if not in_graph:
+                _drafts.has_result_outside_graph = True
             _drafts.open.append(self._complete)
             _drafts.written.append(self.storage)
             _waiting.append(((), self._settle))

@@ -42,7 +42,7 @@ class Drafts:
         self.stream: devices.Stream = None
         #: The bytes that they hold, and may hold.
         self.size = self.most = 0
-        self._is_too_large = False
+        self.has_result_outside_graph = self._is_too_large = False
         self._bad_at = -2
 
     def begin(self, stream: devices.Stream) -> bool:
@@ -123,7 +123,7 @@ class Drafts:
     def _drop(self) -> None:
         for part in (self.open, self.screened, self.written, self.writers):
             part.clear()
-        self.size = 0
+        self.size, self.has_result_outside_graph = 0, False
 
     def clear(self) -> None:
         self._drop()

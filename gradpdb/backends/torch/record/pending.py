@@ -66,6 +66,10 @@ class PendingChecks:
         if any(each.is_measured for each in self.sightings.before_write(targets, copy)):
             self.gauges.launch()
 
+    def has_seen_buffers(self) -> bool:
+        """Whether a waiting check may be of a tensor outside any graph, such as a buffer."""
+        return bool(self.sightings.contents) or self.drafts.has_result_outside_graph
+
     def before_undeclared_write(self, storage: UntypedStorage) -> None:
         """If an op has written there and its check is waiting, measure that now."""
         is_seen = self.drafts.writers.get(id(storage)) or id(storage) in self.sightings.contents
