@@ -28,7 +28,7 @@ _SHARE_OF_BUDGET = 0.75
 #: With a smaller window, nearly every node would need a kernel of its own.
 _LEAST_WINDOW = 256 << 10
 _LENT_AT_ONCE = 512 << 10
-#: Between these, no square in a float32 norm has left the range that matters.
+#: A float32 norm between these has neither overflowed nor lost its largest element to underflow.
 _ORDINARY = 1e-12, 1e18
 _TENSOR, _nbytes = repeat(Tensor), attrgetter("nbytes")
 _sightings, _budget = recording.checks.sightings, frames.store.budget

@@ -1,4 +1,4 @@
-"""On an accelerator: note each op as it runs, and look into it only if its check turns out bad."""
+"""On an accelerator: note an op in full, and look into it only if its check turns out bad."""
 
 import math
 import weakref

@@ -1,4 +1,4 @@
-"""A short, bounded log of the loss and of each parameter's norms. It holds only numbers."""
+"""A short, bounded log of the loss and of each parameter's norms. It keeps no parameter alive."""
 
 import math
 from collections import deque
