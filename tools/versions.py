@@ -19,7 +19,10 @@ NEEDED_BY_TESTS = ("pytest", "pytest-timeout", "pytest-xdist", "pexpect", "scipy
 TORCH_CORE = (
     *(
         f"tests/pytorch/test_{name}.py"
-        for name in ("nonfinite", "graph_errors", "hints", "healthy", "snapshots", "private_names")
+        for name in (
+            *("nonfinite", "late_checks", "graph_errors", "hints"),
+            *("healthy", "snapshots", "private_names"),
+        )
     ),
     "tests/watching/test_diagnoses.py",
 )
