@@ -6,14 +6,11 @@ so includes the first updates, in which the checks do the most.
 
 import argparse
 import contextlib
-import statistics
-import subprocess
-import sys
 import warnings
 from functools import partial
 
 import torch
-from steps import paired_ratio, seconds_per_step
+from steps import median_over_processes, paired_ratio, seconds_per_step
 from workloads import WORKLOADS
 
 import gradpdb
@@ -36,12 +33,6 @@ def spike_ratio_here(name):
     model, optimizer, step = WORKLOADS[name][1]()
     watched = (gradpdb.watch(model, optimizer, check=c)(step) for c in (None, "nonfinite,spike"))
     return paired_ratio(*watched)
-
-
-def spike_ratio(name, processes):
-    """It differs between processes by more than it does within one."""
-    command = [sys.executable, __file__, name, "--spike-here"]
-    return statistics.median(float(subprocess.check_output(command)) for _ in range(processes))
 
 
 def main():
@@ -67,7 +58,8 @@ def main():
         step = build()[2]
         recorded = (gradpdb.record, step), (partial(gradpdb.record, check="all"), step)
         is_small = seconds_per_step(contextlib.nullcontext, step, 1, 1) < 0.1
-        spike, rounds = spike_ratio(name, 5), args.rounds if is_small else 2
+        spike = median_over_processes(5, __file__, name, "--spike-here")
+        rounds = args.rounds if is_small else 2
         # In total, since a full garbage collection falls into some blocks and not into others.
         usual, checked = map(sum, zip(*times(*recorded, rounds, STEPS), strict=True))
         print(f"| {title} | {checked / usual:.2f} | {spike:.3f} |", flush=True)

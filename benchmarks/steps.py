@@ -81,8 +81,9 @@ def paired_ratio(base, other, seconds=6.0):
     return statistics.median(ratios)
 
 
-def watch_ratio(name, processes):
-    command = [sys.executable, __file__, name, "--watch-here"]
+def median_over_processes(processes, *arguments):
+    """Of the number that a script prints, where it differs between processes more than in one."""
+    command = [sys.executable, *arguments]
     return statistics.median(float(subprocess.check_output(command)) for _ in range(processes))
 
 
@@ -137,7 +138,7 @@ def main():
             modes = steps_by_mode(build)
             del modes["watch"]
             plain, ratio = interleaved_ratios(modes, args.rounds)
-            watched = watch_ratio(name, 5 if plain < 0.1 else 1)
+            watched = median_over_processes(5 if plain < 0.1 else 1, __file__, name, "--watch-here")
             added = (ratio["record"] - 1) / (ratio["detect_anomaly"] - 1)
             cells = [ratio["detect_anomaly"], ratio["record"], added, watched]
             print(f"| {title} | {plain * 1e3:.1f} ms |", *(f"{x:.2f} |" for x in cells), flush=True)

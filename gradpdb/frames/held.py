@@ -85,7 +85,7 @@ def hold(value: Any, previous: Any = None, depth: int = 0) -> Any:
 def hold_all(values: Any, previous: Any, depth: int) -> list[Any]:
     """`hold` for each value, where `previous` is no shorter. This is the recorder's inner loop."""
     found = []
-    for value, before in zip(values, previous):  # noqa: B905, as a keyword doubles its cost
+    for value, before in zip(values, previous, strict=False):
         holder = holders.get(type(value), hold)
         found.append(value if holder is None else holder(value, before, depth))
     return found

@@ -85,8 +85,7 @@ class Window:
     def read_ahead(self, nodes: list[Any]) -> None:
         """Before a pass: take what its nodes have saved, if all of that fits.
 
-        One loop is several times quicker than a read after each node, whose kernels have emptied
-        the processor's caches. Call it under `quiet`.
+        The hook of each node then has less to read and to count. Call it under `quiet`.
         """
         readers = zip(nodes, map(_readers.get, map(type, nodes)), strict=True)
         saved = {node: reader.read(node) for node, reader in readers if reader is not None}

@@ -83,7 +83,7 @@ def _whole(func: Any) -> Callable[..., Any]:
         try:
             if op.statistics_at and recording.checks.has_seen_buffers():
                 with contained("recording a write"), dispatch.no_torch_function():
-                    writes.before(op, args, kwargs)
+                    writes.before_statistics(op, args)
             result = dispatch.call_composite(func, *args, **kwargs)
             if recording.active and not session.pauses and result is not args[0]:
                 try:

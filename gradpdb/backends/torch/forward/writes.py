@@ -39,7 +39,7 @@ class Before:
 
 def before(op: ops.Op, args: Any, kwargs: dict[str, Any]) -> Before | None:
     if op.statistics_at and recording.checks.has_seen_buffers():
-        _before_statistics(op, args)
+        before_statistics(op, args)
     if op.is_entry or not op.writes:
         return None
     if op.writes_self and type(args[0]) in PLAIN_TYPES and memory.is_surely_dense(args[0]):
@@ -86,7 +86,7 @@ def _before(op: ops.Op, args: Any, kwargs: dict[str, Any], written: list[Tensor]
     return noted
 
 
-def _before_statistics(op: ops.Op, args: Any) -> None:
+def before_statistics(op: ops.Op, args: Any) -> None:
     """Before batch norm, which writes to its running statistics without declaring it."""
     for position in op.statistics_at[:2]:
         if type(statistic := args[position]) in PLAIN_TYPES and memory.is_surely_dense(statistic):

@@ -85,9 +85,15 @@ class SilentChecks:
         training, parameters = self.training, parameters_of(optimizer)
         course, keys = training.course_of(optimizer), list(map(id, parameters))
         course.parameters, training.has_updated = keys, True
-        if session.recording():
-            return self._read_recorded(course, parameters, losses, scale)
-        quick = course.quick_norms
+        is_recorded = session.recording()
+        if is_recorded and "no-gradient" in self._checks:
+            with quiet():
+                starved = starvation.at_update(training, course.hunger, parameters)
+            if starved is not None:
+                return Reading(failure=starved)
+        if "spike" not in self._checks:
+            return UNREAD
+        quick = None if is_recorded else course.quick_norms
         if quick and scale is None and len(losses) == 1 and course.norms.updates % _WEIGH_EVERY:
             with quiet():
                 norms, loss = quick.read(keys, list(map(_grad, parameters))), losses[0].item()
@@ -98,20 +104,6 @@ class SilentChecks:
                 return tuple.__new__(Reading, (len(keys), None))
         return self._read_fully(course, parameters, losses, scale)
 
-    def _read_recorded(
-        self,
-        course: Course,
-        parameters: list[Tensor],
-        losses: Sequence[Tensor],
-        scale: Tensor | None,
-    ) -> Reading:
-        if "no-gradient" in self._checks:
-            with quiet():
-                starved = starvation.at_update(self.training, course.hunger, parameters)
-            if starved is not None:
-                return Reading(failure=starved)
-        return self._read_fully(course, parameters, losses, scale)
-
     def _read_fully(
         self,
         course: Course,
@@ -120,8 +112,6 @@ class SilentChecks:
         scale: Tensor | None,
     ) -> Reading:
         """On any device, for any sort of gradient, and now and then with the weights."""
-        if "spike" not in self._checks:
-            return UNREAD
         training = self.training
         weight_keys: list[int] = []
         with quiet():
