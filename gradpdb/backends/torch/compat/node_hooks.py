@@ -1,10 +1,11 @@
 """Put one hook on many nodes, without the handle that torch would make for each."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from operator import methodcaller
+from itertools import repeat
+from operator import delitem, methodcaller
 from typing import Any
 
 import torch
@@ -18,6 +19,12 @@ class _Own(partial[None]):
     """A hook of gradpdb's. It is its own key in a node's table of hooks."""
 
 
+class _Table(dict[Any, Any]):
+    """A node's hooks. Torch's handles refer to it weakly, which a plain dict does not allow."""
+
+    __slots__ = ("__weakref__",)
+
+
 def install(undo: ExitStack) -> None:
     """Every node has this function fill its table. Where none does, hooks get their handles."""
     register = getattr(torch.autograd.Function, _REGISTER, None)
@@ -28,7 +35,7 @@ def install(undo: ExitStack) -> None:
         if type(hook) is not _Own:
             return register(table, hook)  # type: ignore[no-any-return]
         if table is None:
-            table = OrderedDict()
+            table = _Table()
         table[hook] = hook
         return table, table
 
@@ -43,6 +50,9 @@ class NodeHooks:
         self._tables = list(map(methodcaller("register_hook", self._hook), nodes))
 
     def remove(self) -> None:
-        are_tables = self._tables and isinstance(self._tables[0], dict)
-        removal = methodcaller("pop", self._hook, None) if are_tables else methodcaller("remove")
-        deque(map(removal, self._tables), maxlen=0)
+        tables, self._tables = self._tables, []
+        if tables and isinstance(tables[0], dict):
+            deque(map(delitem, tables, repeat(self._hook)), maxlen=0)
+        else:
+            for handle in tables:
+                handle.remove()

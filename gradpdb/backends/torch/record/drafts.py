@@ -10,7 +10,6 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from .... import frames
@@ -101,7 +100,7 @@ class Drafts:
             groups = [[each for each in tensors if each.dtype is dtype] for dtype in dtypes]
         order = 2 if tensors[0].is_cpu else math.inf  # the CPU has only the first vectorised
         with devices.running_on(self.stream):
-            return [torch.stack(memory.foreach_norm(group, order)).max() for group in groups]
+            return [norm for group in groups for norm in memory.foreach_norm(group, order)]
 
     def settle(self, screened: list[float]) -> bool:
         """With the values of `screen`. False if the drafts had to be completed."""
