@@ -55,7 +55,7 @@ class NodeRun:
         kinds = (Tensor, Sighting, type(None))
         self.packed = not all(isinstance(each, kinds) for each in run.saved.values())
         self.packed |= not is_late and SavedValues(run.node).is_packed()
-        #: By now the node has freed what it saved, and cannot be run again.
+        #: By now the node can be run again only if it is of a sort that saves no tensor.
         self.is_late = is_late
         self._events = events
 
@@ -72,8 +72,9 @@ class NodeRun:
         parts: list[Part] = []
         left = None
         if sources:
-            safe = not self.is_late and not (is_python or self.packed or "::" in node.name())
-            rerun = partial(_rerun, self, slot) if safe else _reshaping(name, operand, sources)
+            is_built_in = not (is_python or "::" in node.name())
+            lacks_saved = self.packed or (self.is_late and SavedValues(node).tensors())
+            rerun = partial(_rerun, self, slot) if is_built_in and not lacks_saved else None
             passage = Passage(pointwise, name in ops.SELECTS, rerun, 0.0)
             parts, left = taint.follow(tensor, sources, passage)
 
@@ -191,10 +192,3 @@ def _rerun(event: NodeRun, slot: int, replaced: dict[int, Tensor]) -> Tensor:
     operand = event.grad_in[slot]
     assert operand is not None
     return result.sum_to_size(operand.geometry.shape)  # type: ignore[no-any-return]
-
-
-def _reshaping(name: str, result: Operand, sources: list[BadOperand]) -> taint.Rerun | None:
-    """The derivatives of the commonest rearrangements, for a node that cannot be run again."""
-    if name in ("view", "unsafe_view", "reshape_alias", "squeeze", "unsqueeze", "clone", "alias"):
-        return lambda replaced: replaced[sources[0].position].reshape(result.geometry.shape)
-    return (lambda replaced: replaced[sources[0].position].t()) if name == "t" else None
