@@ -72,13 +72,11 @@ class Pace:
         self._may_wait = False
         self._add(0)
 
-    def put_off(self, undo: ExitStack) -> None:
-        """For a backward pass in which no code of the program's runs, so none makes garbage."""
-        undo.callback(self._end_putting_off)
+    def put_off(self) -> None:
         self._passes_put_off += 1
         self._add(_PUT_OFF)
 
-    def _end_putting_off(self) -> None:
+    def end_putting_off(self) -> None:
         self._passes_put_off = max(self._passes_put_off - 1, 0)
         self.look(-1)
 
@@ -113,6 +111,29 @@ class Pace:
 
 
 pace = Pace()
+
+
+class PutOff:
+    """A block with no collections between `begin` and `end`, or the end of the block.
+
+    It is for a backward pass in which no code of the program's runs, so that none makes garbage.
+    """
+
+    _has_begun = False
+
+    def __enter__(self) -> "PutOff":
+        return self
+
+    def begin(self) -> None:
+        self._has_begun = True
+        pace.put_off()
+
+    def end(self, *details: object) -> None:
+        if self._has_begun:
+            self._has_begun = False
+            pace.end_putting_off()
+
+    __exit__ = end
 
 
 def _garbage_found() -> int:

@@ -23,8 +23,9 @@ def host_reads(step, monkeypatch):
     """Count what would wait for a device: `.item()` and `bool()`, and `.tolist()`."""
     lists = []
     tolist = torch.Tensor.tolist
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda t: lists.append(1) or tolist(t))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    with monkeypatch.context() as patched, profile:  # undone before recording undoes its own
+        patched.setattr(torch.Tensor, "tolist", lambda t: lists.append(1) or tolist(t))
         step()
     waits = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal")
     return len(lists) + sum(event.name in waits for event in profile.events())

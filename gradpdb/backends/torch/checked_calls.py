@@ -13,7 +13,7 @@ import torch
 from ... import frames
 from ...model import Finding
 from ...runtime import session
-from ...runtime.collector import pace
+from ...runtime.collector import PutOff, pace
 from ...runtime.escapes import stops
 from ...runtime.faults import contained, own_frames_hidden, say_once
 from ...runtime.patching import for_each_subclass
@@ -46,17 +46,17 @@ def install(undo: ExitStack) -> None:
 
 
 def _recorded(call: autodiff.BackwardCall, proceed: Callable[[], Any]) -> Any:
-    with ExitStack() as undo:
-        return _checked(call, proceed, undo)
+    with PutOff() as collections:
+        return _checked(call, proceed, collections)
 
 
-def _checked(call: autodiff.BackwardCall, proceed: Callable[[], Any], undo: ExitStack) -> Any:
+def _checked(call: autodiff.BackwardCall, proceed: Callable[[], Any], collections: PutOff) -> Any:
     if dynamo.has_compiled_autograd():
         say_once("compiled autograd runs its backward passes unrecorded and unchecked.")
     run = None
     if session.recording() and not session.pauses and not dynamo.is_compiling():
         with contained("preparing a backward pass"):
-            run = _prepare(call, undo)
+            run = _prepare(call, collections)
     if run is None:
         return _unrecorded(proceed)
     try:
@@ -85,11 +85,11 @@ def _unrecorded(proceed: Callable[[], Any]) -> Any:
         raise
 
 
-def _prepare(call: autodiff.BackwardCall, undo: ExitStack) -> Pass:
-    pace.put_off(undo)
+def _prepare(call: autodiff.BackwardCall, collections: PutOff) -> Pass:
+    collections.begin()
     run = Pass(call)
     if run.runs_python:  # that may make garbage of the program's own, and large garbage too
-        undo.close()
+        collections.end()
     with quiet():
         roots = (each for each in map(floats, run.roots) if each is not None)
         run.follows = run.follows and not any(is_captured(devices.stream_of(r)) for r in roots)
@@ -150,15 +150,17 @@ def _finished(run: Pass, results: Any) -> Finding | None:
         run.outer = None
         return None
     recording.checks.flush_at_end_of_pass()
-    if run.first_fired() is not None:
+    if (fired := run.first_fired()) is not None:
         run.catch_up()
     verdict = None
     try:
         with quiet():
             _log_results(run, results)
-            collectives.disown([p.link for a in arrivals.all_gradients(run) for p in a.parts])
-            escapes.note_forgiven(run)
-            symptom = None if session.ignoring() else arrivals.symptom_of(run)
+            bad = arrivals.all_gradients(run)
+            collectives.disown([part.link for each in bad for part in each.parts])
+            escapes.note_forgiven([*run.bad_roots, *bad])
+            is_suspect = (bad or run.bad_roots or fired) and not session.ignoring()
+            symptom = arrivals.symptom_of(run) if is_suspect else None
             verdict = None if symptom is None else blame(symptom)
             disagreement = None
             with contained("measuring a backward pass"):
@@ -182,9 +184,11 @@ def _log_results(run: Pass, results: Any) -> None:
     inputs = tuple(id(root) | ATTACHED for root in run.roots)
     outputs = tuple([id(each) for each in results if each is not None])
     name = "backward" if run.accumulates else "grad"
-    entry = TapeEntry(name, inputs, outputs, recording.nodes.count, frames.store.passes)
+    when = recording.nodes.count, frames.store.passes
     recording.history.tape.append(
-        entry._replace(how=None if run.makes_graph else "gradient", snapshot=run.call)
+        TapeEntry(
+            name, inputs, outputs, *when, False, None if run.makes_graph else "gradient", run.call
+        )
     )
 
 

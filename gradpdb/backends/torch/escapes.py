@@ -26,13 +26,13 @@ from .backward.graph import TorchGraph
 from .backward.passes import Pass
 from .blame.nonfinite import first_to_tell, of_history
 from .compat import dynamo, memory
-from .detect import arrivals
 from .provenance import derived, refusals, round_trips, taint
 from .record import node_stacks
 from .record.links import Link
 from .record.patches import patch_eager
 from .record.recording import recording
 from .record.storages import Derived
+from .record.taints import BadTensor
 from .tensors import FLOATS, bad_number, dense, floats, kinds_of, quiet
 
 #: The ways out that are no op, as `Arrival.detail` names them.
@@ -101,9 +101,8 @@ def note_inner_gradients(run: Pass) -> None:
             departures.note(TensorHistory(links), bad_number(each.kinds), "number")
 
 
-def note_forgiven(run: Pass) -> None:
+def note_forgiven(bad: list[BadTensor]) -> None:
     """At the end of a pass in which bad values are no failure. Call it under `quiet`."""
-    bad = [*run.bad_roots, *arrivals.all_gradients(run)]
     departures.forgiven = None
     if bad and (module := session.ignored_module()) is not None:
         history = TensorHistory([part.link for part in bad[0].parts])

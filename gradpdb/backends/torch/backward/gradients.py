@@ -26,6 +26,7 @@ from ..tensors import (
     FLOATS,
     INF,
     PLAIN_TYPES,
+    all_kinds_of,
     bad_mask,
     extremes,
     first_index,
@@ -78,6 +79,10 @@ class GradientFlow:
         #: Set once a gradient is on an accelerator. The nodes that it has let go of are `unread`.
         self.window: Window | None = None
         self.unread: list[LateNode] = []
+        #: The seeds that wait with them, each with its edge.
+        self.unread_seeds: list[tuple[Edge, Tensor]] = []
+        #: The derivatives of views that have no hook. A share goes straight through those.
+        self.passed_over: set[Any] = set()
         #: Whether every node has been checked from the start.
         self.sees_all = True
         #: The history of the newest bad gradient.
@@ -133,6 +138,8 @@ class GradientFlow:
         """Look at the nodes that ran on an accelerator. Call it under `quiet`."""
         if self.window is None:
             return
+        while self.unread_seeds:
+            self.seed(*self.unread_seeds.pop(0))
         self.window.let_go()
         runs = self.unread[:]
         del self.unread[: len(runs)]
@@ -144,6 +151,8 @@ class GradientFlow:
                 for norm, (low, high) in zip(norms, ends, strict=True)
             ]
             self._note_sizes(run, run.grad_in, sizes)
+            if run.node in self.passed_over:  # it was hooked after all, for a prompt
+                continue
             dtypes = [each.dtype for each in run.grad_in if each is not None]
             if all(max(-a, b) < _LARGE[t] for (a, b), t in zip(ends, dtypes, strict=True)):
                 self._consumed(run.node)
@@ -183,11 +192,19 @@ class GradientFlow:
                 parts = self._handed_on(node, operand) or event.explain(slot, kinds, sources)
                 self.latest = parts[0].link
             if edge[0] is not None and (kinds or peak >= _LARGE[operand.geometry.dtype]):
-                tensor = operand.get()
-                share = Share(node, parts, peak, None if tensor is None else hold_tensor(tensor))
-                self.shares.setdefault(edge[0], {}).setdefault(edge[1], []).append(share)
+                self._send(edge, node, parts, peak, operand.get())
         if sources is not None:
             self.grads[node] = event.held()
+
+    def _send(
+        self, edge: Edge, node: Any, parts: list[Part], peak: float, tensor: Tensor | None
+    ) -> None:
+        """Leave a node's share where the next hook, or the end of the pass, will look for it."""
+        while (view := edge[0]) in self.passed_over:
+            parts = [Part(link, _rearranged(view, mask)) for link, mask in parts]
+            edge, tensor = view.next_functions[0], _rearranged(view, tensor)
+        share = Share(node, parts, peak, None if tensor is None else hold_tensor(tensor))
+        self.shares.setdefault(edge[0], {}).setdefault(edge[1], []).append(share)
 
     def _handed_on(self, node: Any, operand: Operand) -> list[Part]:
         """A nested pass, as under reentrant checkpointing, may have followed it this far."""
@@ -229,13 +246,13 @@ class GradientFlow:
         return sources
 
     def seed(self, edge: Edge, tensor: Tensor) -> None:
-        """The caller handed in a gradient that is not finite."""
+        """Look at a gradient that the caller handed in."""
+        if not all_kinds_of(tensor):
+            return
         bad = bad_mask(tensor)
         link = Link(v.Seeded, "backward", self.call, 0).locate(tensor, bad)
         parts = [p for p in taint.parts_of(tensor, bad) if not p.link.innocent] or [Part(link, bad)]
-        self.shares.setdefault(edge[0], {}).setdefault(edge[1], []).append(
-            Share(None, parts, math.inf, None)
-        )
+        self._send(edge, None, parts, math.inf, None)
 
     def arriving(self, tensor: Tensor, shares: list[Share], added: bool = False) -> list[Part]:
         """The histories of the bad elements in a sum of shares. Empty if they explain none.
@@ -274,6 +291,14 @@ class GradientFlow:
         if abs(sum(amounts[: position + 1])) > largest:
             link.element.operands = (sum(amounts[:position]), amounts[position])
         return link
+
+
+def _rearranged(view: Any, tensor: Tensor | None) -> Tensor | None:
+    """What the derivative of a view makes of a gradient, or of a mask of one."""
+    try:
+        return None if tensor is None else view(tensor)
+    except (RuntimeError, IndexError):  # they are the values of a sparse or a batched gradient
+        return None
 
 
 def _wide_norm(tensor: Tensor) -> float:

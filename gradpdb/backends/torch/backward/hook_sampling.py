@@ -3,9 +3,11 @@
 A derivative such as that of `mm` or `tanh` gives finite numbers as long as its gradient and the
 forward values are of ordinary size. So while everything has been ordinary, only a sample of those
 nodes is checked, to notice a gradient that grows. At the first sign, all nodes get their hooks.
+
+On an accelerator no sign comes in time. There, only the derivatives of views go without.
 """
 
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any
 
 from .... import frames
@@ -17,6 +19,11 @@ from ..record.recording import recording
 _SAMPLE = 8
 #: A derivative cannot enlarge a gradient; or can, by a bounded factor; or may be infinite.
 _TAME, _BOUNDED, _SINGULAR = 1, 2, 3
+
+#: Each gives a new tensor with the elements of its gradient, and needs nothing that it has saved.
+_VIEWS = frozenset(
+    map(autodiff.node_class, ("T", "Transpose", "Permute", "View", "UnsafeView", "Unsqueeze"))
+)
 
 #: A cache, by the class of node.
 _sorts: dict[type, int] = {}
@@ -67,6 +74,10 @@ def split(nodes: list[Any], made: list[Any]) -> tuple[list[Any], list[Any]]:
             sort = _TAME if countdown else _SINGULAR
         (resting if sort == _TAME else checked).append(node)
     return checked, resting
+
+
+def views_among(nodes: list[Any]) -> set[Any]:
+    return set(compress(nodes, map(_VIEWS.__contains__, map(type, nodes))))
 
 
 def _sort_of(node: Any) -> int:

@@ -30,6 +30,8 @@ _LEAST_WINDOW = 256 << 10
 _LENT_AT_ONCE = 512 << 10
 #: A float32 norm between these has neither overflowed nor lost its largest element to underflow.
 _ORDINARY = 1e-12, 1e18
+#: In place of what a node has saved, where the node still has that.
+_IN_NODE = (object(),)
 _TENSOR, _nbytes = repeat(Tensor), attrgetter("nbytes")
 _sightings, _budget = recording.checks.sightings, frames.store.budget
 
@@ -78,8 +80,8 @@ class Window:
         self._saved: dict[Any, tuple[Any, ...]] = {}
         #: The sum of those sizes; and how much of the budget has been set aside for them.
         self._most = self._lent = 0
-        #: The nodes that hand a gradient to a leaf's `grad`.
-        self.feeding_leaves: set[Any] = set()
+        #: By node, the slots in which it hands a gradient to a leaf's `grad`.
+        self.feeding_leaves: dict[Any, list[int]] = {}
         self._limit = max(int(_budget.limit * _SHARE_OF_BUDGET), _LEAST_WINDOW)
 
     def read_ahead(self, nodes: list[Any]) -> None:
@@ -93,6 +95,10 @@ class Window:
         if 2 * (self._most + sum(sizes.values())) <= self._limit:
             self._saved.update(saved)
             self._count(sizes)
+
+    def leave_unread(self, nodes: list[Any]) -> None:
+        """Before a pass that keeps its graph: what its nodes have saved can be read at any time."""
+        self._saved.update(dict.fromkeys(nodes, _IN_NODE))
 
     def add(
         self, into: list[LateNode], node: Any, grad_in: Sequence[Any], grad_out: Sequence[Any]
@@ -115,13 +121,16 @@ class Window:
                 stream = devices.stream_of(grad)
         if node in self.feeding_leaves:
             # A leaf takes its gradient without a copy only if nobody else refers to that tensor.
-            grad_in = [each.data if type(each) is Tensor else each for each in grad_in]
+            grad_in = list(grad_in)
+            for slot in self.feeding_leaves[node]:
+                if type(grad := grad_in[slot]) is Tensor:
+                    grad_in[slot] = grad.data
         self._runs.append((into, node, grad_in, grad_out, saved, stream))
         if self._most > self._lent:
             self._make_room()
 
     def _read(self, node: Any) -> tuple[Any, ...]:
-        reader = _readers.get(type(node)) or _reader_for(node)
+        reader = _reader_of(node)
         saved = () if reader is None else reader.read(node)
         self._count(_sizes_of(saved))
         return saved
@@ -144,7 +153,9 @@ class Window:
             runs = []
             for _ in range(len(self._runs)):
                 into, node, grad_in, grad_out, saved, stream = self._runs.popleft()
-                reader = _readers[type(node)]
+                reader = _reader_of(node)
+                if reader and saved is _IN_NODE:
+                    saved = reader.read(node)
                 runs.append(
                     LateNode(node, grad_in, grad_out, reader.named(saved) if reader else {})
                 )
@@ -200,11 +211,12 @@ class Window:
 _readers: dict[type, SavedReader | None] = {}
 
 
-def _reader_for(node: Any) -> SavedReader | None:
+def _reader_of(node: Any) -> SavedReader | None:
     """What a tame derivative has saved cannot spoil a gradient, and is not read."""
-    is_tame = ops.built_in_name(node) in ops.TAME
-    reader = _readers[type(node)] = None if is_tame else saved_reader(node)
-    return reader
+    if type(node) not in _readers:
+        is_tame = ops.built_in_name(node) in ops.TAME
+        _readers[type(node)] = None if is_tame else saved_reader(node)
+    return _readers[type(node)]
 
 
 def _sizes_of(values: Sequence[Any]) -> dict[int, int]:

@@ -3,8 +3,8 @@
 import sys
 import threading
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from itertools import filterfalse, repeat
 from operator import itemgetter
@@ -35,6 +35,15 @@ from .late_nodes import Window
 from .walk import Walk
 
 _HIDE_WARNING: Any = ("ignore", messages.ANOMALY_WARNING, UserWarning, None, 0)
+
+
+@contextmanager
+def _anomaly_warning_hidden() -> Iterator[None]:
+    filters: Any = warnings.filters
+    filters.insert(0, _HIDE_WARNING)
+    yield
+    with suppress(ValueError):  # the program has reset them
+        filters.remove(_HIDE_WARNING)
 
 
 def current_pass() -> "Pass | None":
@@ -102,10 +111,12 @@ class Pass:
         #: For a nested `grad` call: its bad results, which its caller may yet mask.
         self.bad_results: list[BadTensor] = []
         self.evidence: list[frames.Snapshot] = []
-        self._undo = ExitStack()
+        #: An `ExitStack` would cost a small pass as much as its hooks do.
+        self._undo: list[Callable[[], object]] = []
         self._handles: list[Any] = []
         self._sleeping: list[Any] = []
-        self._sleeping_leaves: list[Any] = []
+        #: The leaves and views that need a hook only for a prompt or a predicate.
+        self._idle: list[Any] = []
         self._hooks_before = -1
         self._bare = self._is_unobserved = False
         self._graph: TorchGraph | None = None
@@ -155,13 +166,12 @@ class Pass:
 
     def start(self, caller: FrameType) -> None:
         """`caller` is a frame of this thread that will be running until the pass has ended."""
-        undo = self._undo
         recording.passes.append(self)
-        undo.callback(recording.passes.remove, self)
-        undo.enter_context(dispatch.without_mode(recorder))
-        undo.callback(self._unhook)
+        self._undo.append(partial(recording.passes.remove, self))
+        self._enter(dispatch.without_mode(recorder))
+        self._undo.append(self._unhook)
         if not self.is_nested:
-            undo.enter_context(device_threads.calling(caller, self._in_each_thread))
+            self._enter(device_threads.calling(caller, self._in_each_thread))
         # A node with no token would make torch warn that it has no forward trace.
         for node in self._walk.unrecorded:
             node.metadata["traceback_"] = node_stacks.new_token(None, None, 0)
@@ -176,10 +186,7 @@ class Pass:
             self._handles.append(node.register_hook(self._after_python))
         self._sleeping = list(self.nodes)
         if self.follows and (recording.checks.waiting or recording.checks.forced):
-            self.flow.window = (self.outer and self.outer.flow.window) or Window()
-            self.flow.window.feeding_leaves.update(self._walk.feeding_leaves)
-            with quiet():
-                self.flow.window.read_ahead(self.nodes)
+            self._open_window()
         if self._predicate or session.node_listener:
             self.wake(leaves=True)
         elif self.follows and self._may_rest():
@@ -191,6 +198,21 @@ class Pass:
             self.flow.sees_all = False
         elif self.follows:
             self.wake()
+
+    def _open_window(self) -> None:
+        """For a pass whose gradients cannot be read until it has ended."""
+        flow = self.flow
+        flow.window = (self.outer and self.outer.flow.window) or Window()
+        flow.window.feeding_leaves.update(self._walk.feeding_leaves)
+        is_plain = not (self.is_nested or self.runs_python)
+        if is_plain and self.keeps_graph:
+            flow.window.leave_unread(self.nodes)
+        else:
+            with quiet():
+                flow.window.read_ahead(self.nodes)
+        if is_plain and flow.slots is None:
+            flow.passed_over = hook_sampling.views_among(self.nodes)
+            flow.passed_over.difference_update(map(itemgetter(0), flow.targets))
 
     def _in_each_thread(self, function: Callable[[], None]) -> None:
         with quiet():
@@ -213,11 +235,11 @@ class Pass:
         """Hook the nodes that were left alone while all gradients were ordinary."""
         sleeping, self._sleeping = self._sleeping, []
         if leaves:
-            sleeping, self._sleeping_leaves = sleeping + self._sleeping_leaves, []
+            sleeping, self._idle = sleeping + self._idle, []
         else:
-            is_leaf = autodiff.is_accumulate_grad
-            self._sleeping_leaves += filter(is_leaf, sleeping)
-            sleeping = list(filterfalse(is_leaf, sleeping))
+            idle = self.flow.passed_over.union(self.leaves.values())
+            self._idle += filter(idle.__contains__, sleeping)
+            sleeping = list(filterfalse(idle.__contains__, sleeping))
         is_late = self.flow.window is not None and self._is_unobserved and not self._predicate
         self._handles.append(NodeHooks(self._late_hook if is_late else self._hook, sleeping))
 
@@ -225,13 +247,21 @@ class Pass:
         """Those of other parts of gradpdb, to be removed with its own."""
         self._handles += handles
 
+    def _enter(self, block: AbstractContextManager[None]) -> None:
+        block.__enter__()
+        self._undo.append(partial(block.__exit__, None, None, None))
+
     def stop(self) -> None:
-        self._undo.close()
+        if self._undo:
+            try:
+                self._undo.pop()()
+            finally:
+                self.stop()
 
     def _unhook(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._handles, self._sleeping, self._sleeping_leaves = [], [], []
+        self._handles, self._sleeping, self._idle = [], [], []
         if not self.is_nested:
             hook_sampling.pass_ended(self._hooks_before, self.keeps_graph)
         for node in self._walk.unrecorded:
@@ -329,6 +359,7 @@ class Pass:
     def forget_unread(self) -> None:
         for each in (self, *self.all_nested()):
             each.flow.unread.clear()
+            each.flow.unread_seeds.clear()
             if each.flow.slots is not None:
                 each.flow.slots.forget()
             if each.flow.window is not None:
@@ -355,15 +386,14 @@ class Pass:
         # Next it would read the node's parents, and torch never lets go of those that it has read.
         is_asked_for = recording.user_anomaly_mode.enabled and token.is_asked_for
         if self.failed is not None and not is_asked_for:
-            self._undo.enter_context(node_stacks.parent_hidden(self.failed))
+            self._enter(node_stacks.parent_hidden(self.failed))
         if not recording.user_anomaly_mode.enabled:  # the program did not ask for the warnings
-            filters: Any = warnings.filters
-            filters.insert(0, _HIDE_WARNING)
-            self._undo.enter_context(suppress(ValueError))
-            self._undo.callback(filters.remove, _HIDE_WARNING)
+            self._enter(_anomaly_warning_hidden())
 
     def first_fired(self) -> "Pass | None":
         """This pass or a nested one, if the predicate fired in it."""
+        if self._predicate is None:
+            return None
         return next((each for each in (self, *self.all_nested()) if each.fired), None)
 
     def mark_freed(self) -> None:

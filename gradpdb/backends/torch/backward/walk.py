@@ -1,5 +1,6 @@
 """Go once through the graph of a backward call, before it runs."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,16 +17,16 @@ class Walk:
 
     def __init__(self, roots: Iterable[Any], finds_feeding: bool) -> None:
         self.nodes = nodes = list(dict.fromkeys(roots))
-        #: If asked for: those that hand a gradient to a leaf.
-        self.feeding_leaves: list[Any] = []
+        #: If asked for: those that hand a gradient to a leaf, each with the slots of those.
+        self.feeding_leaves: defaultdict[Any, list[int]] = defaultdict(list)
         seen, leaf_type = {None, *nodes}, autodiff.AccumulateGrad
         for node in nodes:  # it grows meanwhile
-            for earlier, _ in node.next_functions:
+            for slot, (earlier, _) in enumerate(node.next_functions):
                 if earlier not in seen:
                     seen.add(earlier)
                     nodes.append(earlier)
                 if finds_feeding and type(earlier) is leaf_type:
-                    self.feeding_leaves.append(node)
+                    self.feeding_leaves[node].append(slot)
         #: By the id of the tensor.
         self.leaves = {id(n.variable): n for n in filter(autodiff.is_accumulate_grad, nodes)}
         self.tokens = tokens = node_stacks.tokens_of(nodes)

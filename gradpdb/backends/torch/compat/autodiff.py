@@ -21,6 +21,7 @@ JVP = (optional("_functorch.eager_transforms"), "_jvp_with_argnums")
 HAS_OWNING_PYTHON_NODES = torch.__version__ >= "2.13"
 ENGINE_CODE: CodeType = need("autograd.graph._engine_run_backward").__code__
 GRAD_CODE: CodeType = need("autograd.grad").__code__
+MAKE_SEEDS_CODE: CodeType | None = optional("autograd._make_grads.__code__")
 AccumulateGrad = need("_C._functions.AccumulateGrad")
 is_accumulate_grad = partial(type.__instancecheck__, AccumulateGrad)
 PythonNode = need("_C._FunctionBase")

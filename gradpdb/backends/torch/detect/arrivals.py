@@ -27,7 +27,11 @@ def check_roots(run: Pass) -> None:
     if run.is_nested:
         return  # what a nested pass starts from may yet be masked
     for root, seed in zip(run.roots, run.seeds, strict=False):
-        if (tensor := floats(seed)) is not None and (edge := run.edge_of(root)):
+        if (tensor := floats(seed)) is None or not (edge := run.edge_of(root)):
+            continue
+        if recording.checks.waiting:  # it matters only if a gradient turns out bad
+            run.flow.unread_seeds.append((edge, tensor))
+        else:
             reading.when_read([tensor], partial(_seed, run, edge, tensor))
     roots = [(root, tensor) for root in run.roots if (tensor := floats(root)) is not None]
     reading.when_read([tensor for _, tensor in roots], partial(_roots, run, roots), signed=True)
@@ -84,7 +88,7 @@ def _shards_of(leaves: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
 
 def _seed(run: Pass, edge: Any, tensor: Tensor, norms: list[float]) -> None:
     run.flow.is_alert |= not norms[0] < 1e6
-    if not math.isfinite(norms[0]) and all_kinds_of(tensor):
+    if not math.isfinite(norms[0]):
         run.flow.seed(edge, tensor)
 
 
@@ -185,6 +189,8 @@ def _taken_away(run: Pass, leaf: Any, shares: list[Any]) -> None:
 
 def all_gradients(run: Pass) -> list[BadTensor]:
     """Those of a finished pass and of the passes nested in it."""
+    if not run.nested:
+        return run.bad_gradients
     found, nested = list(run.bad_gradients), run.all_nested()
     # Reentrant checkpointing makes leaves of its inputs, and hands their gradients on.
     handed_on = run.flow.handed_on.union(*(inner.flow.handed_on for inner in nested))

@@ -15,7 +15,7 @@ from .... import frames
 from ....runtime import session
 from ....runtime.collector import pace
 from ....runtime.faults import contained, hide_own_frames, own_frames_hidden, report_fault
-from ..compat import dispatch, dynamo, messages, saved, training
+from ..compat import autodiff, dispatch, dynamo, messages, saved, training
 from ..provenance import derived, late_ops, receipts, refusals
 from ..provenance.reading import is_surely_finite
 from ..record import node_stacks, ops
@@ -45,6 +45,8 @@ _WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: t
 _NO_KEYWORDS: dict[str, Any] = {}
 #: What a mode gets as `types` for plain tensors. The second is for `detach`.
 _NO_SUBCLASS = ((), (Tensor,))
+#: Batch norm adds 1 to an integer at each call, and a backward call starts from a gradient of 1.
+_IDLE_IN = {"add_": training.BATCH_NORM_CODE, "ones_like": autodiff.MAKE_SEEDS_CODE}
 
 
 class Recorder(dispatch.DispatchMode):  # type: ignore[misc]
@@ -221,8 +223,7 @@ def _is_idle(op: ops.Op, args: Any, caller: FrameType | None) -> bool:
         is_result = bool(_tape) and id(args[0]) in _tape[-1].outputs
         is_there = caller is None or _nodes.last_made_at == node_stacks.instruction_at(caller)
         return is_result and is_there
-    # Batch norm adds 1 to an integer at each call.
-    return op.is_mark or (caller is not None and caller.f_code is training.BATCH_NORM_CODE)
+    return op.is_mark or (caller is not None and caller.f_code is _IDLE_IN[op.label])
 
 
 def _with_numbers_wrapped(op: ops.Op, args: Any, error: BaseException) -> tuple[Any, ...] | None:

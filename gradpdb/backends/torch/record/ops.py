@@ -164,7 +164,7 @@ class Op:
         self.is_simple_if_real = self.name in _WORKHORSES and not is_composite
         #: Torch marks each optimizer's step for the profiler, with ops that touch no tensor.
         self.is_mark = namespace == "profiler"
-        self.may_be_idle = self.is_mark or self.is_detach or self.label == "add_"
+        self.may_be_idle = self.is_mark or self.is_detach or self.label in ("add_", "ones_like")
         self.can_rerun = namespace == "aten" and torch.Tag.nondeterministic_seeded not in tags
 
 
