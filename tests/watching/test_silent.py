@@ -120,6 +120,44 @@ def test_a_spike_in_a_layer_that_has_just_been_unfrozen():
     assert next(each.number for each in failure.history if "1" in each.gradients) == BAD
 
 
+def test_a_spike_just_after_a_layer_has_been_frozen():
+    def spoil(model, number):
+        model[3].requires_grad_(number < BAD - 3)
+        if number == BAD:
+            model[2].bias.grad[0] = 1e6
+
+    failure, true_norms = deep_trainer(12, spoil)
+    assert failure.diagnosis.kind == "spike"
+    assert "3" not in true_norms[BAD]
+    assert failure.history[BAD - 1].gradients == pytest.approx(true_norms[BAD], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "joined",
+    [
+        lambda first, second, is_on: first + 1e5 * second if is_on else first,
+        lambda first, second, is_on: first + 1e5 * second if is_on else first + second,
+        lambda first, second, is_on: first + (1e5 if is_on else 1.0) * second,
+        lambda first, second, is_on: [first, first + 1e5 * second][is_on],
+    ],
+    ids=["a new term", "a new weight", "a weight that was 1", "another of two losses"],
+)
+def test_a_loss_that_changes_after_many_steps_alike_is_no_spike(joined):
+    model, norms = nn.Linear(4, 4), []
+    optimizer = torch.optim.Adam(model.parameters())
+
+    @gradpdb.watch(model, optimizer, check="spike")
+    def step(x, is_on):
+        optimizer.zero_grad()
+        joined(model(x).square().mean(), model(x).abs().mean(), is_on).backward()
+        norms.append(model.weight.grad.norm().item())
+        optimizer.step()
+
+    for number, (x, _) in enumerate(batches(BAD + 15)):
+        step(x, number >= BAD + 10)
+    assert norms[-1] > 1e3 * norms[0]
+
+
 @pytest.mark.parametrize("check", ["spike", "all"])
 def test_a_skipped_spike_leaves_the_weights_of_a_run_without_that_batch(check, capsys):
     model, step, _ = trainer(check=check, on_failure="skip")

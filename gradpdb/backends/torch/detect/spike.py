@@ -2,15 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
 from itertools import islice, pairwise, zip_longest
-from typing import Any
 
-from torch import Tensor
-
-from ..compat import autodiff, dispatch, memory
-from ..compat.saved import SavedValues
-from ..tensors import quiet
+from .loss_terms import Terms
 
 FIRST_UPDATES, FACTOR = 20, 100
 _RECENT, _FEWEST = 50, 10
@@ -18,13 +12,7 @@ _RECENT, _FEWEST = 50, 10
 _SCATTERED = 3
 #: A spike is also this many times the second largest of the run's first norms.
 _OVER_FIRST, _OVER_FIRST_IF_SCATTERED = 2, 10
-_MOST_NODES, _RAMP = 32, 8
-#: A loss is put together from its terms by these, and by products with one number.
-_JOINING = frozenset(map(autodiff.node_class, ("Add", "Sub", "Neg", "Sum", "Mean", "Div")))
-_PRODUCT = autodiff.node_class("Mul")
-
-#: The weight of each term of a loss.
-Terms = tuple[float, ...]
+_RAMP = 8
 
 
 class Norms:
@@ -92,50 +80,3 @@ class Norms:
         least = min((growth for growth, _ in growths), default=math.inf)
         raised = [growth / least for growth, is_steady in growths if is_steady and least < math.inf]
         return max(raised, default=1.0)
-
-
-def terms_of(roots: Sequence[Any]) -> Terms:
-    """Before the backward pass, which frees the weights."""
-    terms: list[float] = []
-    waiting: list[tuple[Any, float]] = []
-    for root in roots:
-        if type(root) is Tensor and not dispatch.has_function_mode():
-            waiting.append((root.grad_fn, 1.0))
-        elif isinstance(root, Tensor):
-            with dispatch.no_torch_function():
-                waiting.append((root.grad_fn, 1.0))
-    room = _MOST_NODES
-    while waiting and room:
-        room -= 1
-        node, weight = waiting.pop()
-        if (cls := type(node)) in _JOINING:
-            for earlier, _ in node.next_functions[::-1]:
-                if earlier is not None:
-                    waiting.append((earlier, weight))
-        elif cls is _PRODUCT and (weighted := _weighted_by(node)):
-            waiting += [(each, weight * factor) for each, factor in reversed(weighted)]
-        else:
-            terms.append(weight)
-    return tuple(terms)
-
-
-def _weighted_by(product: Any) -> list[tuple[Any, float]]:
-    """The terms that it multiplies by constants, each with its constant."""
-    factors = _factors_of(product)
-    earlier = [each for each, _ in product.next_functions if each is not None]
-    if len(factors) > 1:  # a vector of weights, for terms that were stacked
-        is_stack = type(earlier[0]).__name__ == "StackBackward0"
-        earlier = [each for each, _ in earlier[0].next_functions] if is_stack else []
-    else:
-        factors *= len(earlier)
-    return list(zip(earlier, factors, strict=True)) if len(earlier) == len(factors) else []
-
-
-def _factors_of(product: Any) -> list[float]:
-    """The few constants that it multiplies by. Those on a device are not read, which would wait."""
-    with quiet():
-        saved = [each for each in SavedValues(product).tensors().values() if each is not None]
-        if len(saved) != 1 or saved[0].numel() > _MOST_NODES or not memory.is_dense(saved[0]):
-            return []
-        values = saved[0].flatten().tolist() if saved[0].is_cpu else [1.0] * saved[0].numel()
-        return [float(abs(each)) for each in values]

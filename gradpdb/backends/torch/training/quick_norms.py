@@ -7,6 +7,7 @@ cheapest that torch has, and biases and the like are joined so that one serves f
 import math
 from collections.abc import Iterator, Mapping
 from itertools import compress
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -16,14 +17,15 @@ from ..tensors import are_strided, quiet
 
 #: Vectors are joined if there are this many. The history keeps the copies, so they must be short.
 _FEWEST_JOINED, _MOST_JOINED_ELEMENTS = 8, 16_384
-_item, _ravel, _dot = Tensor.item, Tensor.ravel, torch.dot
+_grad, _item, _ravel, _dot = attrgetter("grad"), Tensor.item, Tensor.ravel, torch.dot
 
 
 class QuickNorms:
-    """For as long as the parameters are the same ones, and the same ones have a gradient."""
+    """For as long as there are as many parameters, and those in the same places have a gradient."""
 
     def __init__(self, keys: list[int], gradients: list[Any]) -> None:
-        self._keys, self._types = keys, list(map(type, gradients))
+        self._count, self._is_absent = len(keys), [each is None for each in gradients]
+        self._absent = [None] * sum(self._is_absent)
         is_vector = [each is not None and each.ndim == 1 for each in gradients]
         self.lengths = list(map(len, compress(gradients, is_vector)))
         if len(self.lengths) < _FEWEST_JOINED or sum(self.lengths) > _MOST_JOINED_ELEMENTS:
@@ -40,9 +42,12 @@ class QuickNorms:
             for key in compress(keys, are)
         ]
 
-    def read(self, keys: list[int], gradients: list[Any]) -> "GradientNorms | None":
+    def read(self, parameters: list[Tensor]) -> "GradientNorms | None":
         """None if they are no longer such as it was made for. Call it under `quiet`."""
-        if keys != self._keys or list(map(type, gradients)) != self._types:
+        gradients = list(map(_grad, parameters))
+        if len(gradients) != self._count:
+            return None
+        if self._absent and any(map(is_not, compress(gradients, self._is_absent), self._absent)):
             return None
         try:
             vectors = list(compress(gradients, self._is_flat))
@@ -50,7 +55,7 @@ class QuickNorms:
             if self._length:
                 vectors.append(torch.cat(list(compress(gradients, self._is_joined))))
             squares = list(map(_item, map(_dot, vectors, vectors)))
-        except RuntimeError:  # one has become sparse, or has moved
+        except (RuntimeError, TypeError):  # one has gone, has become sparse, or has moved
             return None
         joined = vectors[-1] if self._length else None
         if joined is not None and joined.numel() != self._length:
@@ -74,7 +79,7 @@ class GradientNorms(Mapping[int, float]):
 
     def __init__(self, reader: QuickNorms, squares: list[Any], joined: Tensor | None) -> None:
         self._parts: Any = reader, squares, joined
-        self.total = sum(squares) ** 0.5
+        self.total = math.sqrt(sum(squares))
 
     @property
     def _by_key(self) -> dict[int, float]:

@@ -17,7 +17,7 @@ from ....runtime.faults import contained, own_frames_hidden
 from .. import FRAMEWORK
 from ..compat import autodiff, dynamo
 from ..compat import training as optimizers
-from ..detect.spike import Terms
+from ..detect.loss_terms import Terms
 from ..forward import replacements
 from ..record import node_stacks
 from ..record.gauges import norms_of, read

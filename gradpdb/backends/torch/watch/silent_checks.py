@@ -17,7 +17,6 @@ from ....runtime import session
 from ....runtime.options import Options
 from ..compat.autodiff import BackwardCall
 from ..compat.training import parameters_of
-from ..detect.spike import terms_of
 from ..record.gauges import norms_of, read
 from ..tensors import are_strided, floats, quiet
 from ..training import starvation, updates
@@ -78,14 +77,23 @@ class SilentChecks:
 
     def before_backward(self, call: BackwardCall) -> None:
         if "spike" in self._checks:
-            self.training.terms = terms_of(call.roots)
+            self.training.terms = self.training.term_reader.read(call.roots)
 
     def at_update(self, optimizer: Any, losses: Sequence[Tensor], scale: Tensor | None) -> Reading:
         """`scale` is the one that the gradients still have. Every step comes through here."""
         training, parameters = self.training, parameters_of(optimizer)
-        course, keys = training.course_of(optimizer), list(map(id, parameters))
-        course.parameters, training.has_updated = keys, True
-        is_recorded = session.recording()
+        course, is_recorded = training.course_of(optimizer), session.recording()
+        training.has_updated = True
+        quick = None if is_recorded else course.quick_norms
+        if quick and scale is None and len(losses) == 1 and course.norms.updates % _WEIGH_EVERY:
+            with quiet():
+                norms, loss = quick.read(parameters), losses[0].item()
+            if norms is not None and norms.total + abs(loss) < math.inf:
+                if (symptom := updates.judge(course, training.terms, norms.total)) is not None:
+                    return Reading(failure=Spike(course, symptom))
+                training.ledger.add(loss, norms, {})
+                return tuple.__new__(Reading, (len(parameters), None))
+        course.parameters = list(map(id, parameters))
         if is_recorded and "no-gradient" in self._checks:
             with quiet():
                 starved = starvation.at_update(training, course.hunger, parameters)
@@ -93,15 +101,6 @@ class SilentChecks:
                 return Reading(failure=starved)
         if "spike" not in self._checks:
             return UNREAD
-        quick = None if is_recorded else course.quick_norms
-        if quick and scale is None and len(losses) == 1 and course.norms.updates % _WEIGH_EVERY:
-            with quiet():
-                norms, loss = quick.read(keys, list(map(_grad, parameters))), losses[0].item()
-            if norms is not None and norms.total + abs(loss) < math.inf:
-                if (symptom := updates.judge(course, training.terms, norms.total)) is not None:
-                    return Reading(failure=Spike(course, symptom))
-                training.ledger.add(loss, norms, {})
-                return tuple.__new__(Reading, (len(keys), None))
         return self._read_fully(course, parameters, losses, scale)
 
     def _read_fully(

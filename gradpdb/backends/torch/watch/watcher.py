@@ -60,6 +60,7 @@ class Watcher:
             return step.run()
         if (silent := self._habits.silent) is None:
             return self._call(step, skipped, scale)
+        silent.training.term_reader.begin_step()
         with using(silent.training):
             return self._call(step, skipped, scale)
 
