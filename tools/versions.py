@@ -20,7 +20,7 @@ TORCH_CORE = (
     *(
         f"tests/pytorch/test_{name}.py"
         for name in (
-            *("nonfinite", "late_checks", "views_in_backward", "graph_errors", "hints"),
+            *("nonfinite", "late_checks", "later_passes", "graph_errors", "hints"),
             *("healthy", "snapshots", "private_names"),
         )
     ),

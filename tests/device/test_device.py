@@ -26,7 +26,7 @@ def test_what_only_a_device_shows():
 
 
 def test_every_kind_of_failure():
-    names = "nonfinite", "late_checks", "views_in_backward", "graph_errors", "hints"
+    names = "nonfinite", "late_checks", "later_passes", "graph_errors", "hints"
     files = [f"tests/pytorch/test_{name}.py" for name in names]
     passes(
         "-p", "accelerator", "-k", "not jax and not scipy", *files, "tests/escapes/test_stops.py"

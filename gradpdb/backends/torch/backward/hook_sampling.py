@@ -14,6 +14,7 @@ from .... import frames
 from ..compat import autodiff
 from ..record import node_stacks, ops
 from ..record.recording import recording
+from ..record.tokens import Token
 
 #: One bounded node in this many is checked.
 _SAMPLE = 8
@@ -23,6 +24,12 @@ _TAME, _BOUNDED, _SINGULAR = 1, 2, 3
 #: Each gives a new tensor with the elements of its gradient, and needs nothing that it has saved.
 _VIEWS = frozenset(
     map(autodiff.node_class, ("T", "Transpose", "Permute", "View", "UnsafeView", "Unsqueeze"))
+)
+#: Their forward ops spread any bad element of an operand to the result, and they save the most.
+_SPREADING = frozenset(
+    map(
+        autodiff.node_class, ("Convolution", "NativeBatchNorm", "CudnnBatchNorm", "NativeLayerNorm")
+    )
 )
 
 #: A cache, by the class of node.
@@ -78,6 +85,19 @@ def split(nodes: list[Any], made: list[Any]) -> tuple[list[Any], list[Any]]:
 
 def views_among(nodes: list[Any]) -> set[Any]:
     return set(compress(nodes, map(_VIEWS.__contains__, map(type, nodes))))
+
+
+def told_by_results(nodes: list[Any], made: list[Any]) -> list[Any]:
+    """Those whose forward ops are in the history of spoiled results, if they saved a bad value."""
+    calls = recording.history.calls
+    since = calls[-2] if len(calls) > 1 else -1  # that history goes back a little further
+    pairs = compress(zip(nodes, made, strict=True), map(_SPREADING.__contains__, map(type, nodes)))
+    return [
+        node
+        for node, token in pairs
+        if isinstance(token, Token) and token.serial > since and token.snapshot is not None
+        if token.call is None and token.region is None
+    ]
 
 
 def _sort_of(node: Any) -> int:

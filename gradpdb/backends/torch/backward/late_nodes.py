@@ -7,7 +7,7 @@ measured on the device, in batches, and let go of.
 import threading
 from collections import deque
 from collections.abc import Sequence
-from itertools import chain, compress, repeat
+from itertools import chain, compress, filterfalse, repeat
 from operator import attrgetter, is_
 from typing import Any
 
@@ -30,8 +30,9 @@ _LEAST_WINDOW = 256 << 10
 _LENT_AT_ONCE = 512 << 10
 #: A float32 norm between these has neither overflowed nor lost its largest element to underflow.
 _ORDINARY = 1e-12, 1e18
-#: In place of what a node has saved, where the node still has that.
-_IN_NODE = (object(),)
+#: In place of what a node has saved. Either the node still has it after the pass; or, had any of it
+#: been bad, the forward op's result would be in `History.spoiled`.
+IN_NODE, IN_HISTORY = ("in the node",), ("in the history",)
 _TENSOR, _nbytes = repeat(Tensor), attrgetter("nbytes")
 _sightings, _budget = recording.checks.sightings, frames.store.budget
 
@@ -78,6 +79,8 @@ class Window:
         self._sizes: dict[int, int] = {}
         #: By node, what `read_ahead` took.
         self._saved: dict[Any, tuple[Any, ...]] = {}
+        #: The nodes whose saved tensors need not be held, each with `IN_NODE` or `IN_HISTORY`.
+        self.elsewhere: dict[Any, tuple[Any, ...]] = {}
         #: The sum of those sizes; and how much of the budget has been set aside for them.
         self._most = self._lent = 0
         #: By node, the slots in which it hands a gradient to a leaf's `grad`.
@@ -87,24 +90,21 @@ class Window:
     def read_ahead(self, nodes: list[Any]) -> None:
         """Before a pass: take what its nodes have saved, if all of that fits.
 
-        The hook of each node then has less to read and to count. Call it under `quiet`.
+        That is quicker than in the hook of each. Call it under `quiet`.
         """
-        readers = zip(nodes, map(_readers.get, map(type, nodes)), strict=True)
+        wanted = list(filterfalse(self.elsewhere.__contains__, nodes))
+        readers = zip(wanted, map(_readers.get, map(type, wanted)), strict=True)
         saved = {node: reader.read(node) for node, reader in readers if reader is not None}
         sizes = _sizes_of(list(chain.from_iterable(saved.values())))
         if 2 * (self._most + sum(sizes.values())) <= self._limit:
             self._saved.update(saved)
             self._count(sizes)
 
-    def leave_unread(self, nodes: list[Any]) -> None:
-        """Before a pass that keeps its graph: what its nodes have saved can be read at any time."""
-        self._saved.update(dict.fromkeys(nodes, _IN_NODE))
-
     def add(
         self, into: list[LateNode], node: Any, grad_in: Sequence[Any], grad_out: Sequence[Any]
     ) -> None:
         """After a node has run. Every node of a pass comes through here."""
-        saved = self._saved.get(node)
+        saved = self._saved.get(node) or self.elsewhere.get(node)
         if saved is None:
             saved = () if _readers.get(type(node), node) is None else self._read(node)
         stream, sizes = None, self._sizes
@@ -153,12 +153,7 @@ class Window:
             runs = []
             for _ in range(len(self._runs)):
                 into, node, grad_in, grad_out, saved, stream = self._runs.popleft()
-                reader = _reader_of(node)
-                if reader and saved is _IN_NODE:
-                    saved = reader.read(node)
-                runs.append(
-                    LateNode(node, grad_in, grad_out, reader.named(saved) if reader else {})
-                )
+                runs.append(LateNode(node, grad_in, grad_out, _named(node, saved)))
                 runs[-1].stream = stream
                 into.append(runs[-1])
             self._most = self._lent = 0
@@ -202,6 +197,7 @@ class Window:
     def close(self) -> None:
         self._runs.clear()
         self._saved.clear()
+        self.elsewhere.clear()
         self.feeding_leaves.clear()
         self._gauges.clear()
         _budget.lend(0)
@@ -217,6 +213,14 @@ def _reader_of(node: Any) -> SavedReader | None:
         is_tame = ops.built_in_name(node) in ops.TAME
         _readers[type(node)] = None if is_tame else saved_reader(node)
     return _readers[type(node)]
+
+
+def _named(node: Any, saved: tuple[Any, ...]) -> dict[str, Any]:
+    if saved is IN_HISTORY:
+        return {"all": True}  # as for tensors that checkpointing holds
+    if (reader := _reader_of(node)) is None:
+        return {}
+    return reader.named(reader.read(node) if saved is IN_NODE else saved)
 
 
 def _sizes_of(values: Sequence[Any]) -> dict[int, int]:

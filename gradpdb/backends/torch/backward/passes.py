@@ -31,7 +31,7 @@ from ..tensors import quiet
 from . import hook_sampling
 from .gradients import Edge, GradientFlow
 from .graph import TorchGraph, leads_to
-from .late_nodes import Window
+from .late_nodes import IN_HISTORY, IN_NODE, Window
 from .walk import Walk
 
 _HIDE_WARNING: Any = ("ignore", messages.ANOMALY_WARNING, UserWarning, None, 0)
@@ -204,15 +204,16 @@ class Pass:
         flow = self.flow
         flow.window = (self.outer and self.outer.flow.window) or Window()
         flow.window.feeding_leaves.update(self._walk.feeding_leaves)
-        is_plain = not (self.is_nested or self.runs_python)
-        if is_plain and self.keeps_graph:
-            flow.window.leave_unread(self.nodes)
-        else:
-            with quiet():
-                flow.window.read_ahead(self.nodes)
-        if is_plain and flow.slots is None:
+        if not (self.is_nested or self.runs_python) and flow.slots is None:
             flow.passed_over = hook_sampling.views_among(self.nodes)
             flow.passed_over.difference_update(map(itemgetter(0), flow.targets))
+            if self.keeps_graph:
+                flow.window.elsewhere = dict.fromkeys(self.nodes, IN_NODE)
+                return
+            told = hook_sampling.told_by_results(self.nodes, self._tokens)
+            flow.window.elsewhere = dict.fromkeys(told, IN_HISTORY)
+        with quiet():
+            flow.window.read_ahead(self.nodes)
 
     def _in_each_thread(self, function: Callable[[], None]) -> None:
         with quiet():

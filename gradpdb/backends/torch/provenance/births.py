@@ -12,7 +12,7 @@ from ....model import Frame
 from ....model.findings import values as v
 from ..compat import memory, training
 from ..record import node_stacks, ops, touched
-from ..record.history import Escape, Spoiled
+from ..record.history import Escape
 from ..record.links import Anchor, Link, either
 from ..record.recording import recording
 from ..record.sightings import Maker, Sighting
@@ -117,10 +117,7 @@ class OpCall:
             if parts:
                 parts = [Part(self._noted(link, result), mask) for link, mask in parts]
                 taint.stain(result.record, result.geometry, result.size, parts)
-                if guilty := [link for link, _ in parts if not link.innocent]:
-                    recording.history.spoiled.append(
-                        Spoiled(self.serials, frames.store.passes, guilty)
-                    )
+                recording.history.note_spoiled(self.serials, [link for link, _ in parts])
             elif whole and result.record.taint is not None and self.op.name != "set":
                 recording.storages.set_taint(result.record, None)
 

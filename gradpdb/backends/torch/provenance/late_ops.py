@@ -182,6 +182,14 @@ class LateOp:
             for each, extent in zip(self.results, self.extents, strict=True):
                 if type(each) is Sighting and each.is_whole() and not extent.is_lost:  # type: ignore[union-attr]
                     each.content.record.checked = True
+            if _storages.any_tainted() and self.results[0].content.is_rectified:
+                self._note_hidden()
+
+    def _note_hidden(self) -> None:
+        """`relu_` has left no trace of a -inf that a bad operand may have given."""
+        seen = (each for each in self._at_hand(self.args) if type(each) is Sighting)
+        taints = filter(None, (each.content.record.taint for each in seen))
+        recording.history.note_spoiled(self.serials, [k for each in taints for k in each.links])
 
     def _is_scaled_too_far(self) -> bool:
         """A scaler has made a finite loss overflow. It will skip the step, which needs no story."""

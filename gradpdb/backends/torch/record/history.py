@@ -130,6 +130,10 @@ class History:
     def note_unusual(self) -> None:
         self.unusual_at = frames.store.passes
 
+    def note_spoiled(self, serials: range, links: list[Link]) -> None:
+        if guilty := [link for link in links if not link.innocent]:
+            self.spoiled.append(Spoiled(serials, frames.store.passes, guilty))
+
     def note_loss(self, loss: float, leaf: int | None) -> None:
         if leaf != self.losses_of:  # another model's: the two make no trend
             self.losses.clear()

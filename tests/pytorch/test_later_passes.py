@@ -1,9 +1,13 @@
-"""After a run's first backward pass, the derivatives of views have no hook. Blame must not care."""
+"""After a run's first backward pass, some nodes get less attention. Blame must not suffer.
+
+The derivatives of views have no hook, and what a convolution or a norm has saved is not read.
+"""
 
 import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_blames, diagnosis_of
 
 BACKWARD = "backward-nonfinite"
@@ -105,3 +109,42 @@ def test_a_pass_that_keeps_its_graph_still_tells_what_the_culprit_got():
         torch.autograd.grad((w.t() * 2).sqrt().sum(), w, create_graph=True)
 
     assert "got 0.0 at [1, 0]" in str(diagnosis_of(after_a_healthy_pass(program)))
+
+
+LAYERS = {
+    "convolution": lambda x, w: F.conv1d(x, w.view(1, 3, 1)),
+    "batch norm": lambda x, w: F.batch_norm(x, torch.zeros(3), torch.ones(3), w),
+    "layer norm": lambda x, w: F.layer_norm(x, (3,), w),
+    "rectified": lambda x, w: F.conv1d(x, -w.view(1, 3, 1)).relu_(),
+}
+
+
+def dividing_by_zero():
+    divisor = torch.ones(4, 3, 3)
+    divisor[3, 1, 1] = 0
+    return torch.rand(4, 3, 3).add(1) / divisor  # culprit
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("passes_between", [0, 1, 2, 6])
+@pytest.mark.parametrize("budget", [0, "16MB"])
+def test_a_masked_value_that_a_layer_saved_is_still_the_cause(layer, passes_between, budget):
+    def program():
+        w = torch.ones(3, requires_grad=True)
+        loss = LAYERS[layer](dividing_by_zero(), w)[:3].sum()
+        for _ in range(passes_between):
+            torch.ones(1, requires_grad=True).sum().backward()
+        loss.backward()
+
+    found = diagnosis_of(after_a_healthy_pass(program), budget=budget)
+    assert_blames(found, diagnosis_of(program, budget=budget).kind)
+
+
+def test_a_masked_value_that_has_gone_through_over_a_thousand_layers():
+    def program():
+        w, x = torch.ones(3, 3, 1, requires_grad=True), dividing_by_zero()
+        for _ in range(1100):
+            x = F.conv1d(x, w / 3)
+        x[:3].sum().backward()
+
+    assert_blames(diagnosis_of(after_a_healthy_pass(program)), diagnosis_of(program).kind)
