@@ -58,7 +58,7 @@ def main():
         step = build()[2]
         recorded = (gradpdb.record, step), (partial(gradpdb.record, check="all"), step)
         is_small = seconds_per_step(contextlib.nullcontext, step, 1, 1) < 0.1
-        spike = median_over_processes(5, __file__, name, "--spike-here")
+        spike = median_over_processes(9 if is_small else 3, __file__, name, "--spike-here")
         rounds = args.rounds if is_small else 2
         # In total, since a full garbage collection falls into some blocks and not into others.
         usual, checked = map(sum, zip(*times(*recorded, rounds, STEPS), strict=True))
