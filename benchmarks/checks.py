@@ -10,12 +10,17 @@ import warnings
 from functools import partial
 
 import torch
+import workloads
 from steps import median_over_processes, paired_ratio, seconds_per_step
-from workloads import WORKLOADS
 
 import gradpdb
 
 STEPS = 25
+#: The spike check reads the weights of a loss's terms at every step.
+WORKLOADS = {
+    **workloads.WORKLOADS,
+    "weighted": ("PINN, with a weighted term", partial(workloads.pinn, 0.1)),
+}
 
 
 def times(base, other, rounds, count):

@@ -35,7 +35,7 @@ def rnn(length=200):
     return _trainer(cell, loss_of)
 
 
-def pinn():
+def pinn(weight=None):
     layers = [nn.Linear(2, 64), nn.Tanh()]
     for _ in range(3):
         layers += [nn.Linear(64, 64), nn.Tanh()]
@@ -50,7 +50,8 @@ def pinn():
             torch.autograd.grad(slope[:, axis].sum(), points, create_graph=True)[0][:, axis]
             for axis in range(2)
         )
-        return (laplacian + points[:, 0].sin()).square().mean() + u.square().mean()
+        residual, size = (laplacian + points[:, 0].sin()).square().mean(), u.square().mean()
+        return residual + (size if weight is None else weight * size)
 
     return _trainer(net, loss_of)
 

@@ -139,8 +139,27 @@ def test_a_spike_just_after_a_layer_has_been_frozen():
         lambda first, second, is_on: first + 1e5 * second if is_on else first + second,
         lambda first, second, is_on: first + (1e5 if is_on else 1.0) * second,
         lambda first, second, is_on: [first, first + 1e5 * second][is_on],
+        lambda first, second, is_on: (0.5 * first + 2 * (second * (1e5 * is_on))).mean(),
+        lambda first, second, is_on: first + torch.tensor(1e5 * is_on) * second,
+        lambda first, second, is_on: (
+            torch.tensor([1.0, 1e5 * is_on]) * torch.stack([first, second])
+        ).sum(),
+        lambda first, second, is_on: first + 1e5 * second if is_on else 0.5 * first + second,
+        lambda first, second, is_on: first + 1e5 * second if is_on else 0.5 * (first + second),
+        lambda first, second, is_on: first + 1e5 * second if is_on else (first + second) / 2,
     ],
-    ids=["a new term", "a new weight", "a weight that was 1", "another of two losses"],
+    ids=[
+        "a new term",
+        "a new weight",
+        "a weight that was 1",
+        "another of two losses",
+        "an inner weight that was 0",
+        "a weight that is a tensor",
+        "a vector of weights",
+        "the weight moves to the other term",
+        "the weight moves inwards",
+        "a weight in place of an average",
+    ],
 )
 def test_a_loss_that_changes_after_many_steps_alike_is_no_spike(joined):
     model, norms = nn.Linear(4, 4), []

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compat import autodiff, dispatch, memory
-from ..compat.saved import SavedValues
+from ..compat.saved import SavedReader, saved_reader
 from ..tensors import quiet
 
 _MOST_NODES = 32
@@ -18,18 +18,23 @@ _PRODUCT = autodiff.node_class("Mul")
 
 #: The weight of each term of a loss.
 Terms = tuple[float, ...]
+#: From a loss's node to an earlier one: which of `next_functions` to take at each.
+_Path = tuple[int, ...]
 
 
 class TermReader:
-    """For the backward calls of one run. It skips a loss that has no weights and has not changed.
+    """For the backward calls of one run. Of a loss that has not changed, it reads only the weights.
 
     To walk even a few nodes is a good part of what the spike check adds to a small step.
     """
 
     def __init__(self) -> None:
         self._terms: Terms = ()
-        self._has_met_product = False
-        self._place: int | None = None
+        #: The products that the last walk took for weights, each with its factors.
+        self._weights: list[tuple[_Path, list[float]]] = []
+        self._saved: SavedReader | None = None
+        #: How many nodes the step made before the loss's, and the class of that one.
+        self._place: tuple[int, type] | None = None
         self._start = self._alike = 0
 
     def begin_step(self) -> None:
@@ -40,53 +45,75 @@ class TermReader:
         with dispatch.no_torch_function():
             nodes = [root.grad_fn for root in roots if isinstance(root, Tensor)]
         place = None  # a new term or weight takes a new node, and so moves the loss
-        if len(nodes) == 1 and nodes[0] is not None and not self._has_met_product:
-            place = autodiff.sequence_number(nodes[0]) - self._start
-            self._start += place
+        if len(nodes) == 1 and nodes[0] is not None:
+            place = autodiff.sequence_number(nodes[0]) - self._start, type(nodes[0])
+            self._start += place[0]
         if place != self._place or place is None:
             self._place, self._alike = place, 0
+        if self._alike >= _SETTLED and self._weights and not self._weighs_alike(nodes[0]):
+            self._alike = 0
         if self._alike < _SETTLED:
             self._alike += 1
             self._terms = self._walk(nodes)
         return self._terms
 
+    def _weighs_alike(self, root: Any) -> bool:
+        for path, factors in self._weights:
+            node = root
+            try:
+                for slot in path:
+                    node = node.next_functions[slot][0]
+            except (AttributeError, IndexError):  # the graph ends sooner
+                return False
+            if type(node) is not _PRODUCT or self._factors_of(node) != factors:
+                return False
+        return True
+
     def _walk(self, roots: list[Any]) -> Terms:
         terms: list[float] = []
-        waiting = [(root, 1.0) for root in roots]
+        waiting: list[tuple[Any, _Path, float]] = [(root, (), 1.0) for root in roots]
+        self._weights = []
         room = _MOST_NODES
         while waiting and room:
             room -= 1
-            node, weight = waiting.pop()
-            cls = type(node)
-            self._has_met_product |= cls is _PRODUCT
-            if cls in _JOINING:
-                for earlier, _ in node.next_functions[::-1]:
-                    if earlier is not None:
-                        waiting.append((earlier, weight))
-            elif cls is _PRODUCT and (weighted := _weighted_by(node)):
-                waiting += [(each, weight * factor) for each, factor in reversed(weighted)]
-            else:
+            node, path, weight = waiting.pop()
+            parts = []
+            if type(node) in _JOINING:
+                parts = _earlier(node, path, 1.0)
+            elif type(node) is _PRODUCT:
+                factors = self._factors_of(node)
+                if parts := _weighted_by(node, path, factors):
+                    self._weights.append((path, factors))
+            waiting += [(each, way, weight * factor) for each, way, factor in reversed(parts)]
+            if not parts:
                 terms.append(weight)
         return tuple(terms)
 
+    def _factors_of(self, product: Any) -> list[float]:
+        """The few constants that it multiplies by. To read those on a device would be to wait."""
+        reader = self._saved = self._saved or saved_reader(product)
+        with quiet():
+            saved = [each for each in reader.read(product) if isinstance(each, Tensor)]
+            if len(saved) != 1 or saved[0].numel() > _MOST_NODES or not memory.is_dense(saved[0]):
+                return []
+            if not saved[0].is_cpu:
+                return [1.0] * saved[0].numel()
+            if not saved[0].ndim:
+                return [float(abs(saved[0].item()))]
+            return [float(abs(each)) for each in saved[0].flatten().tolist()]
 
-def _weighted_by(product: Any) -> list[tuple[Any, float]]:
-    """The terms that it multiplies by constants, each with its constant."""
-    factors = _factors_of(product)
-    earlier = [each for each, _ in product.next_functions if each is not None]
-    if len(factors) > 1:  # a vector of weights, for terms that were stacked
-        is_stack = type(earlier[0]).__name__ == "StackBackward0"
-        earlier = [each for each, _ in earlier[0].next_functions] if is_stack else []
-    else:
-        factors *= len(earlier)
-    return list(zip(earlier, factors, strict=True)) if len(earlier) == len(factors) else []
+
+def _earlier(node: Any, path: _Path, factor: float) -> list[tuple[Any, _Path, float]]:
+    edges = enumerate(node.next_functions)
+    return [(each, (*path, slot), factor) for slot, (each, _) in edges if each is not None]
 
 
-def _factors_of(product: Any) -> list[float]:
-    """The few constants that it multiplies by. Those on a device are not read, which would wait."""
-    with quiet():
-        saved = [each for each in SavedValues(product).tensors().values() if each is not None]
-        if len(saved) != 1 or saved[0].numel() > _MOST_NODES or not memory.is_dense(saved[0]):
-            return []
-        values = saved[0].flatten().tolist() if saved[0].is_cpu else [1.0] * saved[0].numel()
-        return [float(abs(each)) for each in values]
+def _weighted_by(product: Any, path: _Path, factors: list[float]) -> list[tuple[Any, _Path, float]]:
+    """The terms that it multiplies by these constants, each with its own."""
+    if len(factors) < 2:
+        return _earlier(product, path, factors[0]) if factors else []
+    stack, path, _ = _earlier(product, path, 1.0)[0]  # a vector of weights, for stacked terms
+    edges = stack.next_functions if type(stack).__name__ == "StackBackward0" else ()
+    if len(edges) != len(factors):
+        return []
+    return [(each, (*path, slot), factors[slot]) for slot, (each, _) in enumerate(edges)]
