@@ -25,6 +25,7 @@ TORCH_CORE = (
         )
     ),
     "tests/watching/test_diagnoses.py",
+    "tests/watching/test_silent.py",
 )
 #: What depends on the version of Python more than on that of a framework.
 PYTHON_CORE = ("tests/test_source.py", "tests/hips", "tests/prompting/test_versions.py")

@@ -244,3 +244,27 @@ def test_a_script_under_watch(tmp_path):
     culprit = report["culprit"]
     assert (report["kind"], culprit["line"], culprit["locals"]["step"]) == ("spike", 7, "50")
     assert "as large as in earlier steps" in run.stderr and "--watch ran lines" in run.stderr
+
+
+def test_reading_the_weights_of_a_loss_runs_no_unpack_hook():
+    model, unpacked = nn.Linear(4, 4), []
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def unpack(packed):
+        unpacked.append(packed)
+        return packed
+
+    def step(x):
+        optimizer.zero_grad()
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            loss = model(x).square().mean() + torch.tensor(0.1) * model(x).abs().mean()
+        loss.backward()
+        optimizer.step()
+
+    def unpacks_of(function):
+        unpacked.clear()
+        for x, _ in batches(BAD):
+            function(x)
+        return len(unpacked)
+
+    assert unpacks_of(gradpdb.watch(model, optimizer, check="spike")(step)) == unpacks_of(step) > 0

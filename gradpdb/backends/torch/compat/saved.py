@@ -3,7 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -39,10 +39,35 @@ class _Peeking(threading.local):
 _peeking = _Peeking()
 
 
+class _UnpackGuard:
+    """Recording and watching both enter it, and may leave it in either order."""
+
+    def __init__(self) -> None:
+        self._lock, self._undo, self._users = threading.Lock(), ExitStack(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                _guard_unpack_hooks(self._undo)
+            self._users += 1
+
+    def __exit__(self, *details: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+#: Where saved tensors can only be read as the engine does, unpack hooks that are set up in this
+#: block do not run for gradpdb's reads.
+unpack_guard: AbstractContextManager[None] = nullcontext() if HAS_RAW_DATA else _UnpackGuard()
+
+
 def install(undo: ExitStack) -> None:
-    """Where saved tensors can only be read as the engine does, keep unpack hooks from running."""
-    if HAS_RAW_DATA:
-        return
+    undo.enter_context(unpack_guard)
+
+
+def _guard_unpack_hooks(undo: ExitStack) -> None:
     push = getattr(torch._C._autograd, _PUSH_HOOKS)
 
     def push_guarded(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
@@ -72,6 +97,14 @@ def _peek(node: Any, name: str) -> Any:
     finally:
         _peeking.is_on = False
     return list(map(_Peeked, found)) if isinstance(found, tuple) else _Peeked(found)
+
+
+#: The second operand of a binary op's node; or None, or what a saved-tensor hook made of it.
+saved_other: Callable[[Any], Any] = (
+    operator.attrgetter("_raw_saved_other.data")
+    if HAS_RAW_DATA
+    else lambda node: _peek(node, "other").data
+)
 
 
 class SavedValues:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compat import autodiff, dispatch, memory
-from ..compat.saved import SavedReader, saved_reader
+from ..compat.saved import SavedReader, saved_other, saved_reader
 from ..tensors import quiet
 
 _MOST_NODES = 32
@@ -58,6 +58,8 @@ class TermReader:
         return self._terms
 
     def _weighs_alike(self, root: Any) -> bool:
+        """The usual weight is one number, which is read directly if no mode would see that."""
+        is_seen = dispatch.mode_count() or dispatch.has_function_mode()
         for path, factors in self._weights:
             node = root
             try:
@@ -65,7 +67,11 @@ class TermReader:
                     node = node.next_functions[slot][0]
             except (AttributeError, IndexError):  # the graph ends sooner
                 return False
-            if type(node) is not _PRODUCT or self._factors_of(node) != factors:
+            if type(node) is not _PRODUCT:
+                return False
+            other: Any = None if is_seen else saved_other(node)
+            is_number = type(other) is Tensor and other.is_cpu and not other.ndim
+            if factors != ([abs(other.item())] if is_number else self._factors_of(node)):
                 return False
         return True
 
@@ -96,11 +102,8 @@ class TermReader:
             saved = [each for each in reader.read(product) if isinstance(each, Tensor)]
             if len(saved) != 1 or saved[0].numel() > _MOST_NODES or not memory.is_dense(saved[0]):
                 return []
-            if not saved[0].is_cpu:
-                return [1.0] * saved[0].numel()
-            if not saved[0].ndim:
-                return [float(abs(saved[0].item()))]
-            return [float(abs(each)) for each in saved[0].flatten().tolist()]
+            values = saved[0].flatten().tolist() if saved[0].is_cpu else [1.0] * saved[0].numel()
+            return [float(abs(each)) for each in values]
 
 
 def _earlier(node: Any, path: _Path, factor: float) -> list[tuple[Any, _Path, float]]:

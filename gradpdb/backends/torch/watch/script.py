@@ -29,6 +29,7 @@ from ....source import StepStatements
 from .. import FRAMEWORK
 from ..compat import dynamo, memory
 from ..compat.autodiff import BackwardCall
+from ..compat.saved import unpack_guard
 from ..compat.training import closure_in, parameters_of
 from ..replay.named import resized_by
 from ..training.state import current, using
@@ -78,6 +79,7 @@ class ScriptWatcher:
         if not options.checks.isdisjoint(SILENT):
             self._silent = SilentChecks(options, judges_recorded=False)
             undo.enter_context(using(self._silent.training))
+            undo.enter_context(unpack_guard)
         self._habits = Habits(self._stop is not None, self._silent)
         self._failures = ScriptFailures(
             stop=self._stop,

@@ -13,6 +13,7 @@ from ....model.findings.values import Arrival
 from ....runtime import reloading, session
 from ....runtime.faults import contained, say, say_once
 from ....runtime.options import Options
+from ..compat.saved import unpack_guard
 from ..training.state import using
 from . import hooks, saved
 from .attempt import Attempt, has_ranks
@@ -61,7 +62,7 @@ class Watcher:
         if (silent := self._habits.silent) is None:
             return self._call(step, skipped, scale)
         silent.training.term_reader.begin_step()
-        with using(silent.training):
+        with using(silent.training), unpack_guard:
             return self._call(step, skipped, scale)
 
     def _call(self, step: TrainingStep, skipped: Any, scale: float | None) -> Any:
