@@ -2,6 +2,7 @@
 
 import ast
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,11 @@ def test_a_storage_knows_whether_a_tensor_uses_it():
     assert memory.has_tensors(storage)
     del tensor
     assert not memory.has_tensors(storage)
+
+
+def test_so_does_one_that_a_weak_reference_gave():
+    tensor = torch.ones(2)
+    assert memory.has_tensors(weakref.ref(tensor.untyped_storage())())
 
 
 def test_registering_a_hook_is_counted():

@@ -124,7 +124,7 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def has_tensors(storage: torch.UntypedStorage) -> bool:
     """Whether any tensor uses this memory. The Python object itself counts as one user."""
-    return bool(_use_count(storage._cdata) > 1)
+    return bool(_use_count(revived(storage)._cdata) > 1)
 
 
 def is_readable(storage: torch.UntypedStorage, dtype: torch.dtype) -> bool:
