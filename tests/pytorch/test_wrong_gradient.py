@@ -1,13 +1,14 @@
 """`--check wrong-gradient`: a custom backward is held to its own forward."""
 
 import math
+import pickle
 import random
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_blames, diagnosis_of, line_at
+from support import assert_blames, diagnosis_of, line_at, since_torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -265,16 +266,49 @@ class Twice(torch.autograd.Function):
 bound_before_recording = Twice.apply
 
 
-def test_several_results_and_an_apply_that_was_bound_earlier():
-    def program(count):
-        x = torch.randn(9, requires_grad=True) * 1
-        first, _, second = bound_before_recording(count, x)  # culprit
-        (first.sin() + second).sum().backward()
+def twice(apply, count):
+    x = torch.randn(9, requires_grad=True) * 1
+    first, _, second = apply(count, x)  # culprit
+    (first.sin() + second).sum().backward()
 
-    assert_healthy(lambda: program(2))
-    found = found_in(lambda: program(1))
+
+def test_several_results(capsys):
+    assert_healthy(lambda: twice(Twice.apply, 2))
+    assert not capsys.readouterr().err
+    found = found_in(lambda: twice(Twice.apply, 1))
     assert_blames(found, "wrong-gradient")
     assert "`values`" in found.summary
+
+
+def test_an_apply_that_was_bound_earlier_is_checked_or_said_not_to_be(capsys):
+    if torch.__version__ < "2.14":
+        assert_blames(found_in(lambda: twice(bound_before_recording, 1)), "wrong-gradient")
+    else:
+        assert_healthy(lambda: twice(bound_before_recording, 1))
+        assert "the backward of Twice is unchecked" in capsys.readouterr().err
+
+
+def test_an_apply_that_was_bound_while_recording_works_afterwards():
+    with gradpdb.record():
+        apply = Twice.apply
+    assert pickle.loads(pickle.dumps(apply))(2, torch.ones(1))[0].item() == 2
+    assert apply(2, torch.ones(1))[2].item() == 4
+
+
+@since_torch("2.13")
+@pytest.mark.parametrize("factor", [1, 2])
+def test_tensors_that_are_given_by_keyword(factor, capsys):
+    custom = function(torch.mul, lambda g, x, y: (g * y, factor * g * x))
+
+    def program():
+        x, y = (torch.randn(3, requires_grad=True) for _ in range(2))
+        custom.apply(y=y, x=x).sum().backward()
+
+    if factor == 1:
+        assert_healthy(program)
+        assert not capsys.readouterr().err
+    else:
+        assert "2 times the true gradient of `y`" in found_in(program).summary
 
 
 def test_a_weight_that_is_given_none():

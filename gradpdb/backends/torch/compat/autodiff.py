@@ -25,8 +25,6 @@ MAKE_SEEDS_CODE: CodeType | None = optional("autograd._make_grads.__code__")
 AccumulateGrad = need("_C._functions.AccumulateGrad")
 is_accumulate_grad = partial(type.__instancecheck__, AccumulateGrad)
 PythonNode = need("_C._FunctionBase")
-#: The class between `Function` and the `apply` that is written in C++.
-FunctionBase: Any = optional("autograd.function._SingleLevelFunction")
 #: Ends a checkpoint's second forward pass, once that has made all that is needed.
 StopRecomputation = optional("utils.checkpoint._StopRecomputationError")
 current_node = need("_C._current_autograd_node")

@@ -7,7 +7,7 @@ trace. The program's own backward pass then supplies the gradients to compare.
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -24,7 +24,8 @@ from ....runtime.patching import patch
 from ..backward.graph import TorchGraph
 from ..backward.passes import current_pass
 from ..blame import wrong_gradient
-from ..compat import autodiff, devices, dispatch, dynamo
+from ..compat import autodiff, custom_functions, devices, dispatch, dynamo
+from ..compat.custom_functions import by_position, function_of, unpatched_apply
 from ..detect.wrong_gradient import Claim, Mistake, compare
 from ..record.holding import evidence
 from ..record.recording import recording
@@ -49,35 +50,45 @@ class _Call(NamedTuple):
 
 
 def install(undo: ExitStack) -> None:
-    if autodiff.FunctionBase is not None:
-        patch(undo, autodiff.FunctionBase, "apply", classmethod(_apply))
-
-
-def _unrecorded(function: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
-    return partial(super(autodiff.FunctionBase, function).apply, **kwargs)
+    if custom_functions.APPLY_OWNER is not None:
+        patch(undo, custom_functions.APPLY_OWNER, "apply", classmethod(_apply))
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Beneath `Function.apply`, so it also sees an `apply` that was bound before recording."""
-    apply, call, probed = _unrecorded(function, kwargs), None, None
+    call = probed = None
     if torch.is_grad_enabled() and recording.active and not session.pauses:
         with contained("checking a custom function"):
-            if _is_checkable(function):
+            if _is_checkable(function) and (given := by_position(function, args, kwargs)):
+                inputs, apply = given[0], unpatched_apply(function, given[1])
                 with quiet():
-                    call = _Call(function, keep((args, kwargs), copy=False), Modes.now())
-                probed = _probe_if_due(function, apply, args, sys._getframe().f_back)
+                    call = _Call(function, keep(given, copy=False), Modes.now())
+                probed = _probe_if_due(function, apply, inputs, sys._getframe().f_back)
     try:
-        returned = apply(*args)
+        returned = unpatched_apply(function, kwargs)(*args)
     except BaseException as error:
         hide_own_frames(error)
         raise
     if call is not None:
         with contained("checking a custom function"), quiet():
-            _note(call, args, returned, probed)
+            _note(call, inputs, returned, probed)
     return returned
 
 
+_apply.__name__ = "apply"  # dynamo and pickle know a bound one by its name
 dynamo.hide(_apply, and_callees=False)
+
+
+def say_unseen(nodes: list[Any]) -> None:
+    """Of a backward pass's custom functions, name those whose calls went round the patch."""
+    if custom_functions.SEES_EVERY_APPLY:
+        return
+    for node in nodes:
+        if _CALL not in node.metadata and _is_programs(function := function_of(node)):
+            say_once(
+                f"the backward of {function.__name__} is unchecked, since its call was not seen. "
+                f"From torch 2.14 on, that happens if `{function.__name__}.apply` was bound to a "
+                "name before recording began."
+            )
 
 
 def _is_checkable(function: Any) -> bool:
@@ -205,7 +216,7 @@ def check_node(graph: TorchGraph, node: Any) -> Finding | Unfaulted:
     if (call := node.metadata.get(_CALL)) is None:
         return Unfaulted.NOT_CUSTOM
     args, kwargs = rebuilt(call.arguments)
-    apply, reach = _unrecorded(call.function, kwargs), _reach_of(call.function, args)
+    apply, reach = unpatched_apply(call.function, kwargs), _reach_of(call.function, args)
     with session.paused(), ExitStack() as undo:
         call.modes.enter(undo, caches_casts=False)
         if isinstance(probe := slopes.probe(apply, args, reach), Unfaulted):

@@ -1,0 +1,44 @@
+"""Private names for standing in the way of a custom `Function`'s `apply`."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import ClassMethodDescriptorType
+from typing import Any
+
+from torch.autograd import Function
+
+from .lookup import need, optional
+
+_BUILT_IN_APPLY = vars(need("_C._FunctionBase"))["apply"]
+#: Up to torch 2.13, `Function.apply` is written in Python and calls that of its base class. A patch
+#: there also sees an `apply` that was bound before recording.
+SEES_EVERY_APPLY = not isinstance(vars(Function)["apply"], ClassMethodDescriptorType)
+#: The class whose `apply` to patch.
+APPLY_OWNER: Any = (
+    optional("autograd.function._SingleLevelFunction") if SEES_EVERY_APPLY else Function
+)
+
+
+def unpatched_apply(function: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    return partial(_BUILT_IN_APPLY.__get__(None, function), **kwargs)
+
+
+def function_of(node: Any) -> Any:
+    return node._forward_cls
+
+
+def by_position(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The arguments in the order of their gradients. None if the forward does not take them."""
+    if not kwargs:
+        return args, kwargs
+    context = (None,) if function.setup_context is Function.setup_context else ()
+    try:
+        bound = inspect.signature(function.forward).bind(*context, *args, **kwargs)
+    except TypeError:
+        return None
+    if bound.kwargs:  # they may come after one that was left out
+        bound.apply_defaults()
+    return bound.args[len(context) :], bound.kwargs
