@@ -107,7 +107,7 @@ class Power(torch.autograd.Function):
 
 @pytest.mark.parametrize(
     ("f", "kind"),
-    [(Power.apply, "backward-nonfinite"), (lambda x: torch.cdist(x, x + 1, 3), "backward-error")],
+    [(Power.apply, "backward-nonfinite"), (torch.nn.Hardsigmoid(), "backward-error")],
 )
 def test_a_custom_backward_and_an_exception_have_their_order_too(f, kind):
     x = torch.zeros(1, 1, requires_grad=True)

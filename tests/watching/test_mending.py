@@ -1,6 +1,7 @@
 """`retry` and `skip`: mend a step at the prompt, and carry on.
 
 The oracle is a plain run of the fixed script. Each fix leaves the bits of healthy steps alone.
+A broken floor is -1 and not 0: from torch 2.14 on, a clamp at its bound passes no gradient.
 """
 
 import gc
@@ -51,7 +52,7 @@ import functools
 import gradpdb
 
 watch = gradpdb.watch(model, optimizer, "prompt")
-FLOOR = 0.0
+FLOOR = -1.0
 {}
 
 @watch
@@ -71,7 +72,7 @@ MODULE = """
 class Root(nn.Module):
     def __init__(self):
         super().__init__()
-        self.floor = 0.0
+        self.floor = -1.0
 
     def forward(self, size):
         return size.clamp_min(self.floor).sqrt()
@@ -84,7 +85,7 @@ def make(floor, other=1e-9):
         return size.clamp_min(floor).sqrt()
     return root
 
-root = make(0.0)
+root = make(-1.0)
 """
 FUNCTION = "def root(size): return size.sqrt()"
 #: What defines `root`, and the edit that mends it.
@@ -96,7 +97,7 @@ EDITS = {
         BROKEN,
         FIXED,
     ),
-    "a method": (MODULE, "(self.floor)", "(self.floor + 1e-9)"),
+    "a method": (MODULE, "(self.floor)", "(abs(self.floor) * 1e-9)"),
     "a new method": (
         MODULE,
         "(self.floor).sqrt()",
@@ -104,11 +105,11 @@ EDITS = {
     ),
     "a closure that drops a variable": (CLOSURE, "(floor).sqrt", "(1e-9).sqrt"),
     "a default": (
-        "def root(size, floor=0.0): return size.clamp_min(floor).sqrt()",
-        "r=0.0",
+        "def root(size, floor=-1.0): return size.clamp_min(floor).sqrt()",
+        "r=-1.0",
         "r=1e-9",
     ),
-    "a constant": ("def root(size): return size.clamp_min(FLOOR).sqrt()", "R = 0.0", "R = 1e-9"),
+    "a constant": ("def root(size): return size.clamp_min(FLOOR).sqrt()", "R = -1.0", "R = 1e-9"),
     "a new helper": (
         FUNCTION,
         FUNCTION,
@@ -141,7 +142,7 @@ def test_an_edit_is_loaded_and_training_goes_on(run, mend, name):
 def test_an_assignment_at_the_prompt_counts(run, mend, definition, typed):
     source = STEP.format(definition)
     mended = mend(source, [4, 7], typed, "retry", "c")
-    assert_same(mended, run(plainly(source).replace("0.0", "1e-9"), [4, 7], watched=False))
+    assert_same(mended, run(plainly(source).replace("-1.0", "1e-9"), [4, 7], watched=False))
 
 
 @pytest.mark.parametrize("typed", ["x[2, 1] = 0.5", "x = x.where(x > 0, 0.5)"])
@@ -159,9 +160,9 @@ def test_a_corrected_batch_counts(run, mend, typed, fetches):
 @pytest.mark.parametrize(
     ("settings", "floor"),
     [
-        ("{'a': [1], 'loss': {'floor': 0.0}}", "own['loss']['floor']"),
-        ("[1, 0.0]", "own[1]"),
-        ("__import__('types').SimpleNamespace(floor=0.0, sizes=[1])", "own.floor"),
+        ("{'a': [1], 'loss': {'floor': -1.0}}", "own['loss']['floor']"),
+        ("[1, -1.0]", "own[1]"),
+        ("__import__('types').SimpleNamespace(floor=-1.0, sizes=[1])", "own.floor"),
     ],
 )
 def test_a_change_to_settings_that_the_prompt_has_copied_counts(run, mend, settings, floor):
@@ -169,7 +170,7 @@ def test_a_change_to_settings_that_the_prompt_has_copied_counts(run, mend, setti
     source = STEP.format(root)
     mended = mend(source, [4, 7], f"{floor} = 1e-9", "retry", "c")
     assert "Using your own" in mend.said
-    assert_same(mended, run(plainly(source).replace("0.0", "1e-9"), [4, 7], watched=False))
+    assert_same(mended, run(plainly(source).replace("-1.0", "1e-9"), [4, 7], watched=False))
 
 
 def test_a_change_to_settings_that_the_step_makes_anew_is_named(mend):
@@ -188,7 +189,7 @@ def test_random_numbers_drawn_at_the_prompt_change_nothing(run, mend):
 def test_what_cannot_be_applied_is_named_and_nothing_is_lost(run, mend):
     source = STEP.format(MODULE)
     typed = [
-        *("EDIT('self.floor = 0.0', 'self.floor = (1e-9')", "retry"),
+        *("EDIT('self.floor = -1.0', 'self.floor = (1e-9')", "retry"),
         *("EDIT('= (1e-9', '= 1e-9')", "EDIT('batch in data', 'batch in list(data)')", "retry"),
         *("EDIT('.sqrt()', '.root()')", "retry"),
         *("EDIT('.root()', '.sqrt()')", "self.floor = 1e-9", "retry", "next", "retry", "c"),
@@ -207,7 +208,7 @@ def test_what_cannot_be_applied_is_named_and_nothing_is_lost(run, mend):
     ):
         assert words in said, mend.said
         said = said.partition(words)[2]
-    assert_same(mended, run(plainly(source).replace("0.0", "1e-9"), [4], watched=False))
+    assert_same(mended, run(plainly(source).replace("-1.0", "1e-9"), [4], watched=False))
     assert log == run.log
 
 
@@ -342,7 +343,7 @@ def test_an_edit_in_a_scripts_own_loop(run, mend, name, first):
 @pytest.mark.parametrize("name", ["module level", "epochs, with an exit", "while"])
 def test_an_edited_loop_is_watched_and_can_be_edited_again(run, mend, name):
     source = SCRIPTS[name]
-    partly = "size.clamp_min(1e-9 * (number != 9)).sqrt()"
+    partly = "size.clamp_min(1e-9 if number != 9 else -1.0).sqrt()"
     typed = [f"EDIT({BROKEN!r}, {partly!r})", "retry", "c"]
     typed += [f"EDIT({partly!r}, {FIXED!r})", "EDIT('.step()', '.step(); LOG.append(0)')"]
     mended = mend(source, [2, 9], *typed, "why", "ll", "retry", "c", script=True)
