@@ -213,6 +213,7 @@ def test_checks_share_their_kernels():
 
 @pytest.mark.parametrize("shift", [0, 100], ids=["the gradients overflow", "the loss does too"])
 def test_a_step_that_a_scaler_skips_is_not_followed(shift):
+    torch.manual_seed(0)  # with some weights the sine is too flat for an overflow
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(8))).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     scaler = torch.amp.GradScaler("hostmem", init_scale=2.0**127, backoff_factor=0.99)
