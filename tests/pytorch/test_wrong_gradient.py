@@ -282,7 +282,10 @@ def test_several_results(capsys):
 
 def test_an_apply_that_was_bound_earlier_is_checked_or_said_not_to_be(capsys):
     if torch.__version__ < "2.14":
-        assert_blames(found_in(lambda: twice(bound_before_recording, 1)), "wrong-gradient")
+        assert_healthy(lambda: twice(bound_before_recording, 2))
+        found = found_in(lambda: twice(bound_before_recording, 1))
+        assert_blames(found, "wrong-gradient")
+        assert "`values`" in found.summary
     else:
         assert_healthy(lambda: twice(bound_before_recording, 1))
         assert "the backward of Twice is unchecked" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from .... import frames
 from ....model import Finding, Site
 from ....model.findings import training as t
 from ..backward.graph import TorchGraph
+from ..compat.custom_functions import takes_context
 from ..detect.wrong_gradient import Mistake
 from .places import finding_in
 
@@ -48,8 +49,8 @@ def finding_of(
 
 def _input_name(function: Any, position: int) -> str:
     parameters = list(inspect.signature(function.forward).parameters.values())
-    if function.setup_context is torch.autograd.Function.setup_context:
-        parameters = parameters[1:]  # the first is the context
+    if takes_context(function):
+        parameters = parameters[1:]
     named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return named[position] if position < len(named) else f"argument {position}"
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.autograd import Function
 
-from .lookup import need, optional
+from .autodiff import PythonNode
+from .lookup import optional
 
-_BUILT_IN_APPLY = vars(need("_C._FunctionBase"))["apply"]
+_BUILT_IN_APPLY = vars(PythonNode)["apply"]
 #: Up to torch 2.13, `Function.apply` is written in Python and calls that of its base class. A patch
 #: there also sees an `apply` that was bound before recording.
 SEES_EVERY_APPLY = not isinstance(vars(Function)["apply"], ClassMethodDescriptorType)
@@ -28,13 +29,18 @@ def function_of(node: Any) -> Any:
     return node._forward_cls
 
 
+def takes_context(function: Any) -> bool:
+    """Whether its forward's first parameter is the context, and no input."""
+    return function.setup_context is Function.setup_context
+
+
 def by_position(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """The arguments in the order of their gradients. None if the forward does not take them."""
     if not kwargs:
         return args, kwargs
-    context = (None,) if function.setup_context is Function.setup_context else ()
+    context = (None,) if takes_context(function) else ()
     try:
         bound = inspect.signature(function.forward).bind(*context, *args, **kwargs)
     except TypeError:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compat import autodiff, dispatch, memory
-from ..compat.saved import SavedReader, saved_other, saved_reader
+from ..compat.saved import SavedValues, saved_other
 from ..tensors import quiet
 
 _MOST_NODES = 32
@@ -32,7 +32,6 @@ class TermReader:
         self._terms: Terms = ()
         #: The products that the last walk took for weights, each with its factors.
         self._weights: list[tuple[_Path, list[float]]] = []
-        self._saved: SavedReader | None = None
         #: How many nodes the step made before the loss's, and the class of that one.
         self._place: tuple[int, type] | None = None
         self._start = self._alike = 0
@@ -71,7 +70,7 @@ class TermReader:
                 return False
             other: Any = None if is_seen else saved_other(node)
             is_number = type(other) is Tensor and other.is_cpu and not other.ndim
-            if factors != ([abs(other.item())] if is_number else self._factors_of(node)):
+            if factors != ([abs(other.item())] if is_number else _factors_of(node)):
                 return False
         return True
 
@@ -87,7 +86,7 @@ class TermReader:
             if type(node) in _JOINING:
                 parts = _earlier(node, path, 1.0)
             elif type(node) is _PRODUCT:
-                factors = self._factors_of(node)
+                factors = _factors_of(node)
                 if parts := _weighted_by(node, path, factors):
                     self._weights.append((path, factors))
             waiting += [(each, way, weight * factor) for each, way, factor in reversed(parts)]
@@ -95,15 +94,15 @@ class TermReader:
                 terms.append(weight)
         return tuple(terms)
 
-    def _factors_of(self, product: Any) -> list[float]:
-        """The few constants that it multiplies by. To read those on a device would be to wait."""
-        reader = self._saved = self._saved or saved_reader(product)
-        with quiet():
-            saved = [each for each in reader.read(product) if isinstance(each, Tensor)]
-            if len(saved) != 1 or saved[0].numel() > _MOST_NODES or not memory.is_dense(saved[0]):
-                return []
-            values = saved[0].flatten().tolist() if saved[0].is_cpu else [1.0] * saved[0].numel()
-            return [float(abs(each)) for each in values]
+
+def _factors_of(product: Any) -> list[float]:
+    """The few constants that it multiplies by. Those on a device are not read, which would wait."""
+    with quiet():
+        saved = [each for each in SavedValues(product).tensors().values() if each is not None]
+        if len(saved) != 1 or saved[0].numel() > _MOST_NODES or not memory.is_dense(saved[0]):
+            return []
+        values = saved[0].flatten().tolist() if saved[0].is_cpu else [1.0] * saved[0].numel()
+        return [float(abs(each)) for each in values]
 
 
 def _earlier(node: Any, path: _Path, factor: float) -> list[tuple[Any, _Path, float]]:

@@ -14,7 +14,6 @@ from ..backward.slot_sizes import SlotSizes, shares_into
 from ..blame import spike, wrong_gradient
 from ..blame.growth import Gradients, Values, expression_of
 from ..blame.zeroed import Zeros
-from ..compat.autodiff import PythonNode
 from ..detect import no_gradient
 from ..detect.spike import FIRST_UPDATES
 from ..forward.replacements import Replacements
@@ -46,8 +45,8 @@ def before(run: Pass) -> None:
     if training.has_updated:
         training.calls_in_step, training.has_updated = 0, False
     training.calls_in_step += 1
-    if "wrong-gradient" in checks and run.runs_python:
-        say_unseen([node for node in run.nodes if isinstance(node, PythonNode)])
+    if "wrong-gradient" in checks:
+        say_unseen(run.python_nodes)
     if "spike" in checks:
         training.terms = training.term_reader.read(run.roots)
     # On a device that takes host reads, which a healthy step makes only if a check asks for it.
