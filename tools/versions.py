@@ -21,7 +21,7 @@ TORCH_CORE = (
         f"tests/pytorch/test_{name}.py"
         for name in (
             *("nonfinite", "late_checks", "later_passes", "graph_errors", "hints"),
-            *("healthy", "snapshots", "private_names", "wrong_gradient"),
+            *("healthy", "snapshots", "private_names", "wrong_gradient", "function_aliases"),
         )
     ),
     "tests/watching/test_diagnoses.py",

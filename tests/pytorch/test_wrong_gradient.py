@@ -1,7 +1,6 @@
 """`--check wrong-gradient`: a custom backward is held to its own forward."""
 
 import math
-import pickle
 import random
 
 import numpy as np
@@ -263,39 +262,19 @@ class Twice(torch.autograd.Function):
         return None, ctx.scale * (first + ctx.count * second * ctx.saved_tensors[0]), None
 
 
-bound_before_recording = Twice.apply
-
-
-def twice(apply, count):
+def twice(alias, count):
     x = torch.randn(9, requires_grad=True) * 1
-    first, _, second = apply(count, x)  # culprit
+    first, _, second = (alias or Twice.apply)(count, x)  # culprit
     (first.sin() + second).sum().backward()
 
 
-def test_several_results(capsys):
-    assert_healthy(lambda: twice(Twice.apply, 2))
+@pytest.mark.parametrize("alias", [None, Twice.apply], ids=["no alias", "bound before recording"])
+def test_several_results(alias, capsys):
+    assert_healthy(lambda: twice(alias, 2))
     assert not capsys.readouterr().err
-    found = found_in(lambda: twice(Twice.apply, 1))
+    found = found_in(lambda: twice(alias, 1))
     assert_blames(found, "wrong-gradient")
     assert "`values`" in found.summary
-
-
-def test_an_apply_that_was_bound_earlier_is_checked_or_said_not_to_be(capsys):
-    if torch.__version__ < "2.14":
-        assert_healthy(lambda: twice(bound_before_recording, 2))
-        found = found_in(lambda: twice(bound_before_recording, 1))
-        assert_blames(found, "wrong-gradient")
-        assert "`values`" in found.summary
-    else:
-        assert_healthy(lambda: twice(bound_before_recording, 1))
-        assert "the backward of Twice is unchecked" in capsys.readouterr().err
-
-
-def test_an_apply_that_was_bound_while_recording_works_afterwards():
-    with gradpdb.record():
-        apply = Twice.apply
-    assert pickle.loads(pickle.dumps(apply))(2, torch.ones(1))[0].item() == 2
-    assert apply(2, torch.ones(1))[2].item() == 4
 
 
 @since_torch("2.13")

@@ -34,7 +34,7 @@ from .record import node_stacks
 from .record.holding import hold_tensor
 from .record.recording import recording
 from .tensors import TensorReader
-from .training import functions, starvation, updates
+from .training import applies, starvation, updates
 from .training.inquiry import Inquiry
 
 DIRECTORIES = (os.path.dirname(torch.__file__),)
@@ -66,7 +66,7 @@ def install(undo: ExitStack) -> None:
         checkpoints,
         loaders,
         escapes,
-        functions,
+        applies,
     ):
         part.install(undo)
     recording.active = True

@@ -13,12 +13,14 @@ from .lookup import optional
 
 _BUILT_IN_APPLY = vars(PythonNode)["apply"]
 #: Up to torch 2.13, `Function.apply` is written in Python and calls that of its base class. A patch
-#: there also sees an `apply` that was bound before recording.
+#: there also sees an `apply` that was bound before recording. Later ones are built in.
 SEES_EVERY_APPLY = not isinstance(vars(Function)["apply"], ClassMethodDescriptorType)
 #: The class whose `apply` to patch.
 APPLY_OWNER: Any = (
     optional("autograd.function._SingleLevelFunction") if SEES_EVERY_APPLY else Function
 )
+#: The built-in `apply` makes an instance of a subclass, and then looks up the function's `forward`.
+Context: Any = optional("autograd.function.BackwardCFunction")
 
 
 def unpatched_apply(function: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:

@@ -19,13 +19,12 @@ from ....model import Finding, Gradients
 from ....model.findings.doubts import CannotRerunError
 from ....model.findings.training import Unfaulted
 from ....runtime import session
-from ....runtime.faults import contained, hide_own_frames, say_once
-from ....runtime.patching import patch
+from ....runtime.faults import contained, say_once
 from ..backward.graph import TorchGraph
 from ..backward.passes import current_pass
 from ..blame import wrong_gradient
-from ..compat import autodiff, custom_functions, devices, dispatch, dynamo
-from ..compat.custom_functions import by_position, function_of, unpatched_apply
+from ..compat import autodiff, devices, dispatch, dynamo
+from ..compat.custom_functions import unpatched_apply
 from ..detect.wrong_gradient import Claim, Mistake, compare
 from ..record.holding import evidence
 from ..record.recording import recording
@@ -49,50 +48,37 @@ class _Call(NamedTuple):
     modes: Modes
 
 
-def install(undo: ExitStack) -> None:
-    if custom_functions.APPLY_OWNER is not None:
-        patch(undo, custom_functions.APPLY_OWNER, "apply", classmethod(_apply))
+class SeenCall:
+    """One call of a custom function. Make it before the forward runs, and `end` it afterwards."""
+
+    def __init__(
+        self,
+        function: Any,
+        given: tuple[tuple[Any, ...], dict[str, Any]],
+        modes: Modes,
+        caller: FrameType | None,
+    ) -> None:
+        self._args, apply = given[0], unpatched_apply(function, given[1])
+        with quiet():
+            self._kept = _Call(function, keep(given, copy=False), modes)
+        self._probed = _probe_if_due(function, apply, self._args, caller)
+
+    def end(self, returned: Any, node: Any = None) -> None:
+        """Give the node if the results do not have it yet."""
+        with quiet():
+            if (node := node or _node_of(returned)) is None:
+                return
+            node.metadata[_CALL] = self._kept
+            if self._probed is None:
+                return
+            probe, count = self._probed
+            # A forward that has state beyond reach has measured some other function.
+            if slopes.are_close(slopes.results_in(returned), probe.results):
+                node.register_hook(_Comparison(self._kept.function, self._args, probe, count))
 
 
-def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    call = probed = None
-    if torch.is_grad_enabled() and recording.active and not session.pauses:
-        with contained("checking a custom function"):
-            if _is_checkable(function) and (given := by_position(function, args, kwargs)):
-                inputs, apply = given[0], unpatched_apply(function, given[1])
-                with quiet():
-                    call = _Call(function, keep(given, copy=False), Modes.now())
-                probed = _probe_if_due(function, apply, inputs, sys._getframe().f_back)
-    try:
-        returned = unpatched_apply(function, kwargs)(*args)
-    except BaseException as error:
-        hide_own_frames(error)
-        raise
-    if call is not None:
-        with contained("checking a custom function"), quiet():
-            _note(call, inputs, returned, probed)
-    return returned
-
-
-_apply.__name__ = "apply"  # dynamo and pickle know a bound one by its name
-dynamo.hide(_apply, and_callees=False)
-
-
-def say_unseen(nodes: list[Any]) -> None:
-    """Of a backward pass's custom functions, name those whose calls went round the patch."""
-    if custom_functions.SEES_EVERY_APPLY:
-        return
-    for node in nodes:
-        if _CALL not in node.metadata and _is_programs(function := function_of(node)):
-            say_once(
-                f"the backward of {function.__name__} is unchecked, since its call was not seen. "
-                f"From torch 2.14 on, that happens if `{function.__name__}.apply` was bound to a "
-                "name before recording began."
-            )
-
-
-def _is_checkable(function: Any) -> bool:
-    if not _is_programs(function) or dispatch.in_transform() or dispatch.is_tracing():
+def is_checkable(function: Any) -> bool:
+    if not _is_in_program(function.__module__) or dispatch.in_transform() or dispatch.is_tracing():
         return False
     return not dynamo.is_compiling()
 
@@ -100,10 +86,6 @@ def _is_checkable(function: Any) -> bool:
 @cache
 def _is_in_program(module: str) -> bool:
     return frames.owner_of(getattr(sys.modules.get(module), "__file__", None) or "") != "framework"
-
-
-def _is_programs(function: Any) -> bool:
-    return _is_in_program(function.__module__)
 
 
 def _probe_if_due(
@@ -137,39 +119,23 @@ def _reach_of(function: Any, args: tuple[Any, ...]) -> Reach:
     return Reach.thorough(function, function.forward, function.backward, others)
 
 
-def _node_of(returned: Any) -> tuple[Any, list[int | None]]:
-    """The call's node, and for each result the place of its gradient among those it is given."""
+def _tensors_in(returned: Any) -> list[Tensor]:
     results = returned if isinstance(returned, tuple) else (returned,)
-    nodes = [each.grad_fn if isinstance(each, Tensor) else None for each in results]
-    node = next((each for each in nodes if isinstance(each, autodiff.PythonNode)), None)
-    pairs = zip(results, nodes, strict=True)
-    return node, [result.output_nr if node and own is node else None for result, own in pairs]
+    return [each for each in results if isinstance(each, Tensor)]
 
 
-def _note(
-    call: _Call, args: tuple[Any, ...], returned: Any, probed: tuple[slopes.Probe, int] | None
-) -> None:
-    node, places = _node_of(returned)
-    if node is None:
-        return
-    node.metadata[_CALL] = call
-    # A forward that has state beyond reach has measured some other function.
-    if probed is not None and slopes.are_close(slopes.results_in(returned), probed[0].results):
-        node.register_hook(_Comparison(call.function, args, places, *probed))
+def _node_of(returned: Any) -> Any:
+    nodes = (each.grad_fn for each in _tensors_in(returned))
+    return next((each for each in nodes if isinstance(each, autodiff.PythonNode)), None)
 
 
 class _Comparison:
     """A node's hook. It must not refer to its node, which would then live for ever."""
 
     def __init__(
-        self,
-        function: Any,
-        args: tuple[Any, ...],
-        places: list[int | None],
-        probe: slopes.Probe,
-        count: int | None,
+        self, function: Any, args: tuple[Any, ...], probe: slopes.Probe, count: int | None
     ) -> None:
-        self._function, self._places, self._count = function, places, count
+        self._function, self._count = function, count
         self._probe: slopes.Probe | None = probe
         self._positions = [n for n, each in enumerate(args) if isinstance(each, Tensor)]
         self._weights = frozenset(n for n in self._positions if type(args[n]) is torch.nn.Parameter)
@@ -181,9 +147,8 @@ class _Comparison:
             return
         with contained("checking a custom backward"), quiet():
             node, run = autodiff.current_node(), current_pass()
-            incoming = [None if place is None else grad_out[place] for place in self._places]
             returned = dict(zip(self._positions, grad_in, strict=True))
-            if not all(each is None or slopes.is_float(each) for each in (*incoming, *grad_in)):
+            if not all(each is None or slopes.is_float(each) for each in (*grad_out, *grad_in)):
                 return  # sparse, or one of a batch of gradients
             # `grad` does not ask for the gradients that lead to none of its inputs.
             asked = {
@@ -191,7 +156,7 @@ class _Comparison:
                 for position, slope in probe.slopes.items()
                 if returned[position] is not None or not (run and run.inputs)
             }
-            claim = Claim(incoming, returned, self._weights)
+            claim = Claim(list(grad_out), returned, self._weights)
             self.outcome = compare(probe._replace(slopes=asked), claim)
             training = current()
             if isinstance(self.outcome, Mistake) and self._count and not training.disagreement:
@@ -224,13 +189,12 @@ def check_node(graph: TorchGraph, node: Any) -> Finding | Unfaulted:
         undo.enter_context(isolated(reach))
         args = tuple(each.clone() if slopes.is_float(each) else each for each in args)
         returned = apply(*args)
-        again, places = _node_of(returned)
+        again = _node_of(returned)
         with quiet():
             if again is None or not slopes.are_close(slopes.results_in(returned), probe.results):
                 return Unfaulted.NOT_REPEATABLE
-        again.register_hook(comparison := _Comparison(call.function, args, places, probe, None))
-        results = returned if isinstance(returned, tuple) else (returned,)
-        roots = {n: each for each, n in zip(results, places, strict=True) if n is not None}
+        again.register_hook(comparison := _Comparison(call.function, args, probe, None))
+        roots = {each.output_nr: each for each in _tensors_in(returned) if each.grad_fn is again}
         known = graph.grads(graph.node(node))
         seeds = [_seed_for(each, known.grad_out[n] if known else None) for n, each in roots.items()]
         torch.autograd.backward(list(roots.values()), seeds)

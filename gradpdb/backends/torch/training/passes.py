@@ -24,7 +24,6 @@ from ..record.history import TapeEntry
 from ..record.recording import recording
 from ..record.sizes import FAR, Sized
 from ..tensors import extremes, floats
-from .functions import say_unseen
 from .state import Training, current
 
 #: Weights that no built-in optimizer reports are measured at one backward call in this many.
@@ -45,8 +44,6 @@ def before(run: Pass) -> None:
     if training.has_updated:
         training.calls_in_step, training.has_updated = 0, False
     training.calls_in_step += 1
-    if "wrong-gradient" in checks:
-        say_unseen(run.python_nodes)
     if "spike" in checks:
         training.terms = training.term_reader.read(run.roots)
     # On a device that takes host reads, which a healthy step makes only if a check asks for it.
