@@ -10,6 +10,10 @@ from .lookup import answer, exists, need, optional, or_else
 
 PRINTING_MODULE = "torch._tensor_str"
 dispatch_keys = need("_C._dispatch_keys")
+#: Copies two or more tensors into one vector, in a single call.
+joined = or_else(
+    "_C._nn.flatten_dense_tensors", lambda tensors: torch.cat([each.ravel() for each in tensors])
+)
 foreach_norm = or_else(
     "_foreach_norm",
     lambda tensors, order=2, dtype=None: [

@@ -1,22 +1,25 @@
 """Read one optimizer's gradient norms on the CPU, in as few calls as can be.
 
 In a step of a few milliseconds the calls cost more than the arithmetic. A dot product is the
-cheapest that torch has, and biases and the like are joined so that one serves for them all.
+cheapest that torch has, and the smallest gradients are joined so that one serves for them all.
 """
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import compress
+from itertools import accumulate, compress
 from operator import attrgetter, is_not
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..compat import memory
 from ..tensors import are_strided, quiet
 
-#: Vectors are joined if there are this many. The history keeps the copies, so they must be short.
+#: Gradients are joined if there are this many. The history keeps the copy, so it must be short.
 _FEWEST_JOINED, _MOST_JOINED_ELEMENTS = 8, 16_384
+#: To copy one with more elements costs more than to read it alone.
+_LONGEST_JOINED = 4096
 _grad, _item, _ravel, _dot = attrgetter("grad"), Tensor.item, Tensor.ravel, torch.dot
 
 
@@ -26,21 +29,13 @@ class QuickNorms:
     def __init__(self, keys: list[int], gradients: list[Any]) -> None:
         self._count, self._is_absent = len(keys), [each is None for each in gradients]
         self._absent = [None] * sum(self._is_absent)
-        is_vector = [each is not None and each.ndim == 1 for each in gradients]
-        self.lengths = list(map(len, compress(gradients, is_vector)))
-        if len(self.lengths) < _FEWEST_JOINED or sum(self.lengths) > _MOST_JOINED_ELEMENTS:
-            is_vector, self.lengths = [False] * len(gradients), []
-        self._length, self._is_joined = sum(self.lengths), is_vector
-        pairs = zip(gradients, is_vector, strict=True)
-        ranks = [None if each is None or is_joined else each.ndim for each, is_joined in pairs]
-        self._is_flat = [each == 1 for each in ranks]
-        self._is_shaped = [each not in (None, 1) for each in ranks]
+        self._is_joined = _are_joined(gradients)
+        pairs = zip(self._is_absent, self._is_joined, strict=True)
+        self._is_alone = [not (is_absent or is_joined) for is_absent, is_joined in pairs]
         #: In the order of `GradientNorms`.
-        self.keys = [
-            key
-            for are in (self._is_flat, self._is_shaped, is_vector)
-            for key in compress(keys, are)
-        ]
+        self.keys = [*compress(keys, self._is_alone), *compress(keys, self._is_joined)]
+        self.lengths = [each.numel() for each in compress(gradients, self._is_joined)]
+        self._length, self._joins_all = sum(self.lengths), all(self._is_joined)
 
     def read(self, parameters: list[Tensor]) -> "GradientNorms | None":
         """None if they are no longer such as it was made for. Call it under `quiet`."""
@@ -50,17 +45,33 @@ class QuickNorms:
         if self._absent and any(map(is_not, compress(gradients, self._is_absent), self._absent)):
             return None
         try:
-            vectors = list(compress(gradients, self._is_flat))
-            vectors += map(_ravel, compress(gradients, self._is_shaped))
-            if self._length:
-                vectors.append(torch.cat(list(compress(gradients, self._is_joined))))
-            squares = list(map(_item, map(_dot, vectors, vectors)))
+            if self._joins_all:  # a tiny model, whose step is the one that feels each call
+                joined = memory.joined(gradients)
+                squares = [joined.dot(joined).item()]
+            else:
+                joined, squares = self._read_in_parts(gradients)
         except (RuntimeError, TypeError):  # one has gone, has become sparse, or has moved
             return None
-        joined = vectors[-1] if self._length else None
         if joined is not None and joined.numel() != self._length:
             return None
         return GradientNorms(self, squares, joined)
+
+    def _read_in_parts(self, gradients: list[Any]) -> tuple[Tensor | None, list[Any]]:
+        vectors, joined = list(map(_ravel, compress(gradients, self._is_alone))), None
+        if self._length:
+            vectors.append(joined := memory.joined(list(compress(gradients, self._is_joined))))
+        return joined, list(map(_item, map(_dot, vectors, vectors)))
+
+
+def _are_joined(gradients: list[Any]) -> list[bool]:
+    sizes = sorted((each.numel(), n) for n, each in enumerate(gradients) if each is not None)
+    totals = accumulate(size for size, _ in sizes)
+    joined = {
+        place
+        for (size, place), total in zip(sizes, totals, strict=True)
+        if 0 < size <= _LONGEST_JOINED and total <= _MOST_JOINED_ELEMENTS
+    }
+    return [len(joined) >= _FEWEST_JOINED and n in joined for n in range(len(gradients))]
 
 
 def quick_norms_for(keys: list[int], gradients: list[Any]) -> QuickNorms | None:
