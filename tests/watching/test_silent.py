@@ -1,5 +1,7 @@
 """The checks for silent failures in watch mode, where most steps are not recorded."""
 
+import math
+
 import pytest
 import torch
 from support import assert_blames, report_of, write
@@ -109,6 +111,36 @@ def test_one_element_of_any_gradient_is_seen_and_the_history_is_exact(layers, na
         assert moment.gradients == pytest.approx(true_norms[moment.number], rel=1e-4)
 
 
+@pytest.mark.parametrize("width", [4, 40, 100], ids=["all small", "too many", "some large"])
+def test_the_history_is_exact_for_gradients_of_any_size_and_layout(width):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Conv2d(width, width, (1, 3), padding=(0, 1)) for _ in range(8)))
+    model.to(memory_format=torch.channels_last)
+    optimizer, true_norms = torch.optim.SGD(model.parameters(), 1e-3), []
+
+    @gradpdb.watch(model, optimizer, check="spike")
+    def step(number):
+        optimizer.zero_grad()
+        model(torch.randn(1, width, 2, 2)).square().sum().backward()
+        if number == BAD:
+            model[3].weight.grad[-1, -1, 0, -1] = 1e9
+        true_norms.append(
+            {
+                name: math.hypot(layer.weight.grad.norm(), layer.bias.grad.norm())
+                for name, layer in model.named_children()
+            }
+        )
+        optimizer.step()
+
+    with pytest.raises(gradpdb.GradientError) as caught:
+        for number in range(BAD + 1):
+            step(number)
+    failure = session.failure_of(caught.value)
+    assert failure.diagnosis.kind == "spike"
+    for moment in failure.history[:BAD]:
+        assert moment.gradients == pytest.approx(true_norms[moment.number - 1], rel=1e-4)
+
+
 def test_a_spike_in_a_layer_that_has_just_been_unfrozen():
     def spoil(model, number):
         model[1].requires_grad_(number >= BAD - 2)
@@ -147,6 +179,7 @@ def test_a_spike_just_after_a_layer_has_been_frozen():
         lambda first, second, is_on: first + 1e5 * second if is_on else 0.5 * first + second,
         lambda first, second, is_on: first + 1e5 * second if is_on else 0.5 * (first + second),
         lambda first, second, is_on: first + 1e5 * second if is_on else (first + second) / 2,
+        lambda first, second, is_on: first + 1e5 * second if is_on else first + second + first,
     ],
     ids=[
         "a new term",
@@ -159,6 +192,7 @@ def test_a_spike_just_after_a_layer_has_been_frozen():
         "the weight moves to the other term",
         "the weight moves inwards",
         "a weight in place of an average",
+        "a weight in place of a term",
     ],
 )
 def test_a_loss_that_changes_after_many_steps_alike_is_no_spike(joined):

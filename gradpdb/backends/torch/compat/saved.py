@@ -99,12 +99,14 @@ def _peek(node: Any, name: str) -> Any:
     return list(map(_Peeked, found)) if isinstance(found, tuple) else _Peeked(found)
 
 
-#: The second operand of a binary op's node; or None, or what a saved-tensor hook made of it.
-saved_other: Callable[[Any], Any] = (
-    operator.attrgetter("_raw_saved_other.data")
-    if HAS_RAW_DATA
-    else lambda node: _peek(node, "other").data
-)
+def _reader_of(name: str) -> Callable[[Any], Any]:
+    if HAS_RAW_DATA:
+        return operator.attrgetter(f"_raw_saved_{name}.data")
+    return lambda node: _peek(node, name).data
+
+
+#: Each gives an operand of a binary op's node; or None, or what a saved-tensor hook made of it.
+saved_self, saved_other = _reader_of("self"), _reader_of("other")
 
 
 class SavedValues:

@@ -15,6 +15,7 @@ from ..blame import spike, wrong_gradient
 from ..blame.growth import Gradients, Values, expression_of
 from ..blame.zeroed import Zeros
 from ..detect import no_gradient
+from ..detect.loss_terms import terms_of
 from ..detect.spike import FIRST_UPDATES
 from ..forward.replacements import Replacements
 from ..provenance import reading
@@ -45,7 +46,7 @@ def before(run: Pass) -> None:
         training.calls_in_step, training.has_updated = 0, False
     training.calls_in_step += 1
     if "spike" in checks:
-        training.terms = training.term_reader.read(run.roots)
+        training.terms = terms_of(run.roots)
     # On a device that takes host reads, which a healthy step makes only if a check asks for it.
     is_affordable = "no-gradient" in checks or not (
         recording.checks.waiting or recording.checks.forced

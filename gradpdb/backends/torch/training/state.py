@@ -10,7 +10,7 @@ from ....model import Finding, Gradients
 from ..blame.growth import Usual
 from ..blame.no_gradient import Cause
 from ..detect import no_gradient
-from ..detect.loss_terms import TermReader, Terms
+from ..detect.loss_terms import Terms
 from ..detect.spike import Norms
 from ..detect.wrong_gradient import Mistake
 from ..record.recording import recording
@@ -82,7 +82,6 @@ class Training:
         #: Whether a graph has had compiled or unrecorded nodes.
         self.has_unseen_ops = False
         self.terms: Terms = ()
-        self.term_reader = TermReader()
         #: By the id of a leaf whose gradient is exactly zero: the line, if one has been looked for.
         self.zeroed: dict[int, Cause | None] = {}
         self.has_new_zeros = False

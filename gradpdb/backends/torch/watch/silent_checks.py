@@ -17,6 +17,7 @@ from ....runtime import session
 from ....runtime.options import Options
 from ..compat.autodiff import BackwardCall
 from ..compat.training import parameters_of
+from ..detect.loss_terms import terms_of
 from ..record.gauges import norms_of, read
 from ..tensors import are_strided, floats, quiet
 from ..training import starvation, updates
@@ -77,7 +78,7 @@ class SilentChecks:
 
     def before_backward(self, call: BackwardCall) -> None:
         if "spike" in self._checks:
-            self.training.terms = self.training.term_reader.read(call.roots)
+            self.training.terms = terms_of(call.roots)
 
     def at_update(self, optimizer: Any, losses: Sequence[Tensor], scale: Tensor | None) -> Reading:
         """`scale` is the one that the gradients still have. Every step comes through here."""

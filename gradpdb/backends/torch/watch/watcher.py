@@ -61,7 +61,6 @@ class Watcher:
             return step.run()
         if (silent := self._habits.silent) is None:
             return self._call(step, skipped, scale)
-        silent.training.term_reader.begin_step()
         with using(silent.training), unpack_guard:
             return self._call(step, skipped, scale)
 
