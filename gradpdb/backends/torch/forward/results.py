@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..provenance import drafted_ops, late_ops
-from ..provenance.births import OpCall
+from ..provenance import births, drafted_ops, late_ops
+from ..provenance.op_call import OpCall
 from ..provenance.reading import is_surely_finite
 from ..record import node_stacks, ops
 from ..record.history import TapeEntry
@@ -71,7 +71,7 @@ def look_into(
         event.snapshot, event.serials = node_stacks.capture(3), serials
         for tensor in tensors:
             event.add_result(tensor)
-        event.settle(kinds)
+        births.settle(event, kinds)
         recording.storages.sweep(when_grown=True)
 
 

@@ -1,39 +1,23 @@
 """A forward op gave a non-finite result: find out whether it made it or was given it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .... import frames, source
-from ....frames import Snapshot
-from ....model import Frame
 from ....model.findings import values as v
-from ..compat import memory, training
-from ..record import node_stacks, ops, touched
+from ..record import ops, touched
 from ..record.history import Escape
 from ..record.links import Anchor, Link, either
 from ..record.recording import recording
-from ..record.sightings import Maker, Sighting
+from ..record.sightings import Maker
 from ..record.taints import Part, labels_fit
-from ..tensors import (
-    FLOATS,
-    INF,
-    NAN,
-    NEGATIVE,
-    PLAIN_TYPES,
-    SMALLEST_HALF,
-    bad_mask,
-    bad_number,
-    dtype_name,
-    element,
-    floats,
-    kinds_of,
-    kinds_of_number,
-    widened,
-)
+from ..tensors import INF, NAN, NEGATIVE, bad_mask, bad_number, kinds_of, kinds_of_number, widened
 from . import receipts, round_trips, taint
+from .birth_details import detailed
+from .op_call import OpCall
 from .reading import Operand
 from .taint import BadOperand, Passage
 
@@ -43,62 +27,23 @@ HARMLESS = 0.7
 _TAKE_NUMBERS = frozenset({"where", "tensor", "as_tensor", "scalar_tensor", "new_tensor"})
 
 
-class OpCall:
-    """One call of an op that is being looked into. Its tensors may be `Sighting`s."""
+def settle(call: OpCall, kinds: list[int]) -> None:
+    """Record the histories of the results, given what sorts of bad value each one has."""
+    _Settling(call).settle(kinds)
 
-    def __init__(self, op: ops.Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.op = op
-        self.snapshot: Snapshot | None = None
-        self.serials = range(0)
-        self.operands: list[Operand] = []
-        self.results: list[Operand] = []
-        self.numbers: list[float] = []
-        self.has_empty = False
-        #: By position, for the operands that gradpdb did not see being written.
-        self.makers: dict[int, Maker] = {}
+
+class _Settling:
+    """The work of `settle`, for one call."""
+
+    def __init__(self, call: OpCall) -> None:
+        self.call, self.op, self.operands = call, call.op, call.operands
+        #: The links that begin at this call, and were not handed to it.
         self._links: list[Link] = []
-        named = [*zip(op.argument_names, args, strict=False), *kwargs.items()]
-        is_training = not op.plain_result and dict(named).get("training")
-        self._updated = ("running_mean", "running_var") if is_training else ()
-        self._arguments = {name: self._take(name, value) for name, value in named}
-        self._positional = len(args)
-
-    def _take(self, name: str, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return [self._take(f"{name}[{i}]", each) for i, each in enumerate(value)]
-        if isinstance(value, float):
-            self.numbers.append(value)
-        if isinstance(value, Tensor) and not memory.is_dense(value):
-            value = floats(value)
-        if not isinstance(value, Tensor | Sighting):
-            return value if not isinstance(value, torch.UntypedStorage) else None
-        operand = Operand(name, value)
-        is_empty = not operand.geometry.shape.numel()
-        self.has_empty |= is_empty
-        overwritten = bool(name == "self" and self.op.writes and self.op.name in ops.OVERWRITES)
-        unread = overwritten or name in self.op.outs or self.op.is_entry or is_empty
-        if self.op.reads_values and not unread and value.dtype in FLOATS and operand.size:
-            maker = value.content.maker if isinstance(value, Sighting) else maker_of(value)
-            if maker is not None and not operand.record.checked:
-                self.makers[len(self.operands)] = maker
-            self.operands.append(operand)
-        return operand
-
-    def restore_old_values(self, old: list[tuple[Tensor, Tensor | None]]) -> None:
-        """After a write on the CPU: each target with its copy, or None if it was finite."""
-        for tensor, copy in old:
-            for operand in self.operands:
-                if operand.value is tensor:
-                    operand.value, operand.finite = copy, copy is None
-
-    def add_result(self, tensor: Tensor | Sighting) -> None:
-        self.results.append(Operand("result", tensor))
 
     def settle(self, kinds: list[int]) -> None:
-        """Record the histories of the results, given what sorts of bad value each one has."""
         sources: list[BadOperand] | None = None
         stains = []
-        for number, (result, found) in enumerate(zip(self.results, kinds, strict=True)):
+        for number, (result, found) in enumerate(zip(self.call.results, kinds, strict=True)):
             parts = self._obvious(found) if found else []
             if parts is None and self.op.name in touched.GATHERS:
                 parts = self._gathered(result)
@@ -117,7 +62,7 @@ class OpCall:
             if parts:
                 parts = [Part(self._noted(link, result), mask) for link, mask in parts]
                 taint.stain(result.record, result.geometry, result.size, parts)
-                recording.history.note_spoiled(self.serials, [link for link, _ in parts])
+                recording.history.note_spoiled(self.call.serials, [link for link, _ in parts])
             elif whole and result.record.taint is not None and self.op.name != "set":
                 recording.storages.set_taint(result.record, None)
 
@@ -139,7 +84,9 @@ class OpCall:
         ):
             return [Part(either(known.links))]
         try:
-            (labels,) = self._run_with({id(table): table.geometry.over(known.labels)}, copy=False)
+            (labels,) = self.call.run_with(
+                {id(table): table.geometry.over(known.labels)}, copy=False
+            )
         except LookupError:  # the indices are gone
             return [Part(either(known.links))]
         bad = bad_mask(tensor)
@@ -155,13 +102,15 @@ class OpCall:
 
     def _was_written_unseen(self, number: int) -> bool:
         """Whether a kernel that no op shows put the bad values there, before the batch's check."""
-        if self.op.is_entry or any(map(kinds_of_number, self.numbers)):
+        if self.op.is_entry or any(map(kinds_of_number, self.call.numbers)):
             return False
         if not self.operands and self.op.name in ops.FILLS | ops.SHAPE_ONLY | ops.BLANKS:
             return True
         try:
             return (
-                self.op.can_rerun and not self.op.writes and not kinds_of(self._rerun({}, number))
+                self.op.can_rerun
+                and not self.op.writes
+                and not kinds_of(self.call.rerun({}, number))
             )
         except Exception:  # an operand is gone
             return False
@@ -175,7 +124,7 @@ class OpCall:
     def _obvious(self, kinds: int) -> list[Part] | None:
         """Masks are made and carried in every healthy step: settle those without reading them."""
         name = self.op.name
-        if name == "set" and self.results[0].record.taint is not None:
+        if name == "set" and self.call.results[0].record.taint is not None:
             return []  # another tensor over memory whose history is known
         if name in ops.UNINITIALISED:
             return [Part(self._link(v.Uninitialised, kinds))]
@@ -185,9 +134,13 @@ class OpCall:
         if not all(link.innocent for link in links):
             return None
         given = 0
-        for sort in (*map(kinds_of_number, self.numbers), *(link.kinds for link in links)):
+        for sort in (*map(kinds_of_number, self.call.numbers), *(link.kinds for link in links)):
             given |= sort
-        if self.op.is_entry and not self.results[0].geometry.shape and self._is_written_out(kinds):
+        if (
+            self.op.is_entry
+            and not self.call.results[0].geometry.shape
+            and self._is_written_out(kinds)
+        ):
             return [Part(self._link(v.Written, kinds))]
         if given != kinds or (kinds == NAN and (self.operands or name not in ops.FILLS)):
             return None
@@ -204,7 +157,7 @@ class OpCall:
         answers operands outside its domain.
         """
         if kinds == NAN and self.op.name == "scalar_tensor":
-            place = self._place()
+            place = self.call.place()
             if source.is_readable(place) and not (
                 source.called_name(place) in _TAKE_NUMBERS or source.is_subscript_store(place)
             ):
@@ -215,17 +168,14 @@ class OpCall:
         last = recording.history.escaped
         if last is None or last.passes < frames.store.passes - 1 or last.link.kinds != kinds:
             return None
-        return None if source.writes_out_nonfinite(self._place()) else last.link
-
-    def _place(self) -> Frame | None:
-        return None if self.snapshot is None else self.snapshot.place()
+        return None if source.writes_out_nonfinite(self.call.place()) else last.link
 
     def _sources(self) -> Iterator[BadOperand]:
         for position, operand in enumerate(self.operands):
             if operand.finite:
                 continue
             tensor, known = operand.get(), operand.record.taint
-            if known is None and operand.name in self._updated:
+            if known is None and operand.name in self.call.updated:
                 continue  # batch norm has written to it by now; with no taint, it was finite
             kinds = 0 if tensor is None else kinds_of(tensor)
             if not kinds and (tensor is not None or known is None):
@@ -241,7 +191,7 @@ class OpCall:
 
     def _found(self, position: int, operand: Operand) -> Any:
         """For an operand that was bad before any op that gradpdb saw."""
-        name, token, given = self.makers.get(position, Maker("", None, []))
+        name, token, given = self.call.makers.get(position, Maker("", None, []))
 
         def found() -> Link:
             if (received := receipts.link_for(operand.record())) is not None:
@@ -279,26 +229,28 @@ class OpCall:
             # An infinity of the other sign, unless another operand has turned the mask's over.
             is_sure = len(self.operands) == 1 or self.op.name in ("add", "sub")
             link = self._link(v.Made if is_sure else v.MaybeMade, kinds & ~of_masks)
-            return [Part(self._detailed(link, result, None))]
+            return [Part(detailed(self.call, link, result, None))]
         if sources and of_masks != 0:
-            rerun = (lambda replaced: self._rerun(replaced, number)) if self.op.can_rerun else None
+            rerun = (
+                (lambda replaced: self.call.rerun(replaced, number)) if self.op.can_rerun else None
+            )
             passage = Passage(self.op.is_pointwise, self.op.name in ops.SELECTS, rerun, HARMLESS)
             parts, left = taint.follow(tensor, sources, passage)
 
             def turned(link: Link, mask: Tensor | None) -> Link:
-                return self._detailed(self._link(v.Turned, NAN, link), result, mask)
+                return detailed(self.call, self._link(v.Turned, NAN, link), result, mask)
 
             parts = taint.with_turns(tensor, kinds, parts, turned)
             if left is None:
                 return parts
         if tensor is None:
-            return [Part(self._detailed(self._born(kinds), result, None))]
+            return [Part(detailed(self.call, self._born(kinds), result, None))]
         left = bad_mask(tensor) if left is None else left
         for mask in filter(lambda each: each is not None, taint.split_nans(tensor, left)):
             probe = Link(v.Made, "", None, 0).locate(tensor, mask)
             link = self._born(probe.kinds, tensor)
             fresh = link in self._links
-            parts.append(Part(self._detailed(link, result, mask) if fresh else link, mask))
+            parts.append(Part(detailed(self.call, link, result, mask) if fresh else link, mask))
         return parts
 
     def _kinds_from_masks(self, sources: list[BadOperand], result: Tensor | None) -> int | None:
@@ -316,7 +268,7 @@ class OpCall:
             value = bad_number(links[position][0].kinds) if position in links else HARMLESS
             probes[position] = torch.full((1,), value, dtype=operand.geometry.dtype, device="cpu")
         try:
-            return kinds_of(self._rerun(probes, 0))
+            return kinds_of(self.call.rerun(probes, 0))
         except Exception:  # it has an operand that is no float, and is gone or on a device
             return None
 
@@ -326,7 +278,7 @@ class OpCall:
 
     def _born(self, kinds: int, tensor: Tensor | None = None) -> Link:
         """The link for bad elements that no tensor operand explains."""
-        given = [sort for sort in map(kinds_of_number, self.numbers) if sort]
+        given = [sort for sort in map(kinds_of_number, self.call.numbers) if sort]
         if self.op.is_entry:
             if tensor is not None and tensor.numel() == 1 and (link := self._escaped(kinds)):
                 return link
@@ -336,7 +288,7 @@ class OpCall:
                     if earlier.can_grow(v.Returned)
                     else earlier
                 )
-            meant = _is_mask(tensor) or source.writes_out_nonfinite(self._place())
+            meant = _is_mask(tensor) or source.writes_out_nonfinite(self.call.place())
             return self._link(v.Written if meant else v.Entered, kinds)
         if given and (link := self._escaped(given[0])):
             return link
@@ -347,7 +299,7 @@ class OpCall:
             and (
                 self.op.name in ops.FILLS
                 or (kinds & INF and self.op.name in ops.CARRY_MASKS)
-                or source.writes_out_nonfinite(self._place())
+                or source.writes_out_nonfinite(self.call.place())
             )
         ):
             return self._link(v.Written, kinds)
@@ -358,56 +310,13 @@ class OpCall:
         return link
 
     def _link(self, what: type[v.BadValue], kinds: int, previous: Link | None = None) -> Link:
-        snapshot = self.snapshot
+        snapshot = self.call.snapshot
         if snapshot is not None and what not in (v.Written, v.Uninitialised):
             snapshot = snapshot.lasting()
         self._links.append(
-            Link(what, self.op.label, snapshot, kinds, previous, Anchor(self.serials))
+            Link(what, self.op.label, snapshot, kinds, previous, Anchor(self.call.serials))
         )
         return self._links[-1]
-
-    def _detailed(self, link: Link, result: Operand, mask: Tensor | None) -> Link:
-        link.locate(result.get(), mask)
-        link.element.dtype = dtype_name(result.geometry.dtype)
-        if link.what is v.Written:
-            return link
-        link.kept.by_name = {each.name: each.kept() for each in (*self.operands[:6], result)}
-        tensors = [each.get() for each in self.operands]
-        if self.op.is_pointwise and link.element.index is not None:
-            link.element.operands = tuple(self._at(link.element.index, result.geometry.shape))
-        elif (
-            "softmax" in self.op.name and link.element.index and tensors and tensors[0] is not None
-        ):
-            row: list[Any] = list(link.element.index)
-            row[self._arguments.get("dim", -1)] = slice(None)
-            if tensors[0].shape == result.geometry.shape and tensors[0][*row].isneginf().all():
-                link.facts.add("masked-row")
-        sizes = [each.geometry.shape.numel() for each in (*self.operands[:1], result)]
-        if self.op.name in ("std", "var") and sizes[0] == sizes[-1]:
-            link.facts.add("one-sample")
-        if link.what is v.Turned and self.op.name == "mul":
-            pairs = zip(self._arguments.values(), link.element.operands, strict=False)
-            if any(number == 0 and not getattr(each, "attached", False) for each, number in pairs):
-                link.facts.add("times-mask")
-        link.facts |= {
-            f"after-{op}" for op in recording.history.makers(self.serials.stop - 1, self.op.label)
-        }
-        link.facts |= {f"in-{name}" for name in training.functionals_running(self.snapshot)}
-        if self.has_empty:
-            link.facts.add("empty")
-        if link.element.dtype == "float16" and recording.history.has_small_constant(
-            self.serials.stop - 1, SMALLEST_HALF
-        ):
-            link.facts.add("tiny-epsilon")
-        return link
-
-    def _at(self, index: tuple[int, ...], shape: torch.Size) -> Iterator[Any]:
-        for name, value in self._arguments.items():
-            if type(value) is Operand and name not in self.op.outs:
-                tensor = value.get()
-                yield None if tensor is None else element(tensor, index, shape)
-            elif type(value) in (int, float) and name != "alpha":
-                yield value
 
     def _noted(self, link: Link, result: Operand) -> Link:
         """Mark where a bad value was put into a lasting tensor, or first met the graph."""
@@ -428,40 +337,6 @@ class OpCall:
         if self.op.writes and not had_it and not link.innocent and link.can_grow(v.Stored):
             return self._link(v.Stored, link.kinds, link)
         return link
-
-    def _rerun(self, replaced: dict[int, Tensor], number: int) -> Tensor:
-        stand_ins = {id(self.operands[position]): tensor for position, tensor in replaced.items()}
-        # Copies, since some ops write to arguments without declaring it.
-        outputs = self._run_with(stand_ins, copy=True)
-        return [each for each in map(floats, outputs) if each is not None][number]
-
-    def _run_with(self, stand_ins: dict[int, Tensor], copy: bool) -> list[Any]:
-        """`stand_ins` is by the id of each operand that it replaces."""
-
-        def build(value: Any) -> Any:
-            if type(value) is list:
-                return [build(each) for each in value]
-            if type(value) is not Operand:
-                return value
-            tensor = stand_ins.get(id(value), value.get())
-            if tensor is None:
-                raise LookupError(f"{value.name} was not kept")
-            return tensor.clone() if copy else tensor
-
-        values = {name: build(value) for name, value in self._arguments.items()}
-        names = list(values)
-        args = [values.pop(name) for name in names[: self._positional]]
-        returned = self.op.call(*args, **values)
-        return ops.results_of(self.op, args, values, returned)
-
-
-def maker_of(tensor: Tensor) -> Maker | None:
-    if not tensor.requires_grad or type(tensor) not in PLAIN_TYPES:
-        return None
-    if (node := memory.base_of(tensor).grad_fn) is None:
-        return None
-    earlier = (node_stacks.token_of(each) for each, _ in node.next_functions)
-    return Maker(node.name(), node_stacks.token_of(node), [t.serial for t in earlier if t])
 
 
 def _is_mask(tensor: Tensor | None) -> bool:

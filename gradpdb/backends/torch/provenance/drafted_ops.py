@@ -17,8 +17,8 @@ from ..record.gauges import FUSED_TYPES
 from ..record.pending import is_captured
 from ..record.recording import recording
 from . import late_ops
-from .births import maker_of
 from .late_ops import Alias, LateOp
+from .op_call import maker_of
 
 _Parameter = torch.nn.Parameter
 _ALL, _INFINITY, _new_tuple, _weakly = repeat(True), math.inf, tuple.__new__, weakref.ref

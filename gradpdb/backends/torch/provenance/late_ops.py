@@ -21,8 +21,8 @@ from ..record.sightings import Content, Maker, Sighting
 from ..record.taints import Part
 from ..record.touched import Touched
 from ..tensors import FLOATS, INF, NAN, PLAIN_TYPES, dense, kinds_of, quiet
-from . import taint
-from .births import OpCall, maker_of
+from . import births, taint
+from .op_call import OpCall, maker_of
 from .reading import Operand
 
 _Parameter = torch.nn.Parameter
@@ -225,7 +225,7 @@ class LateOp:
         kinds = list(map(_kinds, event.results, self.extents))
         if not self.op.plain_result and not kinds[0] and kinds[-1] == NAN:
             return  # batch norm's running variance: a later call spoiled it before the check ran
-        event.settle(kinds)
+        births.settle(event, kinds)
 
 
 def _kinds(result: Operand, extent: Extent | None) -> int:
