@@ -29,7 +29,6 @@ PythonNode = need("_C._FunctionBase")
 StopRecomputation = optional("utils.checkpoint._StopRecomputationError")
 current_node = need("_C._current_autograd_node")
 current_task = need("_C._current_graph_task_id")
-#: By this thread, so far.
 forward_grad_enabled = or_else("_C._is_fwd_grad_enabled", answer(True))
 _run_engine = need("autograd.graph._engine_run_backward")
 
