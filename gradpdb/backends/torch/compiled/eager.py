@@ -116,7 +116,7 @@ def _call(
 
 
 def _without_reducer(
-    parallel: torch.nn.parallel.DistributedDataParallel, *args: Any, **kwargs: Any
+    parallel: torch.nn.parallel.DistributedDataParallel, /, *args: Any, **kwargs: Any
 ) -> Any:
     return parallel.module(*args, **kwargs)
 
