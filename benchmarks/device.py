@@ -22,6 +22,8 @@ from workloads import WORKLOADS
 import gradpdb
 
 BUDGET = 16 << 20
+#: The heap grows in the first rounds, and to fault its pages in can take longer than a step.
+WARM_UP_ROUNDS = 3
 
 
 def step_on(device, build):
@@ -34,7 +36,7 @@ def keep_freed_memory():
     """As a GPU's allocator does. glibc would hand it back, and fault it in again at each step."""
     if sys.platform == "linux":
         trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)  # never
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
@@ -55,6 +57,9 @@ def print_times(names, device, rounds):
             "record": gradpdb.record,
         }
         modes = {mode: (scope, step) for mode, scope in scopes.items()}
+        for scope in [*scopes.values()] * WARM_UP_ROUNDS:
+            with scope():
+                step()
         clock = time.process_time if device == "cpu" else wall_time
         plain, ratio = interleaved_ratios(modes, rounds, clock)
         cells = [ratio["detect_anomaly"], ratio["record"]]
