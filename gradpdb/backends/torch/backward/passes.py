@@ -87,11 +87,10 @@ class Pass:
         starts = (edge[0] for edge in map(self.edge_of, self.roots) if edge)
         self._walk = walk = Walk(starts, self.accumulates and bool(recording.checks.waiting))
         self.nodes, self.leaves, self._tokens = walk.nodes, walk.leaves, walk.tokens
-        self.python_nodes = walk.python_nodes
         if (scale := walk.scale()) is not None:
             self.scale = Scale(scale)
         #: Whether the program has code that will run in it, other than hooks that it always has.
-        self.runs_python = bool(self.python_nodes) or not hook_sampling.has_no_new_hooks()
+        self.runs_python = bool(self._walk.python_nodes) or not hook_sampling.has_no_new_hooks()
         self.flow = GradientFlow(self.call, set(filter(None, map(self.edge_of, call.inputs))))
         # Without `create_graph`, a node that is made is one of a forward pass run again.
         self.order: int = self._order() if self.makes_graph else 0
@@ -182,7 +181,7 @@ class Pass:
         )
         self._bare = self._is_unobserved and not self.makes_graph
         self._hooks_before = autodiff.hooks_registered()
-        for node in self.python_nodes:
+        for node in self._walk.python_nodes:
             self._handles.append(node.register_prehook(partial(self._before_python, node)))
             self._handles.append(node.register_hook(self._after_python))
         self._sleeping = list(self.nodes)
