@@ -37,9 +37,9 @@ def test_the_silent_failures():
     files = [
         f"tests/pytorch/test_{name}.py" for name in ("no_gradient", "wrong_gradient", "spikes")
     ]
-    passes(
-        "-p", "accelerator", "-k", "the_line or which_input or no_trace or element or gan", *files
-    )
+    chosen = "the_line or which_input or no_trace or element or gan or of_weights or switched_on"
+    passes("-p", "accelerator", "-k", chosen, *files)
+    passes("-p", "accelerator", "-k", "loss_that_changes", "tests/watching/test_silent.py")
 
 
 def test_watch_mode():

@@ -211,7 +211,21 @@ def test_noise_and_a_weight_that_is_switched_on_are_healthy(loss_of):
     assert_healthy(lambda: train(loss_of, 45, model, optimizer=optimizer))
 
 
-@pytest.mark.cpu_only("weights on a device are not read")
+@pytest.mark.parametrize("is_switched_on", [True, False])
+def test_a_tensor_of_weights_that_is_changed_in_place(is_switched_on):
+    weight = torch.zeros(())
+
+    def loss_of(model, x, step):
+        weight.fill_(1e5 if is_switched_on and step >= BAD else 0.1)
+        x = x if is_switched_on else x * odd(step, 1e4)
+        return plain(model, x, step) + weight * (0.5 * model(x).abs().mean())
+
+    if is_switched_on:
+        assert_healthy(lambda: train(loss_of, BAD + 1))
+    else:
+        assert found_in(lambda: train(loss_of, BAD + 1)).kind == "spike"
+
+
 def test_a_vector_of_weights_for_stacked_terms():
     def loss_of(model, x, step):
         terms = torch.stack([plain(model, x, step), model(x).abs().mean()])

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from itertools import islice, pairwise, zip_longest
+from operator import itemgetter
 
 from .loss_terms import Terms
 
@@ -13,6 +14,7 @@ _SCATTERED = 3
 #: A spike is also this many times the second largest of the run's first norms.
 _OVER_FIRST, _OVER_FIRST_IF_SCATTERED = 2, 10
 _RAMP = 8
+_norm = itemgetter(0)
 
 
 class Norms:
@@ -29,7 +31,7 @@ class Norms:
         return self._median()[0] if len(self._recent) >= _FEWEST else None
 
     def _median(self) -> tuple[float, Terms]:
-        return sorted(self._recent)[len(self._recent) // 2]
+        return sorted(self._recent, key=_norm)[len(self._recent) // 2]
 
     def judge(self, norm: float, terms: Terms) -> float | None:
         """Note an update. Returns the median if this norm is a spike beside it."""
@@ -43,10 +45,11 @@ class Norms:
         is_due = self.updates > FIRST_UPDATES and len(self._recent) >= _FEWEST
         if is_due and norm > self._safe:
             usual, usual_terms = self._median()
-            self._safe = FACTOR * min(self._recent)[0]
-            if norm > FACTOR * usual * self._reweighting(terms, usual_terms):
+            self._safe = FACTOR * min(map(_norm, self._recent))
+            is_far = norm > FACTOR * usual  # only then are weights read, perhaps from a device
+            if is_far and norm > FACTOR * usual * self._reweighting(terms, usual_terms):
                 spiked_over = None if self._is_as_at_first(norm, usual) else usual
-            elif norm > FACTOR * usual:  # another loss than before: its norms start afresh
+            elif is_far:  # another loss than before: its norms start afresh
                 self._recent.clear()
                 self._first.clear()
         if len(self._first) < FIRST_UPDATES:
@@ -62,7 +65,7 @@ class Norms:
         """
         # Only the newer half, so that norms which fall fast do not count as scattered.
         newer = list(self._recent)[len(self._recent) // 2 :]
-        is_scattered = sorted(newer)[-3][0] > _SCATTERED * usual
+        is_scattered = sorted(map(_norm, newer))[-3] > _SCATTERED * usual
         factor = _OVER_FIRST_IF_SCATTERED if is_scattered else _OVER_FIRST
         return norm <= factor * sorted(self._first)[-2]
 
@@ -73,7 +76,8 @@ class Norms:
         """
         lately = [each for _, each in islice(reversed(self._recent), _RAMP)][::-1]
         growths = []
-        for before, *course in zip_longest(usual, *lately, terms, fillvalue=0.0):
+        for weights in zip_longest(usual, *lately, terms, fillvalue=0.0):
+            before, *course = map(float, weights)
             if course[-1]:
                 is_steady = all(a <= b for a, b in pairwise(course))
                 growths.append((course[-1] / before if before else math.inf, is_steady))
